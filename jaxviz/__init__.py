@@ -1,0 +1,32 @@
+"""See where every leaf of a JAX pytree lives, and redesign its sharding.
+
+The names below are the public interface. Importing this package starts no JAX backend.
+"""
+
+from jaxviz._api import device_map, diff, explore, layout, mesh_map
+from jaxviz.checks.report import Finding, Report
+from jaxviz.machine import setup
+from jaxviz.placement.devices import Device
+from jaxviz.placement.reader import inspect
+from jaxviz.placement.records import Leaf, Placement
+from jaxviz.planning.loading import load
+from jaxviz.planning.plan import Plan
+from jaxviz.workshop.examples import example
+
+__all__ = [
+    "Device",
+    "Finding",
+    "Leaf",
+    "Placement",
+    "Plan",
+    "Report",
+    "device_map",
+    "diff",
+    "example",
+    "explore",
+    "inspect",
+    "layout",
+    "load",
+    "mesh_map",
+    "setup",
+]

@@ -1,0 +1,42 @@
+"""Short phrases shared by messages and figures."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+import humanize
+import numpy as np
+
+
+def size(nbytes: float) -> str:
+    if nbytes < 1024:
+        return f"{nbytes:.0f} B"
+    return humanize.naturalsize(nbytes, binary=True).replace(".0 ", " ")
+
+
+def count(number: int, noun: str) -> str:
+    plural = noun.removesuffix("leaf") + "leaves" if noun.endswith("leaf") else noun + "s"
+    return f"{number:,} {noun if number == 1 else plural}"
+
+
+def listed(items: Sequence[str], most: int = 3) -> str:
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
+
+
+def ranges(numbers: Sequence[int] | np.ndarray, most: int = 4) -> str:
+    """Integers as runs, such as "0–3, 8"; past `most` runs the middle is left out."""
+    ordered = np.unique(numbers)
+    breaks = np.flatnonzero(np.diff(ordered) != 1)
+    runs = np.stack([ordered[np.r_[0, breaks + 1]], ordered[np.r_[breaks, -1]]], axis=1)
+    shown = runs if len(runs) <= most else np.r_[runs[: most - 1], runs[-1:]]
+    parts = [str(first) if first == last else f"{first}–{last}" for first, last in shown]
+    if len(runs) > most:
+        parts.insert(-1, "…")
+    return ", ".join(parts)
+
+
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is most likely a typo of."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.7)
+    return by_lower[matches[0]] if matches else None

@@ -1,0 +1,1 @@
+"""Findings, and the checks that produce them."""

@@ -1,0 +1,55 @@
+"""What a check returns."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from jaxviz._display import Shown
+from jaxviz._text import count, listed
+from jaxviz.placement import folding
+
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An error means JAX will raise, a warning is almost surely a mistake, a note is harmless."""
+
+    code: str
+    severity: Severity
+    paths: tuple[str, ...]
+    message: str
+    fix: str
+
+    @property
+    def _where(self) -> str:
+        total = f" ({count(len(self.paths), 'leaf')})" if len(self.paths) > 1 else ""
+        return listed(folding.labels(self.paths)) + total
+
+    def __str__(self) -> str:
+        heading = f"{self.severity}  {self.code}  {self._where}".rstrip()
+        return f"{heading}\n{self.message}\nFix: {self.fix}"
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Report(Shown):
+    """Findings, worst first."""
+
+    findings: tuple[Finding, ...]
+
+    def __init__(self, findings: Iterable[Finding] = ()) -> None:
+        ordered = sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
+        object.__setattr__(self, "findings", tuple(ordered))
+
+    @property
+    def ok(self) -> bool:
+        """True when there is no error and no warning."""
+        return all(finding.severity == "note" for finding in self.findings)
+
+    def raise_if_failed(self) -> None:
+        """Raise AssertionError with every finding, unless `ok`."""
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(str, self.findings)) or "ok: no findings"

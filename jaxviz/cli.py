@@ -1,0 +1,66 @@
+"""The `jaxviz` command."""
+
+import argparse
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+TOUR = "00_tour.ipynb"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="jaxviz", description="Where did my arrays go?")
+    commands = parser.add_subparsers(dest="command", required=True)
+    lab = commands.add_parser(
+        "lab",
+        help="copy the notebooks to a folder and open the tour in JupyterLab",
+        epilog="Other options, written as --port=8890, go to JupyterLab.",
+    )
+    lab.add_argument(
+        "folder",
+        metavar="DIR",
+        nargs="?",
+        type=Path,
+        default=Path("jaxviz-notebooks"),
+        help="where the notebooks go; files already there are kept (default: %(default)s)",
+    )
+    arguments, passed_on = parser.parse_known_args(argv)
+    if any("=" not in option for option in passed_on) and str(arguments.folder).isdigit():
+        lab.error("write JupyterLab's options with an equals sign, as in --port=8890")
+    _lab(arguments.folder.expanduser().resolve(), passed_on)
+
+
+def _lab(folder: Path, options: Sequence[str]) -> None:
+    if importlib.util.find_spec("jupyterlab") is None:
+        sys.exit(
+            "jaxviz lab needs JupyterLab. Install jaxviz-explorer again with its [lab] extra, "
+            "or run: pip install jupyterlab flax optax"
+        )
+    try:
+        _copy_notebooks(folder)
+    except OSError as error:
+        sys.exit(f"Cannot put the notebooks in {folder}: {error.strerror}. Choose another folder.")
+    command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder}"]
+    command.append(f"--LabApp.default_url=/lab/tree/{TOUR}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0 and "--allow-root" not in options:
+        command.append("--allow-root")  # In a container, root is often the only user.
+    sys.stdout.flush()
+    os.execv(sys.executable, [*command, *options])
+
+
+def _copy_notebooks(folder: Path) -> None:
+    package = Path(__file__).parent
+    # A wheel carries the notebooks inside the package; a checkout has them beside it.
+    bundled = (
+        package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    for source in sorted(bundled.glob("[0-9]*.*")):
+        target = folder / source.name
+        if not os.path.lexists(target):
+            shutil.copyfile(source, target)
+        elif not target.is_file() or target.read_bytes() != source.read_bytes():
+            print(f"Kept your {target.name}. Rename it to get the bundled one.")

@@ -1,0 +1,57 @@
+"""Reports, plans and machines as HTML. All text is escaped on its way in."""
+
+import html
+from collections.abc import Iterable
+from importlib.resources import files
+
+from jaxviz.checks.report import Report
+from jaxviz.machine import Machine
+from jaxviz.placement.specs import format_spec
+from jaxviz.planning.plan import Plan
+
+STYLE = f"<style>{files(__package__).joinpath('style.css').read_text(encoding='utf-8')}</style>"
+_MOST_FINDINGS, _MOST_RULES = 30, 100
+
+
+def text(content: str) -> str:
+    """MathJax typesets what lies between delimiters, unless tags interrupt them."""
+    escaped = html.escape(content)
+    return escaped.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
+
+
+def notice(content: str, tone: str = "note") -> str:
+    """One message; `tone` is a severity or "ok"."""
+    return f'<div class="jv-notice jv-{tone}" role="status">{text(content)}</div>'
+
+
+def report_card(report: Report) -> str:
+    cards = [
+        f'<div class="jv-notice jv-{finding.severity}"><b>{finding.severity}</b> '
+        f"<code>{text(finding.code)}</code> {text(finding._where)}\n"
+        f"{text(finding.message)}\n<b>Fix:</b> {text(finding.fix)}</div>"
+        for finding in report.findings[:_MOST_FINDINGS]
+    ]
+    if (rest := len(report.findings) - _MOST_FINDINGS) > 0:
+        cards.append(notice(f"And {rest:,} more; print the report to see them all."))
+    return "".join(cards) or notice("No findings.", "ok")
+
+
+def plan_card(plan: Plan) -> str:
+    scheme = plan._scheme
+    rows = [("Mesh", str(scheme.mesh))]
+    rows += [(pattern, format_spec(spec)) for pattern, spec in scheme.rules[:_MOST_RULES]]
+    if len(scheme.rules) > _MOST_RULES:
+        rows.append(("…", f"{len(scheme.rules) - _MOST_RULES:,} more rules"))
+    if scheme.logical_axes:
+        rows.append(("Logical axes", ", ".join(f"{n} → {to}" for n, to in scheme.logical_axes)))
+    rows.append(("Anything else", "its Flax annotation, or replicated"))
+    return _table(rows) + (notice("\n".join(plan.changes)) if plan.changes else "")
+
+
+def machine_card(machine: Machine) -> str:
+    return _table(machine._facts())
+
+
+def _table(rows: Iterable[tuple[str, str]]) -> str:
+    cells = "".join(f"<b>{text(name)}</b><span>{text(value)}</span>" for name, value in rows)
+    return f'<div class="jv-facts">{cells}</div>'

@@ -1,0 +1,176 @@
+"""Leaves by devices: who holds what, and how much."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from jaxviz import _limits
+from jaxviz._text import count, listed, size
+from jaxviz.figures import table, theme
+from jaxviz.figures.columns import Column, fold_devices
+from jaxviz.placement.devices import DeviceMesh, describe
+from jaxviz.placement.layouts import Layout
+from jaxviz.placement.records import Placement
+from jaxviz.placement.rows import LeafRow, leaf_rows
+
+KINDS = {
+    "sharded": theme.BLUE,
+    "partly replicated": theme.TEAL,
+    "replicated": theme.YELLOW,
+    "one device": theme.PLUM,
+    "not in device memory": theme.GREY,
+    "cannot be placed": theme.ALERT,
+}
+_COLOURS = [*KINDS.values(), *map(theme.faded, KINDS.values()), theme.EMPTY]
+_SMALL_SHARE = 0.01
+_ROWS_SEEN_AT_ONCE = 24
+_MOST_UNFOLDED_COLUMNS = 1_024
+
+
+def draw_device_map(
+    placement: Placement,
+    *,
+    fold: bool = True,
+    fold_columns: bool = True,
+    only: str | None = None,
+    compact: bool = False,
+    selected: str | None = None,
+) -> tuple[theme.Drawing, list[LeafRow]]:
+    """The drawing, and the rows in the order drawn. `selected` is a path to outline."""
+    devices = placement.devices
+    if not fold_columns:
+        _limits.require(len(devices), _MOST_UNFOLDED_COLUMNS, "columns", "Let devices fold.")
+    every_row = leaf_rows(placement, fold=fold, only=only)
+    weights = [(bool(r.oddity) or r.layout.status == "invalid", r.device_bytes) for r in every_row]
+    most = table.MOST_FOLDED_ROWS if fold else table.MOST_ROWS
+    rows = [every_row[index] for index in table.most_telling(weights, most)]
+    if len(rows) > _ROWS_SEEN_AT_ONCE:
+        rows.sort(key=lambda row: not row.oddity)
+
+    holds = {mesh: _membership(placement, mesh) for mesh in placement._bytes_per_mesh}
+    columns = fold_devices(devices, holds.values(), fold_columns)
+    firsts = [column.members[0] for column in columns]
+    held = {mesh: members[firsts] for mesh, members in holds.items()}
+    per_mesh = placement._bytes_per_mesh.items()
+    totals = [sum(n for mesh, n in per_mesh if held[mesh][i]) for i in range(len(columns))]
+    has_spare = not columns or any(_is_off_device(row.layout) for row in rows)
+    if has_spare:
+        columns.append(Column(np.array([]), "none", "", "no device"))
+    describe_mesh = cache(lambda mesh: describe(mesh.devices))
+
+    def drawn(row: LeafRow) -> table.Row:
+        layout, kind = row.layout, _kind(row.layout)
+        small = row.device_bytes < _SMALL_SHARE * max(totals, default=0)
+        code = list(KINDS).index(kind) + len(KINDS) * (
+            small and bool(layout.holder) and not row.oddity
+        )
+        filled = (
+            list(held[layout.holder])
+            if layout.holder
+            else [not _is_off_device(layout)] * len(totals)
+        )
+        filled += [layout.holder is None] * has_spare
+        nbytes = (
+            row.device_bytes if layout.memory == "device" else len(row.paths) * layout.shard_bytes
+        )
+        amount = "tied" if row.tied_to else size(nbytes) if layout.holder else "–"
+        times = f"{len(row.paths):,} × " * (len(row.paths) > 1)
+        where = describe_mesh(layout.holder) if layout.holder else ""
+        return table.Row(
+            row.label,
+            [code if is_filled else len(_COLOURS) - 1 for is_filled in filled],
+            [
+                amount,
+                layout.describe_place(terse=compact),
+                *[times + layout.type_text] * (not compact),
+            ],
+            _hover(row, kind, where),
+            row.device_bytes,
+            KINDS[kind],
+            bool(row.oddity) or layout.status == "invalid",
+        )
+
+    lines = _heading(placement, every_row, rows, totals, only, 84 if compact else 120)
+    chosen = next((i for i, row in enumerate(rows) if selected in row.paths), None)
+    drawing = table.draw_table(
+        lines, list(map(drawn, rows)), columns, _COLOURS, totals, "per device", chosen
+    )
+    return drawing, rows
+
+
+def _membership(placement: Placement, mesh: DeviceMesh) -> np.ndarray:
+    if mesh.size == len(placement.devices):
+        return np.ones(mesh.size, dtype=bool)
+    members = np.zeros(len(placement.devices), dtype=bool)
+    members[[placement._positions[device] for device in mesh.devices]] = True
+    return members
+
+
+def _is_off_device(layout: Layout) -> bool:
+    return layout.status not in ("placed", "invalid")
+
+
+def _kind(layout: Layout) -> str:
+    if layout.status in ("invalid", "deleted"):
+        return "cannot be placed"
+    if layout.holder is None or layout.memory != "device":
+        return "not in device memory"
+    if layout.holder.size == 1:
+        return "one device"
+    if layout.replicas == 1:
+        return "sharded"
+    return "replicated" if layout.replicas == layout.holder.size else "partly replicated"
+
+
+def _hover(row: LeafRow, kind: str, where: str) -> list[str]:
+    layout = row.layout
+    lines = [
+        theme.clip(row.paths[0], 100) + f" and {len(row.paths) - 1:,} more" * (len(row.paths) > 1),
+        f"{layout.type_text}, {size(layout.nbytes)} a leaf; {theme.clip(layout.place_text, 80)}",
+    ]
+    if layout.holder:
+        lines.append(f"{kind} on {where}: tiles of {layout.tile_shape}, {size(layout.shard_bytes)}")
+    tie = row.tied_to and f"The same array as {row.tied_to}; counted once."
+    return lines + [theme.clip(x, 120) for x in dict.fromkeys([layout.note, row.oddity, tie]) if x]
+
+
+def _heading(
+    placement: Placement,
+    every_row: Sequence[LeafRow],
+    rows: Sequence[LeafRow],
+    totals: Sequence[int],
+    only: str | None,
+    width: int,
+) -> list[str]:
+    title = f"{count(len(placement), 'leaf')} on {describe(placement.devices)}"
+    if totals:
+        title += f": {'at most ' * (len(set(totals)) > 1)}{size(max(totals))} per device"
+    meshes = list(dict.fromkeys(str(m) for m in placement._bytes_per_mesh if m.axis_names))
+    facts = (
+        [f"Mesh: {listed([f'[{m}]' for m in meshes], 2) if meshes[1:] else meshes[0]}."]
+        if meshes
+        else []
+    )
+    if placement._planned:
+        facts.append("A preview: nothing has been placed.")
+    elif any(row.layout.abstract for row in every_row):
+        facts.append("Abstract leaves: sizes are computed, not allocated.")
+    if only and only.strip():
+        matched = sum(len(row.paths) for row in every_row)
+        facts.append(f"Showing {count(matched, 'leaf')} under {only.strip()!r}; totals count all.")
+    if hidden := len(every_row) - len(rows):
+        facts.append(f"{count(hidden, 'smaller row')} not drawn but counted; filter to see them.")
+    lines = theme.heading(title, [" ".join(facts)], width)
+    present = {_kind(row.layout) for row in rows}
+    key = theme.legend({kind: colour for kind, colour in KINDS.items() if kind in present})
+    if any(r.layout.holder and r.device_bytes < _SMALL_SHARE * max(totals) for r in rows):
+        key += "   (faint: under 1%)"
+    odd = [row for row in every_row if row.oddity]
+    invalid = sum(len(row.paths) for row in every_row if row.layout.status == "invalid")
+    alerts = [
+        odd and f"▲ Out of place: {listed([row.label for row in odd], 2)}",
+        invalid and f"▲ {count(invalid, 'leaf')} cannot be placed; totals leave that out.",
+    ]
+    marked = (line for alert in alerts if alert for line in theme.wrapped(alert, width - 6))
+    return [*lines, key, *(theme.coloured(f"<b>{line}</b>", theme.ALERT) for line in marked)]

@@ -1,0 +1,75 @@
+"""A labelled grid of coloured cells, which leaves out its middle when it is large."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jaxviz.figures import theme
+from jaxviz.figures.theme import escape
+
+GAP = "⋯"
+
+
+class Cell(NamedTuple):
+    colour: int | None
+    text: str
+    hover: Sequence[str]
+
+
+class Side(NamedTuple):
+    length: int
+    most: int
+    label: Callable[[int], str]
+
+    @property
+    def shown(self) -> list[int | None]:
+        return elided(self.length, self.most)
+
+    @property
+    def labels(self) -> list[str]:
+        return [GAP if index is None else self.label(index) for index in self.shown]
+
+
+def elided(length: int, most: int) -> list[int | None]:
+    """All indices, or the first ones, None for the gap, and the last."""
+    return [*range(length)] if length <= most else [*range(most - 2), None, length - 1]
+
+
+def draw_grid(
+    lines: list[str], down: Side, across: Side, cell: Callable[[int, int], Cell], compact: bool
+) -> theme.Drawing:
+    if down.length > down.most or across.length > across.most:
+        lines = [*lines, f"{down.length:,} × {across.length:,} in all; {GAP} marks those left out."]
+    gap = Cell(None, GAP, ["left out"])
+    grey = len(theme.TILE_COLOURS)
+    cells = [
+        [gap if row is None or column is None else cell(row, column) for column in across.shown]
+        for row in down.shown
+    ]
+    row_labels = [theme.clip(label, 24 if compact else 60) for label in down.labels]
+    column_labels = [theme.clip(label, 24) for label in across.labels]
+    widest = max(map(len, column_labels))
+    slanted = len(column_labels) * (6 * widest + 6) > (230 if compact else 680)
+    layout = theme.base_layout(
+        lines,
+        max(24 * len(cells), min(90 * len(cells), 200 if compact else 260)),
+        t=theme.heading_height(lines),
+        b=14 + 5 * widest if slanted else 22,
+        l=max(10 + 6 * max(map(len, row_labels)), 4 * widest * slanted),
+        r=6,
+    )
+    layout["xaxis"] = theme.axis(
+        (-0.5, len(cells[0]) - 0.5), list(map(escape, column_labels)), tickangle=-45 * slanted
+    )
+    layout["yaxis"] = theme.axis((len(cells) - 0.5, -0.5), list(map(escape, row_labels)))
+    trace = theme.heatmap(
+        [[grey if c.colour is None else c.colour % grey for c in row] for row in cells],
+        [*theme.TILE_COLOURS, "#CCCCCC"],
+        text=[[escape(c.text) for c in row] for row in cells],
+        texttemplate="%{text}",
+        textfont={"color": theme.INK_ON_FILL},
+        customdata=[["<br>".join(map(escape, c.hover)) for c in row] for row in cells],
+        hovertemplate="%{customdata}<extra></extra>",
+        xgap=3,
+        ygap=3,
+    )
+    return {"data": [trace], "layout": layout}

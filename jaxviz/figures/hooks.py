@@ -1,0 +1,29 @@
+"""The picture that each record shows when it ends a notebook cell."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxviz._display import mimebundle
+from jaxviz.checks.report import Report
+from jaxviz.figures import cards, theme
+from jaxviz.figures.device_map import draw_device_map
+from jaxviz.figures.layout import draw_layout
+from jaxviz.machine import Machine
+from jaxviz.placement.records import Leaf, Placement
+from jaxviz.planning.plan import Plan
+
+
+def register() -> None:
+    mimebundle.register(Placement, _as_figure(lambda placement: draw_device_map(placement)[0]))
+    mimebundle.register(Leaf, _as_figure(draw_layout))
+    mimebundle.register(Report, _as_html(cards.report_card))
+    mimebundle.register(Plan, _as_html(cards.plan_card))
+    mimebundle.register(Machine, _as_html(cards.machine_card))
+
+
+def _as_figure(draw: Callable[[Any], theme.Drawing]) -> Callable[[Any], dict[str, Any]]:
+    return lambda record: theme.Figure(draw(record))._repr_mimebundle_()
+
+
+def _as_html(card: Callable[[Any], str]) -> Callable[[Any], dict[str, Any]]:
+    return lambda record: {"text/html": cards.STYLE + card(record)}

@@ -1,0 +1,156 @@
+"""Which devices hold which tile of one array.
+
+The last dimension runs across. All the others run down, nested in their own order.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxviz._text import count, ranges, size
+from jaxviz.figures import grid, theme
+from jaxviz.placement.devices import DeviceMesh, describe
+from jaxviz.placement.layouts import Layout
+from jaxviz.placement.records import Leaf
+
+
+def draw_layout(
+    leaf: Leaf, *, view: str = "tiles", most: int = 32, compact: bool = False
+) -> theme.Drawing:
+    if view not in ("tiles", "devices"):
+        raise ValueError(f"There is no view {view!r}. Use 'tiles' or 'devices'.")
+    if not 3 <= most <= 256:
+        raise ValueError(f"max_tiles is {most}. Use a number from 3 to 256.")
+    layout = leaf._layout
+    title = f"{layout.type_text}  {layout.place_text}"
+    lines = theme.heading(
+        title if compact else f"{leaf.path}  {title}", _facts(layout), 50 if compact else 120
+    )
+    if layout.holder is None:
+        whole = grid.Side(1, 1, lambda _: "")
+        nowhere = "cannot be placed" if layout.status == "invalid" else "on no device"
+        cell = grid.Cell(None, nowhere, [nowhere])
+        return grid.draw_grid(lines, whole, whole, lambda *_: cell, compact)
+    draw = _tiles if view == "tiles" else _panels
+    return draw(layout, layout.holder, lines, most, compact)
+
+
+def _facts(layout: Layout) -> list[str]:
+    if layout.holder is None:
+        return [layout.note]
+    splits = [
+        f"dim {dimension} in {tiles:,} over {entry!r}"
+        for dimension, (tiles, entry) in enumerate(
+            zip(layout.tile_counts, layout.entries, strict=True)
+        )
+        if entry is not None
+    ]
+    copies = "No replicas."
+    if layout.replicas > 1:
+        along = ", ".join(map(repr, layout.replica_axes))
+        copies = f"{layout.replicas:,} replicas of each, along {along}."
+    if layout.unreduced:
+        copies += f" Devices along {', '.join(map(repr, layout.unreduced))} hold partial sums."
+    tiles = count(math.prod(layout.tile_counts), "tile")
+    return [
+        f"{tiles} of {layout.tile_shape}, {size(layout.shard_bytes)} each, "
+        f"on {describe(layout.holder.devices)}.",
+        f"Split: {'; '.join(splits)}. {copies}" if splits else f"Not split. {copies}",
+        layout.note,
+    ]
+
+
+def _spans(layout: Layout, tile: Sequence[int]) -> list[str]:
+    return [
+        f"{number * length}:{(number + 1) * length}"
+        for number, length in zip(tile, layout.tile_shape, strict=True)
+    ]
+
+
+def _tile_numbers(layout: Layout, positions: np.ndarray) -> np.ndarray:
+    """The row-major number of the tile at each mesh position."""
+    strides = [math.prod(layout.tile_counts[d + 1 :]) for d in range(len(layout.shape))]
+    return layout.tiles_at(positions) @ np.array(strides, dtype=np.int64)
+
+
+def _grid_shape(layout: Layout) -> tuple[int, int]:
+    return math.prod(layout.tile_counts[:-1]), math.prod(layout.tile_counts[-1:])
+
+
+def _colour(row: int, column: int, columns: int) -> int:
+    """Each tile's own colour while they last; after that, never its neighbour's."""
+    return row * (columns + 3 * (columns % len(theme.TILE_COLOURS) == 0)) + column
+
+
+def _tiles(
+    layout: Layout, mesh: DeviceMesh, lines: list[str], most: int, compact: bool
+) -> theme.Drawing:
+    rows, columns = _grid_shape(layout)
+    numbers = _tile_numbers(layout, np.arange(mesh.size))
+    holders = np.argsort(numbers, kind="stable").reshape(rows, columns, -1)
+    platform = mesh.devices[0].platform
+
+    def spans(row: int, column: int) -> list[str]:
+        tile = np.unravel_index(row * columns + column, layout.tile_counts) if layout.shape else ()
+        return _spans(layout, list(map(int, tile)))
+
+    def cell(row: int, column: int) -> grid.Cell:
+        ids = mesh.ids[holders[row, column]]
+        prefix = f"{platform}:" if len(ids) == 1 else f"{platform} "
+        roomy = columns <= (2 if compact else 4)
+        text = prefix * roomy + ranges(ids, 8 if columns <= 2 and not compact else 4)
+        hover = [f"[{', '.join(spans(row, column))}]", prefix + ranges(ids, 16)]
+        return grid.Cell(_colour(row, column, columns), text, hover)
+
+    down = grid.Side(rows, most, lambda row: ", ".join(spans(row, 0)[:-1]))
+    across = grid.Side(columns, 8 if compact else most, lambda c: "".join(spans(0, c)[-1:]))
+    if len(layout.shape) > 2:
+        lines = [*lines, f"Down: dims 0–{len(layout.shape) - 2}, nested. Across: the last dim."]
+    return grid.draw_grid(lines, down, across, cell, compact)
+
+
+def _panels(
+    layout: Layout, mesh: DeviceMesh, lines: list[str], most: int, compact: bool
+) -> theme.Drawing:
+    """A small picture of the whole array for each device, with its tile filled in."""
+    positions = np.arange(min(mesh.size, most))
+    if len(positions) < mesh.size:
+        lines = [*lines, f"The first {len(positions)} of {mesh.size:,} devices."]
+    rows, columns = _grid_shape(layout)
+    per_row = min(len(positions), 2 if compact else 4)
+    panel_rows = -(-len(positions) // per_row)
+    # Each panel fills a unit square but for a margin; the label goes in the top one.
+    side, top = 0.05, 0.36
+    width, height = 1 - 2 * side, 0.96 - top
+    shapes, labels = [], []
+    tiles = zip(layout.tiles_at(positions), _tile_numbers(layout, positions), strict=True)
+    for position, (tile, number) in enumerate(tiles):
+        y, x = divmod(position, per_row)
+        row, column = divmod(int(number), columns)
+        colour = theme.TILE_COLOURS[_colour(row, column, columns) % len(theme.TILE_COLOURS)]
+        across = [x + side + width * (column + end) / columns for end in (0, 1)]
+        down = [y + top + height * (row + end) / rows for end in (0, 1)]
+        shapes.append(theme.box(across, down, fillcolor=colour, line={"color": colour, "width": 1}))
+        device = theme.escape(str(mesh.devices[position]))
+        index = theme.clip(", ".join(_spans(layout, tile.tolist())), 26 if compact else 36)
+        place = {"x": x + 0.5, "y": y + top, "yanchor": "bottom"}
+        labels.append({"text": f"<b>{device}</b><br>[{index}]", "showarrow": False, **place})
+    codes: list[list[int | None]] = [[None] * (2 * per_row - 1) for _ in range(2 * panel_rows - 1)]
+    for position in range(len(positions)):
+        codes[2 * (position // per_row)][2 * (position % per_row)] = 0
+    outlines = theme.heatmap(
+        codes,
+        [theme.faded(theme.GREY)],
+        x=[x + edge for x in range(per_row) for edge in (side, side + width)],
+        y=[y + edge for y in range(panel_rows) for edge in (top, top + height)],
+        xgap=0,
+        ygap=0,
+        hoverinfo="skip",
+    )
+    panel_height = 88 if compact else 120
+    frame = theme.base_layout(
+        lines, panel_height * panel_rows, t=theme.heading_height(lines), b=4, l=0, r=0
+    )
+    axes = {"xaxis": theme.axis((0, per_row)), "yaxis": theme.axis((panel_rows, 0))}
+    return {"data": [outlines], "layout": frame | axes | {"shapes": shapes, "annotations": labels}}

@@ -1,0 +1,201 @@
+"""The leaves-by-devices table that the device map and the diff share."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jaxviz._text import size
+from jaxviz.figures import theme
+from jaxviz.figures.columns import Column
+from jaxviz.figures.theme import Drawing, escape
+
+MOST_FOLDED_ROWS, MOST_ROWS = 300, 4_000
+_LABEL_CHARACTERS = 56
+_TALLEST = 32_000  # Browsers refuse a taller canvas.
+_TOTALS, _TICKS, _BANDS = 34, 18, 16
+_GRID_END, _BARS_START = 0.82, 0.84
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    codes: Sequence[int | None]
+    facts: Sequence[str]
+    hover: Sequence[str]
+    nbytes: int
+    colour: str
+    alert: bool = False
+
+
+def draw_table(
+    lines: Sequence[str],
+    rows: Sequence[Row],
+    columns: Sequence[Column],
+    colours: Sequence[str],
+    totals: Sequence[int],
+    totals_name: str,
+    selected: int | None = None,
+) -> Drawing:
+    """Labels, a heatmap, a bar and facts for each row, under a bar of `totals` for each column."""
+    row_height = min(19, _TALLEST // max(len(rows), 1))
+    body = row_height * max(len(rows), 1)
+    height = body + _TICKS + _TOTALS
+    labels = [_shortened(row.label) for row in rows]
+    facts = _aligned([row.facts for row in rows])
+    top = theme.heading_height(lines) + _BANDS * any(column.band for column in columns)
+    left = round(max(110, 12 + 5.1 * max(map(len, labels), default=0)))
+    right = round(12 + 6.05 * max(map(len, facts), default=0))
+    layout = theme.base_layout(lines, height, t=top, b=6, l=left, r=right)
+
+    def marked(texts: Sequence[str]) -> list[str]:
+        return [
+            theme.coloured(escape(text), theme.ALERT) if row.alert else escape(text)
+            for text, row in zip(texts, rows, strict=True)
+        ]
+
+    across, down = (-0.5, len(columns) - 0.5), (max(len(rows), 1) - 0.5, -0.5)
+    step = -(-len(columns) // 16) or 1
+    ticks = [escape(c.label) if i % step == 0 else "" for i, c in enumerate(columns)]
+    font = min(11, row_height - 1)
+    unit, scale = _unit(max(totals, default=0))
+    layout |= {
+        "xaxis": theme.axis(
+            across, ticks, domain=[0, _GRID_END], side="top", tickfont={"size": 10}
+        ),
+        "yaxis": theme.axis(
+            down,
+            marked(labels),
+            domain=[0, body / height],
+            tickfont={"size": font},
+            ticklabelstandoff=4,
+        ),
+        "xaxis2": theme.axis(
+            (0, max([1, *(r.nbytes for r in rows)])), domain=[_BARS_START, 1], anchor="y2"
+        ),
+        "yaxis2": theme.axis(
+            down,
+            marked(facts),
+            domain=[0, body / height],
+            anchor="x2",
+            side="right",
+            tickfont={"family": theme.MONO, "size": min(10, font)},
+        ),
+        "yaxis3": theme.axis((0, 1.7 * max([1, *totals])), domain=[1 - _TOTALS / height, 1]),
+        "annotations": [
+            _caption(f"{unit} {totals_name}", 1 - (_TOTALS - 10) / height),
+            _caption("device", (body + 8) / height),
+        ],
+        "shapes": [
+            theme.box((0, 1), (i - 0.5, i + 0.5), xref="paper", line={"color": colour, "width": 2})
+            for i, row in enumerate(rows)
+            if (colour := theme.SELECTED if i == selected else row.alert and theme.ALERT)
+        ],
+        "meta": {"rows": len(rows), "top": top + _TOTALS + _TICKS, "rowHeight": row_height},
+    }
+    _add_bands(layout, columns)
+    bar = {"type": "bar", "orientation": "h", "y": list(range(len(rows)))}
+    return {
+        "data": [
+            theme.heatmap(
+                [row.codes for row in rows], colours, hoverinfo="skip", xgap=2 * (step < 3)
+            ),
+            # One clear bar a row carries its hover text; a string for each cell is far slower.
+            {
+                **bar,
+                "x": [len(columns)] * len(rows),
+                "base": -0.5,
+                "width": 1,
+                "marker": {"color": theme.CLEAR, "line": {"width": 0}},
+                "hovertext": ["<br>".join(map(escape, row.hover)) for row in rows],
+                "hoverinfo": "text",
+            },
+            {
+                **bar,
+                "x": [row.nbytes for row in rows],
+                "xaxis": "x2",
+                "yaxis": "y2",
+                "width": 0.55,
+                "marker": {"color": [row.colour for row in rows], "line": {"width": 0}},
+                "hoverinfo": "skip",
+            },
+            {
+                "type": "bar",
+                "y": list(totals),
+                "yaxis": "y3",
+                "width": 0.86,
+                "marker": {"color": theme.faded(theme.GREY), "line": {"width": 0}},
+                "text": [_figure(total / scale) for total in totals],
+                "textposition": "outside" if step == 1 else "none",
+                "textfont": {"size": 10, "color": theme.INK},
+                "hovertext": [
+                    f"{escape(column.description)}<br>{size(total)} ({total:,} bytes) {totals_name}"
+                    for column, total in zip(columns, totals, strict=False)
+                ],
+                "hoverinfo": "text",
+            },
+        ],
+        "layout": layout,
+    }
+
+
+def most_telling(weights: Sequence[tuple[bool, int]], most: int) -> list[int]:
+    """The indices of the `most` heaviest rows, in their own order."""
+    return sorted(sorted(range(len(weights)), key=weights.__getitem__, reverse=True)[:most])
+
+
+def _shortened(label: str) -> str:
+    """A long label loses its middle to a `*`, and so still matches its leaves."""
+    if len(label) <= _LABEL_CHARACTERS:
+        return label
+    head, tail = label[:20], label[21 - _LABEL_CHARACTERS :]
+    head, tail = head.partition("[")[0], tail.rpartition("]")[2]  # Never cut a class in two.
+    return f"{head}*{tail}"
+
+
+def _aligned(facts: Sequence[Sequence[str]]) -> list[str]:
+    """Monospaced columns, the first flush right. No-break spaces survive SVG."""
+    facts = [[theme.clip(fact, 46) for fact in row] for row in facts]
+    widths = [max(map(len, column)) for column in zip(*facts, strict=True)]
+    return [
+        "  ".join([first.rjust(widths[0]), *map(str.ljust, rest, widths[1:])])
+        .rstrip()
+        .replace("  ", "\u00a0\u00a0")
+        for first, *rest in facts
+    ]
+
+
+def _unit(largest: int) -> tuple[str, int]:
+    return size(largest).split()[1], 1024 ** max(0, (largest.bit_length() - 1) // 10)
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 or value == 0 else f"{value:.1f}"
+
+
+def _caption(text: str, y: float) -> Drawing:
+    place = {
+        "xref": "paper",
+        "yref": "paper",
+        "x": 0,
+        "y": y,
+        "xanchor": "right",
+        "yanchor": "middle",
+    }
+    return {"text": f"<i>{text}</i>", "showarrow": False, "xshift": -4, **place}
+
+
+def _add_bands(layout: Drawing, columns: Sequence[Column]) -> None:
+    """Name each run of columns on one host or platform, and rule a line between runs."""
+    runs = [(band, len(list(run))) for band, run in itertools.groupby(c.band for c in columns)]
+    edge = -0.5
+    for band, length in runs if len(runs) <= 16 else ():
+        if band:
+            text = escape(band if len(runs) <= 4 else band.replace("host ", "h"))
+            place = {"x": edge + length / 2, "y": 1, "yref": "paper", "yanchor": "bottom"}
+            layout["annotations"].append({"text": text, "showarrow": False, **place})
+        if edge > 0:
+            line = {"color": theme.INK, "width": 1.5}
+            layout["shapes"].append(
+                theme.box((edge, edge), (0, 1), type="line", yref="paper", line=line)
+            )
+        edge += length

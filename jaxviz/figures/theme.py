@@ -1,0 +1,165 @@
+"""The one look that all figures share."""
+
+import html
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import plotly.graph_objects as go
+
+# Figures are built as plain dicts, which the explorer sends without plotly's validation.
+Drawing = dict[str, Any]
+
+# The background is transparent, so ink must read on white and on black. style.css swaps
+# this grey for the notebook theme's own text colour wherever it is loaded.
+INK = "#777777"
+INK_ON_FILL = "#111111"
+ALERT = "#E8431F"
+SELECTED = "#1E88E5"
+EMPTY = "rgba(128,128,128,0.10)"
+CLEAR = "rgba(0,0,0,0)"
+BLUE, TEAL, YELLOW, PLUM, GREY = "#5B9FE3", "#7FDCC8", "#F2B632", "#B0508F", "#A9A9A9"
+# Paul Tol's "light" scheme with lilac for its grey. Tiles are labelled, so colour only helps.
+TILE_COLOURS = (
+    "#77AADD",
+    "#EE8866",
+    "#EEDD88",
+    "#FFAABB",
+    "#99DDFF",
+    "#44BB99",
+    "#BBCC33",
+    "#C9B3E6",
+)
+
+SANS = "Helvetica, Arial, 'Liberation Sans', sans-serif"
+MONO = "Menlo, Consolas, 'DejaVu Sans Mono', monospace"
+LINE_HEIGHT = 16
+CONFIG = {
+    "responsive": True,
+    "displaylogo": False,
+    "showSendToCloud": False,
+    "typesetMath": False,
+    "modeBarButtons": [["toImage"]],
+}
+
+
+class Figure(go.Figure):
+    """A plotly figure that shows itself as wide as the cell, with no upload button."""
+
+    def show(self, *args: Any, **kwargs: Any) -> None:
+        super().show(*args, **_configured(kwargs))
+
+    def to_html(self, *args: Any, **kwargs: Any) -> str:
+        return super().to_html(*args, **_configured(kwargs))
+
+    def write_html(self, *args: Any, **kwargs: Any) -> None:
+        super().write_html(*args, **_configured(kwargs))
+
+    def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return super()._repr_mimebundle_(*args, **_configured(kwargs))
+
+    def _ipython_display_(self) -> None:
+        self.show()
+
+
+def _configured(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**kwargs, "config": {**CONFIG, **(kwargs.get("config") or {})}}
+
+
+def escape(text: str) -> str:
+    """Plotly reads tags, and typesets what lies between dollar signs."""
+    return html.escape(text, quote=False).replace("$", "&#36;")
+
+
+def clip(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def coloured(markup: str, colour: str) -> str:
+    return f'<span style="color:{colour}">{markup}</span>'
+
+
+def wrapped(text: str, width: int) -> list[str]:
+    return [escape(line) for line in textwrap.wrap(text, width, max_lines=4, placeholder=" …")]
+
+
+def heading(title: str, facts: Sequence[str], width: int) -> list[str]:
+    lines = [f"<b>{line}</b>" for line in wrapped(title, width - 6)]
+    return lines + [line for fact in facts for line in wrapped(fact, width)]
+
+
+def legend(colours: Mapping[str, str]) -> str:
+    return "   ".join(f"{coloured('■', colour)} {name}" for name, colour in colours.items())
+
+
+def heading_height(lines: Sequence[str]) -> int:
+    return LINE_HEIGHT * len(lines) + 14
+
+
+def base_layout(lines: Sequence[str], height: int, **margin: int) -> Drawing:
+    """A layout headed by `lines` of markup, whose plot area is `height` pixels tall."""
+    return {
+        "template": {"layout": {}},
+        "title": {
+            "text": "<br>".join(lines),
+            "font": {"size": 12},
+            "x": 0,
+            "y": 1,
+            "xanchor": "left",
+            "yanchor": "top",
+            "pad": {"l": 4, "t": 18 if len(lines) > 1 else 8},
+        },
+        "font": {"family": SANS, "size": 11, "color": INK},
+        "height": height + margin["t"] + margin["b"],
+        "margin": {**margin, "autoexpand": False},
+        "paper_bgcolor": CLEAR,
+        "plot_bgcolor": CLEAR,
+        "hoverlabel": {"bgcolor": "#263238", "font": {"color": "#FFFFFF"}, "align": "left"},
+        "hovermode": "closest",
+        "dragmode": False,
+        "showlegend": False,
+    }
+
+
+def axis(span: Sequence[float], labels: Sequence[str] = (), **more: Any) -> Drawing:
+    """Integer coordinates with tick text: category axes merge equal labels and parse dates."""
+    return {
+        "type": "linear",
+        "range": list(span),
+        "tickmode": "array",
+        "tickvals": list(range(len(labels))),
+        "ticktext": list(labels),
+        "showticklabels": bool(labels),
+        "tickangle": 0,
+        "ticks": "",
+        "showgrid": False,
+        "zeroline": False,
+        "fixedrange": True,
+        **more,
+    }
+
+
+def heatmap(codes: Sequence[Sequence[int | None]], colours: Sequence[str], **more: Any) -> Drawing:
+    """A heatmap in which code i has colour i, and None is left blank."""
+    steps = len(colours)
+    return {
+        "type": "heatmap",
+        "z": codes,
+        "zmin": -0.5,
+        "zmax": steps - 0.5,
+        "colorscale": [[(i + end) / steps, c] for i, c in enumerate(colours) for end in (0, 1)],
+        "showscale": False,
+        "hoverongaps": False,
+        "xgap": 2,
+        "ygap": 2,
+        **more,
+    }
+
+
+def faded(colour: str) -> str:
+    red, green, blue = bytes.fromhex(colour[1:])
+    return f"rgba({red},{green},{blue},0.4)"
+
+
+def box(x: Sequence[float], y: Sequence[float], **more: Any) -> Drawing:
+    return {"type": "rect", "x0": x[0], "x1": x[1], "y0": y[0], "y1": y[1], **more}

@@ -1,0 +1,1 @@
+"""Records of where leaves live, and the readers that make them."""

@@ -1,0 +1,79 @@
+"""Versioned JSON documents: the envelope that snapshots and plans share."""
+
+import json
+import uuid
+from collections import Counter
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from jaxviz import _limits
+
+SNAPSHOT, PLAN = "jaxviz-placement", "jaxviz-plan"
+VERSIONS = {SNAPSHOT: 1, PLAN: 1}
+
+
+class Record(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """A misspelt field is an error, since ignoring it would change the meaning in silence."""
+
+
+class Axis(Record):
+    name: str
+    size: Annotated[int, msgspec.Meta(ge=1)]
+    type: str
+
+
+def write(path: str | PathLike[str], kind: str, body: Record, indent: int | None = None) -> None:
+    """Replace `path` in one step, so that a failure leaves the old file whole."""
+    document = {"format": kind, "version": VERSIONS[kind], **msgspec.to_builtins(body)}
+    text = json.dumps(document, indent=indent) + "\n"
+    _limits.require(len(text), _limits.FILE_BYTES, "bytes", "Save a part of the tree.")
+    target = Path(path).expanduser().resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"The folder {target.parent} does not exist. Create it first.")
+    if target.is_dir():
+        raise IsADirectoryError(f"{target} is a folder. Give the name of a file in it.")
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: str | PathLike[str]) -> tuple[str, dict[str, Any]]:
+    """The kind of a saved document, and its body."""
+    source = Path(path).expanduser()
+    _limits.require(source.stat().st_size, _limits.FILE_BYTES, "bytes", "Is it the right file?")
+    try:
+        document = json.loads(source.read_bytes(), object_pairs_hook=_without_repeats)
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(
+            f"it is not valid JSON ({error}). It is corrupt, cut short or another kind of file; "
+            "save it again."
+        ) from error
+    kind = document.pop("format", None) if isinstance(document, dict) else None
+    if kind not in (SNAPSHOT, PLAN):
+        raise ValueError(
+            'it is not a jaxviz file: its "format" names neither a plan nor a placement. '
+            "Choose a file written by plan.save or placement.save."
+        )
+    version = document.pop("version", None)
+    if type(version) is not int or version < 1:
+        raise ValueError(f'it is corrupt: "version" is {version!r}, not a whole number from 1.')
+    if version > VERSIONS[kind]:
+        raise ValueError(
+            f"it has format version {version}, which is newer than this jaxviz reads "
+            f"({VERSIONS[kind]}). Upgrade jaxviz-explorer."
+        )
+    return kind, document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        repeated, _ = Counter(name for name, _ in pairs).most_common(1)[0]
+        raise ValueError(f"the field {repeated!r} appears twice in one object. Keep one.")
+    return fields

@@ -1,0 +1,52 @@
+"""Folding the paths of repeated layers, which differ only in their numbers."""
+
+import glob
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from functools import lru_cache
+
+_NUMBER = re.compile(r"([0-9]+)")
+
+
+@lru_cache(maxsize=2)  # Every edit in the explorer folds the same paths again.
+def templates(paths: tuple[str, ...]) -> tuple[str, ...]:
+    """Each path with its numbers blanked, so that repeated layers are equal."""
+    return tuple(_NUMBER.sub("0", path) for path in paths)
+
+
+def fold(paths: tuple[str, ...], keys: Iterable[Hashable]) -> list[list[int]]:
+    """The indices of paths that share a template and a key, in order of first appearance."""
+    groups = defaultdict(list)
+    for index, group in enumerate(zip(templates(paths), keys, strict=True)):
+        groups[group].append(index)
+    return list(groups.values())
+
+
+def label(paths: Sequence[str], *, exact: bool = False) -> str:
+    """A glob that matches all `paths`, which share a template.
+
+    Numbers that vary become `*`, or with `exact` a class such as `[13]` where they are digits.
+    """
+    parts = []
+    for values in map(set, zip(*map(_NUMBER.split, paths), strict=True)):
+        if len(values) == 1:
+            parts.append(escape(values.pop()))
+        elif exact and all(len(value) == 1 for value in values):
+            parts.append(f"[{''.join(sorted(values))}]")
+        else:
+            parts.append("*")
+    return "".join(parts)
+
+
+def labels(paths: Sequence[str]) -> list[str]:
+    """One glob for each template among `paths`."""
+    groups = defaultdict(list)
+    for path in paths:
+        groups[_NUMBER.sub("0", path)].append(path)
+    return [label(group) for group in groups.values()]
+
+
+def escape(path: str) -> str:
+    """A glob that matches `path` literally. Rules lose their outer spaces, so those are kept."""
+    return re.sub(r"\A[\s'\"]|\s\Z", r"[\g<0>]", glob.escape(path))

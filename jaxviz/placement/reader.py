@@ -1,0 +1,185 @@
+"""Reading a tree's metadata into a `Placement`."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jaxviz.placement import trees
+from jaxviz.placement.devices import DeviceMesh, as_device
+from jaxviz.placement.layouts import Layout
+from jaxviz.placement.records import Leaf, Placement
+from jaxviz.placement.specs import Entries, padded, partitions, problems
+
+_NUMBERS = (bool, int, float, complex)
+
+
+def inspect(tree: Any) -> Placement:
+    """Record where every leaf of `tree` lives. Nothing is copied, allocated or compiled."""
+    if isinstance(tree, Placement):
+        return tree
+    if isinstance(tree, Leaf):
+        return Placement((dataclasses.replace(tree, tied_to=None),))
+    return read_items(trees.flatten(tree)[0])
+
+
+def read_items(items: Sequence[trees.Item]) -> Placement:
+    reader = _Reader()
+    first_paths: dict[int, str] = {}
+    leaves = []
+    for item in items:
+        layout = reader.layout(item)
+        first = item.path
+        # One struct or number used twice stands for two arrays, so only buffers tie.
+        if not layout.abstract and isinstance(item.value, jax.Array | jax.Ref | np.ndarray):
+            first = first_paths.setdefault(id(item.value), item.path)
+        leaves.append(Leaf(item.path, layout, None if first == item.path else first))
+    return Placement(tuple(leaves))
+
+
+def read_mesh(mesh: Any) -> DeviceMesh:
+    abstract = isinstance(mesh, AbstractMesh)
+    return DeviceMesh(
+        tuple(map(str, mesh.axis_names)),
+        tuple(mesh.axis_sizes),
+        tuple(kind.name for kind in mesh.axis_types),
+        None if abstract else tuple(map(as_device, mesh.devices.flat)),
+    )
+
+
+def item_bits(dtype: Any) -> int:
+    if dtype == jax.dtypes.float0 or jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+        return 8 * dtype.itemsize
+    return jax.dtypes.itemsize_bits(dtype)
+
+
+class _Reader:
+    """Reads each distinct mesh and sharding once, however many leaves share it."""
+
+    def __init__(self) -> None:
+        self._mesh = cache(read_mesh)
+        self._array = cache(self._read_array)
+
+    def layout(self, item: trees.Item) -> Layout:
+        value, annotation = item.value, item.annotation
+        if isinstance(value, jax.ShapeDtypeStruct):
+            try:
+                sharding = value.sharding
+            except TypeError:  # A bare spec outside a mesh context; no public name holds it.
+                sharding, annotation = None, trees.plain_entries(value._sharding)
+            return self._array(value.shape, value.dtype, sharding, annotation, abstract=True)
+        if isinstance(value, jax.core.Tracer):
+            raise TypeError(
+                f"{item.path} is a tracer: inside jit, grad or vmap a value has no placement yet. "
+                "Inspect the function's arguments or result outside it, or print a sharding from "
+                "inside with jax.debug.inspect_array_sharding(x, callback=print)."
+            )
+        if isinstance(value, jax.Array | jax.Ref):
+            deleted = isinstance(value, jax.Array) and value.is_deleted()
+            committed = getattr(value, "committed", True)
+            return self._array(
+                value.shape, value.dtype, value.sharding, annotation, committed, deleted
+            )
+        if isinstance(value, _NUMBERS) and item.in_equinox:
+            return _not_array(value, "Equinox treats a Python number as a setting, not an array.")
+        if isinstance(value, (np.ndarray, np.generic, *_NUMBERS)):
+            array = np.asarray(value)
+            if _jax_can_hold(array.dtype):
+                return self._array(array.shape, array.dtype, None, annotation)
+            return _not_array(value, f"JAX has no arrays of dtype {array.dtype}.")
+        if dataclasses.is_dataclass(value):
+            return _not_array(
+                value,
+                "A plain dataclass hides its arrays from JAX. "
+                "Decorate the class with @jax.tree_util.register_dataclass.",
+            )
+        return _not_array(value, "JAX cannot place this or look inside it.")
+
+    def _read_array(
+        self,
+        shape: tuple[int, ...],
+        dtype: Any,
+        sharding: Any,
+        annotation: Entries | None,
+        committed: bool = True,
+        deleted: bool = False,
+        abstract: bool = False,
+    ) -> Layout:
+        if not all(isinstance(length, int | np.integer) for length in shape):
+            note = f"Shape {shape} is symbolic, so its size is unknown."
+            return Layout((), "ShapeDtypeStruct", 0, "not-array", note=note)
+        layout = Layout(
+            tuple(map(int, shape)),
+            str(dtype),
+            item_bits(dtype),
+            "unplaced" if abstract else "host",
+            abstract=abstract,
+            annotation=annotation,
+        )
+        if sharding is None or (
+            isinstance(sharding, NamedSharding) and sharding.mesh.empty and abstract
+        ):
+            return layout
+        on_device = sharding.memory_kind in (None, "device")
+        memory = "device" if on_device else sharding.memory_kind
+        layout = dataclasses.replace(layout, status="placed", committed=committed, memory=memory)
+        if isinstance(sharding, NamedSharding):
+            layout = _on_named_mesh(layout, self._mesh(sharding.mesh), sharding.spec)
+        else:
+            layout = _on_unnamed_devices(layout, sharding)
+        if deleted:
+            note = "Deleted or donated: its buffers are gone."
+            return dataclasses.replace(layout, status="deleted", note=note)
+        return layout
+
+
+def _on_named_mesh(layout: Layout, mesh: DeviceMesh, spec: PartitionSpec) -> Layout:
+    entries = trees.plain_entries(spec)
+    notes = [problem.message for problem in problems(layout.shape, entries, mesh.sizes)]
+    if any(entry is PartitionSpec.UNCONSTRAINED for entry in partitions(spec)):
+        notes.append(
+            "An UNCONSTRAINED dimension is the compiler's to choose, so tiles are unknown."
+        )
+    return dataclasses.replace(
+        layout,
+        status="invalid" if notes else "placed",
+        mesh=mesh,
+        spec=padded(entries, len(layout.shape)),
+        unreduced=tuple(sorted(map(str, spec.unreduced))),
+        note=" ".join(notes),
+    )
+
+
+def _on_unnamed_devices(layout: Layout, sharding: Any) -> Layout:
+    """A sharding without axis names gets a mesh with one made-up axis per split dimension."""
+    if len(sharding.device_set) == 1:
+        lone = DeviceMesh((), (), (), tuple(map(as_device, sharding.device_set)))
+        return dataclasses.replace(layout, mesh=lone)
+    starts = {
+        as_device(device): tuple(getattr(part, "start", part) or 0 for part in index)
+        for device, index in sharding.devices_indices_map(layout.shape).items()
+    }
+    tiles = [len(set(column)) for column in zip(*starts.values(), strict=True)]
+    spec = tuple(f"dim{number}" if n > 1 else None for number, n in enumerate(tiles))
+    sizes = {name: n for name, n in zip(spec, tiles, strict=True) if name}
+    sizes["replica"] = len(starts) // math.prod(tiles)
+    devices = tuple(sorted(starts, key=lambda device: (starts[device], device)))
+    mesh = DeviceMesh(tuple(sizes), tuple(sizes.values()), ("Auto",) * len(sizes), devices)
+    note = f"A {type(sharding).__name__} has no axis names; these are made up."
+    return dataclasses.replace(layout, mesh=mesh, spec=spec, note=note)
+
+
+@cache
+def _jax_can_hold(dtype: np.dtype) -> bool:
+    if dtype.kind in "mM" or dtype.type in (np.longdouble, np.clongdouble):
+        return False
+    return dtype in (np.bool_, jax.dtypes.float0) or jax.dtypes.issubdtype(dtype, np.number)
+
+
+def _not_array(value: Any, note: str) -> Layout:
+    return Layout((), type(value).__name__, 0, "not-array", note=note)

@@ -1,0 +1,1 @@
+"""Plans: a mesh and rules that give every leaf a spec."""

@@ -1,0 +1,121 @@
+"""Which spec a plan gives each leaf, and the placement that follows."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+
+from jaxviz.placement import globs
+from jaxviz.placement.devices import DeviceMesh
+from jaxviz.placement.layouts import Layout
+from jaxviz.placement.reader import item_bits
+from jaxviz.placement.records import Leaf, Placement
+from jaxviz.placement.specs import Entries, Entry, axes_of, entry_of, padded, problems
+from jaxviz.planning.scheme import Scheme
+
+
+@dataclass(frozen=True)
+class Group:
+    """Placeable leaves that are alike and take their spec from the same source."""
+
+    members: list[int]
+    layout: Layout
+    rule: int | None
+    spec: Entries
+
+
+def assign(scheme: Scheme, placement: Placement) -> list[Group]:
+    patterns = tuple(pattern for pattern, _ in scheme.rules)
+    winners = globs.first_matches(patterns, placement._paths)
+    members = defaultdict(list)
+    for index, (leaf, rule) in enumerate(zip(placement.leaves, winners, strict=True)):
+        members[leaf._layout, rule].append(index)
+    return [
+        Group(indices, layout, rule, _spec(scheme, layout, rule))
+        for (layout, rule), indices in members.items()
+        if layout.placeable
+    ]
+
+
+def specs_by_leaf(scheme: Scheme, placement: Placement) -> dict[int, Entries]:
+    return {index: group.spec for group in assign(scheme, placement) for index in group.members}
+
+
+def _spec(scheme: Scheme, layout: Layout, rule: int | None) -> Entries:
+    if not layout.shape:
+        return ()
+    if rule is not None:
+        return scheme.rules[rule][1]
+    if layout.annotation is None:
+        return ()
+    chosen = choose_logical(scheme, layout.annotation)
+    return tuple(
+        entry_of(axis for name in axes_of(entry) for axis in axes_of(chosen.get((dimension, name))))
+        for dimension, entry in enumerate(layout.annotation)
+    )
+
+
+def logical_rules(scheme: Scheme) -> list[tuple[str, Entry]]:
+    """The plan's logical axes; a mesh axis that they do not mention stands for itself."""
+    mapped = {name for name, _ in scheme.logical_axes}
+    own = [(axis, axis) for axis in scheme.mesh.axis_names if axis not in mapped]
+    return [*own, *scheme.logical_axes]
+
+
+def choose_logical(scheme: Scheme, annotation: Entries) -> dict[tuple[int, str], Entry]:
+    """Mesh axes by dimension and name. As in linen, the first rule whose axes are free wins."""
+    chosen: dict[tuple[int, str], Entry] = {}
+    taken: set[str] = set()
+    for name, target in logical_rules(scheme):
+        for dimension, entry in enumerate(annotation):
+            is_open = name in axes_of(entry) and (dimension, name) not in chosen
+            if is_open and taken.isdisjoint(axes_of(target)):
+                chosen[dimension, name] = target
+                taken.update(axes_of(target))
+    return chosen
+
+
+def annotation_gaps(scheme: Scheme, group: Group) -> list[tuple[int, str]]:
+    """The dimensions and annotated names that get no mesh axis, which Flax allows in silence."""
+    annotation = group.layout.annotation
+    if group.rule is not None or annotation is None or not group.layout.shape:
+        return []
+    chosen = choose_logical(scheme, annotation)
+    named = [(d, name) for d, entry in enumerate(annotation) for name in axes_of(entry)]
+    return [key for key in named if key not in chosen]
+
+
+def preview(scheme: Scheme, placement: Placement) -> Placement:
+    layouts = [leaf._layout for leaf in placement.leaves]
+    for group in assign(scheme, placement):
+        planned = _planned(group.layout, scheme.mesh, group.spec)
+        for index in group.members:
+            layouts[index] = planned
+    # A tied array stays one array only among the paths that get the same spec.
+    shared = {leaf.tied_to for leaf in placement.leaves} - {None}
+    first_paths: dict[tuple[str, Entries | None], str] = {}
+    leaves = []
+    for leaf, layout in zip(placement.leaves, layouts, strict=True):
+        first = leaf.path
+        if (array := leaf.tied_to or leaf.path) in shared:
+            first = first_paths.setdefault((array, layout.spec), leaf.path)
+        leaves.append(Leaf(leaf.path, layout, None if first == leaf.path else first))
+    return Placement(tuple(leaves))
+
+
+def _planned(layout: Layout, mesh: DeviceMesh, spec: Entries) -> Layout:
+    if layout.status == "host":  # JAX narrows 64-bit values on their way to a device.
+        dtype = jax.dtypes.canonicalize_dtype(np.dtype(layout.dtype))
+        layout = replace(layout, dtype=str(dtype), item_bits=item_bits(dtype))
+    note = " ".join(problem.message for problem in problems(layout.shape, spec, mesh.sizes))
+    return replace(
+        layout,
+        status="invalid" if note else "placed",
+        mesh=mesh,
+        spec=padded(spec, len(layout.shape)),
+        unreduced=(),
+        committed=True,
+        memory="device",
+        note=note,
+    )

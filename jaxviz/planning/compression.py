@@ -1,0 +1,85 @@
+"""Finding a short list of rules that gives each leaf a wanted spec."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from jaxviz.placement import folding
+from jaxviz.placement.records import Placement
+from jaxviz.placement.specs import Entries, trimmed
+from jaxviz.planning.assignment import assign, specs_by_leaf
+from jaxviz.planning.scheme import Rule, Scheme
+
+
+class _Wish(NamedTuple):
+    """Leaves that one glob, kept as its parts between slashes, can stand for."""
+
+    parts: tuple[str, ...]
+    rank: int
+    wanted: Entries
+    present: Entries
+
+
+def with_specs(scheme: Scheme, placement: Placement, wanted: Mapping[int, Entries]) -> Scheme:
+    """`scheme` with rules put in front so that leaf i gets `wanted[i]`, and no rule is idle."""
+    paths, leaves = placement._paths, placement.leaves
+    wanted = {index: spec for index, spec in wanted.items() if leaves[index].shape}
+    present = specs_by_leaf(scheme, placement)
+    keys = [(len(leaf.shape), wanted.get(i), present.get(i)) for i, leaf in enumerate(leaves)]
+    wishes = []
+    for members in folding.fold(paths, keys):
+        if (first := members[0]) in wanted:
+            parts = tuple(folding.label([paths[member] for member in members]).split("/"))
+            wishes.append(_Wish(parts, len(leaves[first].shape), wanted[first], present[first]))
+    general = (*_rules_for(wishes, 0, None), *scheme.rules)
+
+    # A * can reach further than meant, so leaves that end up wrong get their own path as a rule.
+    # Longer paths go first, since a path also matches any longer one that ends with it.
+    exact: dict[int, Rule] = {}
+    while True:
+        own = [exact[index] for index in sorted(exact, key=lambda index: -len(paths[index]))]
+        rules: dict[str, Entries] = {}
+        for pattern, spec in (*own, *general):
+            rules.setdefault(pattern, spec)
+        candidate = replace(scheme, rules=tuple(rules.items()))
+        groups = assign(candidate, placement)
+        wrong = [
+            index
+            for group in groups
+            for index in group.members
+            if index in wanted and not _gives(group.spec, wanted[index], len(group.layout.shape))
+        ]
+        if not wrong:
+            used = {group.rule for group in groups}
+            return replace(scheme, rules=tuple(r for n, r in enumerate(rules.items()) if n in used))
+        exact.update({index: (folding.escape(paths[index]), wanted[index]) for index in wrong})
+
+
+def _gives(spec: Entries, wanted: Entries, rank: int) -> bool:
+    return len(spec) <= rank and trimmed(spec) == trimmed(wanted)
+
+
+def _rules_for(wishes: list[_Wish], depth: int, inherited: Entries | None) -> list[Rule]:
+    """Rules for wishes that share their last `depth` parts, the most specific first."""
+
+    def served(spec: Entries | None) -> int:
+        return sum(_gives(w.present if spec is None else spec, w.wanted, w.rank) for w in wishes)
+
+    already = served(inherited)
+    if already == len(wishes):
+        return []
+    tail = "/".join(wishes[0].parts[-depth:]) if depth else ""
+    own: list[Rule] = []
+    if tail and tail == tail.strip():
+        [(commonest, _)] = Counter(wish.wanted for wish in wishes).most_common(1)
+        if served(commonest) > already:
+            own, inherited = [(tail, commonest)], commonest
+    branches = defaultdict(list)
+    for wish in wishes:
+        if len(wish.parts) > depth:
+            branches[wish.parts[-depth - 1]].append(wish)
+    # Literal parts go before globs, which may cover them.
+    ordered = sorted(branches, key=lambda part: re.search(r"(?<!\[)\*", part) is not None)
+    return [r for part in ordered for r in _rules_for(branches[part], depth + 1, inherited)] + own

@@ -1,0 +1,142 @@
+"""Specs, meshes and shapes as people type them. Nothing typed is ever executed."""
+
+import ast
+import re
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+from jaxviz import _limits
+from jaxviz.placement.specs import Entries, Entry, entry_of
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[‘“][^’”]*[’”]"""
+_SPEC_TOKEN = re.compile(rf"""{_QUOTED}|[^\s,()\[\]'"][^\s,()\[\]]*|\S""")
+_SPEC_CALL = re.compile(r"\A(?:\w+\.)*(?:P|PS|PartitionSpec)\s*(?=[(\[])", re.IGNORECASE)
+_AXIS = re.compile(rf"""\s*({_QUOTED}|[^\s,;=:'"]+)\s*[=:]\s*(-?\d+)(?:\s*[,;]|\s+[x×*]\s|\s|\Z)""")
+_BRACKETED = re.compile(r"(?:\w*Mesh|dict)?\s*[(\[{](.*)[)\]}]", re.DOTALL)
+_DEFAULT_AXES = ("data", "model", "fsdp", "expert", "stage", "sequence", "replica", "extra")
+
+
+def parse_spec(text: str) -> Entries:
+    """Read `P('data', None)`, `data, None`, `(data, model), None` and the like."""
+    source = []
+    for token in _SPEC_TOKEN.findall(_SPEC_CALL.sub("", _cleaned(text))):
+        is_name = token not in ",()[]"
+        if is_name and source and source[-1] not in ",([":
+            raise _bad_spec(text, f"a comma is missing before {token}")
+        if token in "'\"":
+            raise _bad_spec(text, "a quote is not closed")
+        if is_name:
+            token = "None" if token.lower() in ("none", "null") else repr(_unquoted(token))
+        source.append(token)
+    # Brackets around everything are the spec's own; any others group axes.
+    depths = list(accumulate((token in "([") - (token in ")]") for token in source))
+    if len(source) > 1 and all(depths[:-1]) and source[0] + source[-1] in ("()", "[]"):
+        source = source[1:-1]
+    try:
+        if any(depth < 0 for depth in depths):
+            raise SyntaxError
+        entries = ast.literal_eval(f"[{''.join(source)}]")
+    except (SyntaxError, ValueError) as error:
+        raise _bad_spec(text, "its brackets or commas do not pair up") from error
+    return tuple(map(as_entry, entries))
+
+
+def as_entry(entry: object) -> Entry:
+    if entry is None or isinstance(entry, str):
+        return entry
+    if isinstance(entry, tuple | list) and all(isinstance(axis, str) for axis in entry):
+        return entry_of(entry)
+    raise ValueError(
+        f"{entry!r} cannot stand for a dimension in a plan. "
+        "Use None, a mesh axis's name, or a tuple of names."
+    )
+
+
+def parse_mesh(text: str, names: Sequence[str] = ()) -> dict[str, int]:
+    """Read `data=4, model=2`, or `4x2`, which takes its axis names from `names`."""
+    body = _unbracketed(text)
+    if not re.search("[=:]", body):
+        sizes = parse_sizes(text, "a mesh, such as 4x2 or data=4, model=2")
+        require_few_axes(len(sizes))
+        return dict(zip([*names, *spare_names(names)], sizes, strict=False))
+    mesh: dict[str, int] = {}
+    position = 0
+    while position < len(body):
+        axis = _AXIS.match(body, position)
+        if axis is None:
+            raise ValueError(
+                f"Cannot read {body[position:].strip()!r} as an axis and its size. "
+                "Write data=4, model=2, with no separators inside a number."
+            )
+        if (name := _unquoted(axis[1])) in mesh:
+            raise ValueError(f"Axis {name!r} appears twice. Give each axis its own name.")
+        mesh[name], position = int(axis[2]), axis.end()
+    return mesh
+
+
+def parse_sizes(text: str, expected: str) -> tuple[int, ...]:
+    """Read `4x2`, `4 × 2`, `(4, 2)` or `4 2`."""
+    body = _unbracketed(text).rstrip(", ")
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", text.strip()):
+        raise ValueError(
+            f"{body} could be one number or several. "
+            f"Write {body.replace(',', '')} or {body.replace(',', 'x')}."
+        )
+    parts = re.split(r"\s*[xX×*,]\s*|\s+", body)
+    if not all(re.fullmatch(r"0|[1-9]\d*", part) for part in parts):
+        raise ValueError(f"Cannot read {text.strip()!r} as {expected}.")
+    return tuple(map(int, parts))
+
+
+def parse_count(text: str) -> int:
+    """Read `16384`, `16,384` or `16 384`."""
+    digits = _cleaned(text)
+    if not re.fullmatch(r"[1-9]\d*|[1-9]\d{0,2}([,_\s]\d{3})+", digits):
+        raise ValueError(f"{digits!r} is not a number of devices. Type a whole number from 1.")
+    return int(re.sub(r"\D", "", digits))
+
+
+def parse_name(text: str) -> str:
+    """An axis name or a pattern, without the spaces and quotes it was pasted with."""
+    name = _cleaned(text)
+    return _unquoted(name) if re.fullmatch(_QUOTED, name) else name
+
+
+def format_mesh(mesh: Iterable[tuple[str, int]]) -> str:
+    return ", ".join(f"{name if name.isidentifier() else repr(name)}={size}" for name, size in mesh)
+
+
+def spare_names(taken: Iterable[str]) -> list[str]:
+    used = set(taken)
+    return [name for name in _DEFAULT_AXES if name not in used]
+
+
+def require_few_axes(number: int) -> None:
+    _limits.require(number, _limits.MESH_AXES, "mesh axes", "Merge or remove some.")
+
+
+def _cleaned(text: str) -> str:
+    _limits.require(len(text), _limits.TYPED_CHARACTERS, "characters", "Shorten it.")
+    return text.strip()
+
+
+def _unbracketed(text: str) -> str:
+    body = _cleaned(text)
+    return bracketed[1].strip() if (bracketed := _BRACKETED.fullmatch(body)) else body
+
+
+def _unquoted(token: str) -> str:
+    if token[0] in "‘“":
+        return token[1:-1]
+    if token[0] not in "'\"":
+        return token
+    try:
+        return ast.literal_eval(token)
+    except SyntaxError as error:
+        raise ValueError(f"Cannot read {token}: {error.msg}. Double any backslash.") from error
+
+
+def _bad_spec(text: str, cause: str) -> ValueError:
+    return ValueError(
+        f"Cannot read {text.strip()!r} as a spec: {cause}. Write P('data', None) or data, None."
+    )

@@ -1,0 +1,120 @@
+"""Carrying a plan out on real devices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxviz import machine
+from jaxviz._text import count, listed
+from jaxviz.checks.report import Report
+from jaxviz.placement import folding, trees
+from jaxviz.placement.devices import DeviceMesh
+from jaxviz.placement.reader import read_items
+from jaxviz.placement.records import Leaf, Placement
+from jaxviz.planning import assignment, checking
+from jaxviz.planning.scheme import Scheme
+
+_ABSTRACT_FIX = (
+    "The preview is exact without them. To create the arrays already sharded, "
+    "use jax.jit(init, out_shardings=plan.shardings(tree))."
+)
+
+
+def jax_mesh(mesh: DeviceMesh, devices: Sequence[Any] | None) -> Mesh:
+    """Row-major, like a preview; `jax.make_mesh` may reorder devices."""
+    pool = machine.attached().devices(mesh.size) if devices is None else list(np.ravel(devices))
+    if len(set(pool)) != mesh.size or len(pool) != mesh.size:
+        raise ValueError(
+            f"The mesh needs {count(mesh.size, 'different device')}, "
+            f"but devices= has {len(set(pool))} in {len(pool)} entries."
+        )
+    types = tuple(AxisType[kind] for kind in mesh.axis_types)
+    return Mesh(np.array(pool).reshape(mesh.axis_sizes), mesh.axis_names, axis_types=types)
+
+
+def shardings(scheme: Scheme, tree: Any, devices: Sequence[Any] | None) -> Any:
+    if isinstance(tree, Placement):
+        placement = tree
+        rebuild: Any = lambda values: dict(zip(tree._paths, values, strict=True))  # noqa: E731
+    else:
+        items, rebuild = trees.flatten(tree)
+        placement = read_items(items)
+    _require_valid(scheme, placement)
+    return rebuild(_sharding_list(scheme, placement, jax_mesh(scheme.mesh, devices)))
+
+
+def place(scheme: Scheme, tree: Any, devices: Sequence[Any] | None) -> Any:
+    if isinstance(tree, Placement | Leaf):
+        raise ValueError(
+            "A Placement is abstract: it records where arrays were, not their values. "
+            "Pass the tree itself."
+        )
+    items, rebuild = trees.flatten(tree)
+    placement = read_items(items)
+    _require_values(placement)
+    _require_valid(scheme, placement)
+    mesh = jax_mesh(scheme.mesh, devices)
+    planned = assignment.preview(scheme, placement)
+    machine.require_memory(dict.fromkeys(mesh.devices.flat, sum(planned._bytes_per_mesh.values())))
+    values: dict[str, Any] = {}
+    targets = _sharding_list(scheme, placement, mesh)
+    with jax.set_mesh(mesh):  # Whatever mesh the caller has set may have other devices.
+        for item, leaf, sharding in zip(items, planned.leaves, targets, strict=True):
+            if leaf.tied_to is not None:
+                values[leaf.path] = values[leaf.tied_to]
+            else:
+                values[leaf.path] = item.value if sharding is None else _put(item.value, sharding)
+        return rebuild(list(values.values()))
+
+
+def _put(value: Any, sharding: NamedSharding) -> Any:
+    source = getattr(value, "sharding", None)
+    named = isinstance(source, NamedSharding)
+    if isinstance(value, jax.Ref):
+        with jax.set_mesh(source.mesh if named else None):
+            contents = value[...]
+        return jax.new_ref(_put(contents, sharding))
+    if named and source.spec.unreduced:
+        with jax.set_mesh(source.mesh):
+            value = jax.reshard(value, PartitionSpec(*trees.plain_entries(source.spec)))
+    placed = jax.device_put(value, sharding)
+    # Even with may_alias=False, a tile that is already on its device shares its buffer,
+    # and donating the result would then delete the input.
+    if source and source.shard_shape(value.shape) == sharding.shard_shape(value.shape):
+        placed = jax.device_put(placed, sharding, may_alias=False)
+    return jax.block_until_ready(placed)
+
+
+def _sharding_list(scheme: Scheme, placement: Placement, mesh: Mesh) -> list[NamedSharding | None]:
+    result: list[NamedSharding | None] = [None] * len(placement)
+    for group in assignment.assign(scheme, placement):
+        sharding = NamedSharding(mesh, PartitionSpec(*group.spec))
+        for index in group.members:
+            result[index] = sharding
+    return result
+
+
+def _require_values(placement: Placement) -> None:
+    abstract = [leaf.path for leaf in placement if leaf._layout.abstract]
+    if abstract:
+        raise ValueError(
+            f"The tree is abstract: there are no values to place for {count(len(abstract), 'leaf')}"
+            f" ({listed(folding.labels(abstract), 1)}). {_ABSTRACT_FIX}"
+        )
+    if deleted := [leaf.path for leaf in placement if leaf.status == "deleted"]:
+        raise ValueError(
+            f"Deleted or donated arrays cannot be placed: {listed(folding.labels(deleted))}. "
+            "Pass the tree that the donating call returned."
+        )
+
+
+def _require_valid(scheme: Scheme, placement: Placement) -> None:
+    errors = [f for f in checking.check(scheme, placement).findings if f.severity == "error"]
+    if errors:
+        raise ValueError(
+            "JAX would refuse this plan for this tree. Correct the following, "
+            f"or use plan.repair(tree).\n\n{Report(errors)}"
+        )

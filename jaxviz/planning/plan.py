@@ -1,0 +1,162 @@
+"""`Plan`: the public face of a mesh and its rules."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
+from types import MappingProxyType
+from typing import Any
+
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+
+from jaxviz._display import Shown
+from jaxviz.checks.report import Report
+from jaxviz.placement.reader import inspect
+from jaxviz.placement.records import Placement
+from jaxviz.placement.specs import Entry, format_spec
+from jaxviz.planning import assignment, checking, export, placing, plan_file, presets, recovery
+from jaxviz.planning.repair import repair
+from jaxviz.planning.scheme import Scheme, as_logical_axes, as_mesh, as_rules
+
+MeshLike = Mapping[str, int] | str | Mesh | AbstractMesh
+Pairs = Mapping[str, Any] | Iterable[tuple[str, Any]] | None
+
+
+class Plan(Shown):
+    """A mesh, and rules that give every leaf of a tree a spec. Immutable.
+
+    A rule is a glob that matches a whole path or any tail of it that starts after a `/`. The
+    first match wins. A leaf that no rule matches takes its Flax annotation through
+    `logical_axes`, or else is replicated. Scalars are always replicated. `axis_types` is one
+    type for all axes, a sequence or a mapping; the default is Auto.
+    """
+
+    __slots__ = ("_changes", "_scheme")
+
+    def __init__(
+        self,
+        mesh: MeshLike,
+        rules: Pairs = None,
+        *,
+        logical_axes: Pairs = None,
+        axis_types: Any = None,
+    ) -> None:
+        self._scheme = Scheme(
+            as_mesh(mesh, axis_types), as_rules(rules), as_logical_axes(logical_axes)
+        )
+        self._changes: tuple[str, ...] = ()
+
+    @classmethod
+    def from_tree(
+        cls, tree: Any, *, mesh: MeshLike | None = None, logical_axes: Pairs = None
+    ) -> "Plan":
+        """The plan that a placed or annotated tree follows now.
+
+        Annotations give axes no size, so for a tree that is on no mesh each has size 1
+        unless `mesh` is given.
+        """
+        given = None if mesh is None else as_mesh(mesh)
+        return cls._of(*recovery.recover(inspect(tree), given, as_logical_axes(logical_axes)))
+
+    @classmethod
+    def preset(cls, name: str, tree: Any, mesh: MeshLike | int) -> "Plan":
+        """A plan for `tree` that passes its check, on a mesh or on a number of devices.
+
+        `name` is "data parallel", "fsdp", "tensor parallel" or "fsdp + tensor parallel".
+        """
+        return cls._of(presets.preset(name, inspect(tree), mesh))
+
+    @classmethod
+    def _of(cls, scheme: Scheme, changes: tuple[str, ...] = ()) -> "Plan":
+        plan = cls.__new__(cls)
+        as_rules(scheme.rules)  # Derived rules obey the limit too, or they could not be loaded.
+        plan._scheme, plan._changes = scheme, changes
+        return plan
+
+    @property
+    def mesh(self) -> Mapping[str, int]:
+        return MappingProxyType(self._scheme.mesh.sizes)
+
+    @property
+    def axis_types(self) -> Mapping[str, str]:
+        return MappingProxyType(dict(zip(self.mesh, self._scheme.mesh.axis_types, strict=True)))
+
+    @property
+    def rules(self) -> Mapping[str, PartitionSpec]:
+        return MappingProxyType({p: PartitionSpec(*spec) for p, spec in self._scheme.rules})
+
+    @property
+    def logical_axes(self) -> tuple[tuple[str, Entry], ...]:
+        return self._scheme.logical_axes
+
+    @property
+    def changes(self) -> tuple[str, ...]:
+        """What `repair` changed, or what `from_tree` could not keep, to arrive at this plan."""
+        return self._changes
+
+    def replace(
+        self,
+        *,
+        mesh: MeshLike | None = None,
+        rules: Pairs = None,
+        logical_axes: Pairs = None,
+        axis_types: Any = None,
+    ) -> "Plan":
+        """A copy with some parts changed. Axes that keep their name keep their type."""
+        mesh = self.mesh if mesh is None else mesh
+        if axis_types is None and not isinstance(mesh, Mesh | AbstractMesh):
+            axis_types = [self.axis_types.get(name, "Auto") for name in as_mesh(mesh).axis_names]
+        return Plan(
+            mesh,
+            self._scheme.rules if rules is None else rules,
+            logical_axes=self.logical_axes if logical_axes is None else logical_axes,
+            axis_types=axis_types,
+        )
+
+    def preview(self, tree: Any) -> Placement:
+        """Where the leaves would live, on planned devices 0..n-1. Needs no devices.
+
+        A leaf whose spec does not fit has the status "invalid".
+        """
+        return assignment.preview(self._scheme, inspect(tree))
+
+    def check(self, tree: Any) -> Report:
+        """Every problem with this plan for `tree`, each with its paths and a fix."""
+        return checking.check(self._scheme, inspect(tree))
+
+    def repair(self, tree: Any) -> "Plan":
+        """The nearest plan that passes `check`, on the same mesh. See its `changes`."""
+        return self._of(*repair(self._scheme, inspect(tree)))
+
+    def shardings(self, tree: Any, *, devices: Sequence[Any] | None = None) -> Any:
+        """A tree like `tree` with a `NamedSharding` for each array; for a Placement, a dict."""
+        return placing.shardings(self._scheme, tree, devices)
+
+    def place(self, tree: Any, *, devices: Sequence[Any] | None = None) -> Any:
+        """A copy of `tree` on real devices: accelerators if there are enough, else simulated."""
+        return placing.place(self._scheme, tree, devices)
+
+    def to_code(self) -> str:
+        """Source that defines `mesh` and `shardings(tree)` without importing jaxviz."""
+        return export.to_code(self._scheme)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the plan as JSON that `jv.load` opens."""
+        plan_file.write(path, self._scheme)
+
+    def __eq__(self, other: object) -> bool:
+        return self._scheme == other._scheme if isinstance(other, Plan) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._scheme)
+
+    def __repr__(self) -> str:
+        rules = "".join(f"\n        {p!r}: {format_spec(spec)}," for p, spec in self._scheme.rules)
+        lines = [
+            "Plan(",
+            f"    mesh={dict(self.mesh)},",
+            f"    rules={{{rules}\n    }}," if rules else "    rules={},",
+            *([f"    logical_axes={list(self.logical_axes)},"] if self.logical_axes else []),
+            f"    axis_types={dict(self.axis_types)},",
+            ")",
+            *(f"# {change}" for change in self.changes),
+        ]
+        return "\n".join(lines)

@@ -1,0 +1,114 @@
+"""The standard strategies, worked out for any tree from its shapes and names."""
+
+import math
+import re
+from functools import cache
+from typing import Any
+
+from jaxviz.placement.devices import DeviceMesh
+from jaxviz.placement.records import Placement
+from jaxviz.placement.specs import Entries, entry_of, ways
+from jaxviz.planning.compression import with_specs
+from jaxviz.planning.scheme import Scheme, as_mesh
+
+# Whether each shards weights over the data axes, and over the model axis.
+PRESETS = {
+    "data parallel": (False, False),
+    "fsdp": (True, False),
+    "tensor parallel": (False, True),
+    "fsdp + tensor parallel": (True, True),
+}
+
+_MODEL_AXES = ("model", "tensor", "tp", "mp")
+_LARGE_VECTOR = 2**16
+_DEVICES_PER_HOST = 8
+# The second matrix of a Megatron pair is split on its input, the first on its output.
+_SECOND_OF_PAIR = re.compile(r"(o|wo|out|output|down|fc2|w2|proj|(o|out|output|down)_proj)")
+_FIRST_OF_PAIR = re.compile(r"w?(q|k|v|qkv|query|key|value|up|gate|fc1|c_attn|c_fc)(_proj)?")
+
+
+def preset(name: str, placement: Placement, mesh: Any) -> Scheme:
+    fsdp, tensor = PRESETS[_canonical(name)]
+    chosen = _default_mesh(mesh, fsdp, tensor) if isinstance(mesh, int) else as_mesh(mesh)
+    data_axes, model_axis = _roles(chosen, fsdp, tensor)
+
+    @cache
+    def spec(shape: tuple[int, ...], names: tuple[str, ...]) -> Entries:
+        if len(shape) < 2 and math.prod(shape) < _LARGE_VECTOR:
+            return ()
+        axes: list[tuple[str, ...]] = [() for _ in shape]
+        by_size = sorted(range(len(shape)), key=lambda dimension: -shape[dimension])
+
+        def put(new: tuple[str, ...], dimensions: list[int]) -> bool:
+            for d in dimensions:
+                if shape[d] % ways(axes[d] + new, chosen.sizes) == 0:
+                    axes[d] += new
+                    return True
+            return False
+
+        if model_axis and len(shape) > 1:
+            put((model_axis,), _tensor_dimensions(shape, names))
+        free_first = sorted(by_size, key=lambda dimension: bool(axes[dimension]))
+        if not put(data_axes, free_first):
+            for axis in data_axes:
+                put((axis,), free_first)
+        return tuple(map(entry_of, axes)) if any(axes) else ()
+
+    wanted = {
+        index: spec(leaf.shape, tuple(re.split(r"[/.]", leaf.path.lower())[-2:]))
+        for index, leaf in enumerate(placement.leaves)
+        if leaf._layout.placeable
+    }
+    # Annotations must not leak into a preset, even where they would give the same specs.
+    annotated = any(leaf._layout.annotation for leaf in placement.leaves)
+    return with_specs(Scheme(chosen, (("*", ()),) if annotated else ()), placement, wanted)
+
+
+def _canonical(name: str) -> str:
+    words = re.findall(r"[a-z]+", name.lower())
+    short = {"dp": "data", "tp": "tensor"}
+    key = [short.get(word, word) for word in words if word not in ("parallel", "and")]
+    for known in PRESETS:
+        if key == re.findall("data|fsdp|tensor", known):
+            return known
+    raise ValueError(f"There is no preset {name!r}. Choose from {', '.join(map(repr, PRESETS))}.")
+
+
+def _default_mesh(devices: int, fsdp: bool, tensor: bool) -> DeviceMesh:
+    if not (fsdp and tensor):
+        return as_mesh({"model" if tensor else "data": devices})
+    return as_mesh(balanced_mesh(devices))
+
+
+def balanced_mesh(devices: int) -> dict[str, int]:
+    """Two axes, with the model axis the smaller and inside one host."""
+    sizes = range(1, _DEVICES_PER_HOST + 1)
+    model = max((n for n in sizes if devices % n == 0 and n * n <= devices), default=1)
+    return {"data": devices // model, "model": model}
+
+
+def _roles(mesh: DeviceMesh, fsdp: bool, tensor: bool) -> tuple[tuple[str, ...], str | None]:
+    names = mesh.axis_names
+    if fsdp and tensor and len(names) < 2:
+        raise ValueError("FSDP + tensor parallel needs two mesh axes. Add one, or give a count.")
+    model = next((axis for axis in names if axis.lower() in _MODEL_AXES), None)
+    if tensor and model is None:
+        model = next((axis for axis in reversed(names) if axis.lower() != "fsdp"), names[-1])
+    others = tuple(axis for axis in names if axis != model) or names
+    data = tuple(axis for axis in others if axis.lower() == "fsdp") or others
+    return (data if fsdp else ()), (model if tensor else None)
+
+
+def _tensor_dimensions(shape: tuple[int, ...], names: tuple[str, ...]) -> list[int]:
+    """The dimensions that the model axis could split, the best first."""
+    inputs, outputs = len(shape) - 2, len(shape) - 1
+    if names[-1] == "weight":  # Equinox and PyTorch store (out, in, ...); Flax, (..., in, out).
+        inputs, outputs = 1, 0
+    elif len(shape) == 3 and names[0] in ("query", "key", "value", "out"):
+        # Flax's attention keeps heads apart: (in, heads, head) and (heads, head, out).
+        return [0, 2] if names[0] == "out" else [1, 0]
+    if any(map(_SECOND_OF_PAIR.fullmatch, names)):
+        return [inputs, outputs]
+    if any(map(_FIRST_OF_PAIR.fullmatch, names)):
+        return [outputs, inputs]
+    return sorted([outputs, inputs], key=lambda dimension: -shape[dimension])

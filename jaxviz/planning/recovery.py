@@ -1,0 +1,67 @@
+"""The plan that a placed or annotated tree follows now."""
+
+from collections import Counter
+from dataclasses import replace
+
+from jaxviz._text import count, listed
+from jaxviz.placement import folding
+from jaxviz.placement.devices import DeviceMesh
+from jaxviz.placement.layouts import Layout
+from jaxviz.placement.records import Placement
+from jaxviz.placement.specs import Entries, Entry, trimmed, used_axes
+from jaxviz.planning.assignment import specs_by_leaf
+from jaxviz.planning.compression import with_specs
+from jaxviz.planning.scheme import Scheme, as_mesh
+
+LogicalAxes = tuple[tuple[str, Entry], ...]
+
+
+def main_mesh(placement: Placement) -> DeviceMesh | None:
+    """The named mesh that most leaves are on."""
+    layouts = (leaf._layout for leaf in placement.leaves)
+    meshes = Counter(layout.mesh for layout in layouts if layout.mesh and layout.mesh.axis_names)
+    return meshes.most_common(1)[0][0] if meshes else None
+
+
+def annotated_axes(placement: Placement) -> list[str]:
+    annotations = dict.fromkeys(leaf._layout.annotation or () for leaf in placement.leaves)
+    return list(dict.fromkeys(axis for names in annotations for axis in used_axes(names)))
+
+
+def recover(
+    placement: Placement, mesh: DeviceMesh | None, logical_axes: LogicalAxes
+) -> tuple[Scheme, tuple[str, ...]]:
+    """The scheme, and a sentence on the leaves whose present place it cannot express."""
+    found = main_mesh(placement)
+    scheme = Scheme(mesh or _mesh_for(found, placement, logical_axes), (), logical_axes)
+    wanted = specs_by_leaf(scheme, placement)
+    strays = []
+    for index in wanted:
+        layout = placement.leaves[index]._layout
+        if (spec := _spec_on(layout, found)) is not None:
+            wanted[index] = spec
+        elif found and layout.holder and layout.shape:
+            strays.append(placement._paths[index])
+    note = (
+        f"{count(len(strays), 'leaf')} outside the main mesh would move onto it: "
+        f"{listed(folding.labels(strays))}."
+    )
+    unfit = {i for i, spec in wanted.items() if len(spec) > len(placement.leaves[i].shape)}
+    wanted = {index: spec for index, spec in wanted.items() if index not in unfit}
+    return with_specs(scheme, placement, wanted), (note,) if strays else ()
+
+
+def _spec_on(layout: Layout, mesh: DeviceMesh | None) -> Entries | None:
+    if mesh is None or layout.mesh is None or layout.spec is None:
+        return None
+    if layout.mesh.sizes != mesh.sizes:
+        return None
+    return layout.spec if trimmed(layout.spec) else ()
+
+
+def _mesh_for(found: DeviceMesh | None, placement: Placement, logical: LogicalAxes) -> DeviceMesh:
+    if found:
+        return replace(found, real_devices=None)
+    # Annotations name axes but give them no size.
+    axes = used_axes([target for _, target in logical]) if logical else annotated_axes(placement)
+    return as_mesh(dict.fromkeys(axes or ["data"], 1))

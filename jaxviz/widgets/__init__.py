@@ -1,0 +1,1 @@
+"""The explorer: ipywidgets wiring over an immutable plan."""

@@ -1,0 +1,30 @@
+"""What is wrong with the plan, and the button that repairs it."""
+
+import ipywidgets as w
+
+from jaxviz.figures import cards
+from jaxviz.widgets.controls import Controller, Panel, row, show_if
+
+
+class Findings(Panel):
+    def __init__(self, controller: Controller) -> None:
+        super().__init__(controller)
+        self.list = w.HTML().add_class("jv-findings")
+        self.repair = self.button(
+            "repair",
+            "Repair",
+            self._repair,
+            icon="wrench",
+            tooltip="Take the nearest plan that passes",
+        )
+        self.box = w.VBox([row(self.list, self.repair, name="verdict"), self.message])
+
+    def refresh(self) -> None:
+        plan = self.session.plan
+        report = plan.check(self.session.source)
+        passed = cards.notice("\n".join(["The plan fits every leaf's shape.", *plan.changes]), "ok")
+        self.list.value = cards.report_card(report) if report.findings else passed
+        show_if(self.repair, not report.ok)
+
+    def _repair(self) -> None:
+        self.session.edit(self.session.plan.repair(self.session.source))

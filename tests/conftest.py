@@ -1,0 +1,35 @@
+import importlib.util
+import os
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+import jaxviz as jv
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("EXAMPLES", "60")),
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+# Tests name CPU devices, so that they say the same on a machine with GPUs.
+jax.config.update("jax_platforms", "cpu")
+jv.setup(cpu_devices=8)
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory):
+    unavailable = pytest.fail if os.environ.get("CI") else pytest.skip
+    if not all(map(importlib.util.find_spec, ("playwright", "jupyterlab"))):
+        unavailable("Browser tests need the dev extra.")
+    from tests.lab import find_chromium, running_lab
+
+    if find_chromium() is None:
+        unavailable("Browser tests need Chromium on PATH, or its path in CHROMIUM.")
+    with running_lab(tmp_path_factory.mktemp("lab")) as running:
+        yield running

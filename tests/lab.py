@@ -1,0 +1,176 @@
+"""Driving a real JupyterLab in Chromium, for tests, benchmarks and pictures."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import nbformat
+from jupyter_client import BlockingKernelClient
+from playwright.sync_api import expect, sync_playwright
+
+PATIENCE_MS = 90_000
+expect.set_options(timeout=PATIENCE_MS)
+
+
+def find_chromium():
+    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+class Lab:
+    """A server started by `jaxviz lab`, and a browser. All its state stays under `home`."""
+
+    def __init__(self, home, browser, url, token):
+        self.home, self.browser, self.url, self.token = home, browser, url, token
+        self.folder = home / "notebooks"
+
+    def api(self, path, method="GET"):
+        headers = {"Authorization": f"token {self.token}"}
+        request = urllib.request.Request(f"{self.url}api/{path}", headers=headers, method=method)
+        with urllib.request.urlopen(request) as response:
+            return json.loads(response.read() or "null")
+
+    @contextlib.contextmanager
+    def notebook(self, *cells, name=None, dark=False, width=1280, height=1100):
+        """Open a notebook of these cells, or the file `name`, and run all of it."""
+        if name is None:
+            name = f"{secrets.token_hex(4)}.ipynb"
+            kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+            code = list(map(nbformat.v4.new_code_cell, cells))
+            nbformat.write(
+                nbformat.v4.new_notebook(cells=code, metadata=kernel), self.folder / name
+            )
+        context = self.browser.new_context(
+            viewport={"width": width, "height": height},
+            color_scheme="dark" if dark else "light",
+            permissions=["clipboard-read", "clipboard-write"],
+        )
+        context.set_default_timeout(PATIENCE_MS)
+        try:
+            page = context.new_page()
+            workspace = secrets.token_hex(4)
+            page.goto(f"{self.url}lab/workspaces/{workspace}/tree/{name}?token={self.token}")
+            notebook = Notebook(self, page)
+            notebook.wait_for_kernel()
+            notebook.command("notebook:run-all-cells")
+            yield notebook
+        finally:
+            context.close()
+            for session in self.api("sessions"):
+                self.api(f"sessions/{session['id']}", "DELETE")
+
+
+class Notebook:
+    def __init__(self, lab, page):
+        self.lab, self.page = lab, page
+
+    def wait_for_kernel(self):
+        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+        self.page.wait_for_function(f"{kernel}?.status === 'idle'")
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def command(self, name):
+        self.page.evaluate("name => window.jupyterapp.commands.execute(name)", name)
+
+    def value(self, expression):
+        """The JSON value of an expression in the notebook's own kernel."""
+        [session] = self.lab.api("sessions")
+        client = BlockingKernelClient()
+        runtime = self.lab.home / "runtime"
+        client.load_connection_file(str(runtime / f"kernel-{session['kernel']['id']}.json"))
+        client.start_channels(iopub=False, stdin=False, hb=False, control=False)
+        try:
+            asked = {"value": f"__import__('json').dumps({expression}).encode().hex()"}
+            reply = client.execute("", silent=True, user_expressions=asked, reply=True, timeout=90)
+        finally:
+            client.stop_channels()
+        answer = reply["content"]["user_expressions"]["value"]
+        assert answer["status"] == "ok", answer["evalue"]
+        return json.loads(bytes.fromhex(answer["data"]["text/plain"].strip("'")))
+
+    def explorer(self, index=0):
+        explorer = ExplorerPage(self.page.locator(".jv-explorer").nth(index))
+        explorer.root.scroll_into_view_if_needed()
+        expect(explorer.layout_title).to_be_visible()
+        return explorer
+
+
+class ExplorerPage:
+    def __init__(self, root):
+        self.root = root
+        self.map_title = root.locator(".jv-map .gtitle")
+        self.layout_title = root.locator(".jv-side .gtitle")
+
+    def part(self, name, index=0):
+        return self.root.locator(f".jv-{name}").nth(index)
+
+    def field(self, name, index=0):
+        return self.part(name, index).locator("input")
+
+    def type(self, name, text, index=0):
+        self.field(name, index).fill(text)
+        self.field(name, index).press("Enter")
+
+    def choose(self, name, label, index=0):
+        self.part(name, index).locator("select").select_option(label=label)
+
+    def press(self, label):
+        self.root.get_by_text(label, exact=True).click()
+
+    def click_row(self, label):
+        """Click in the heatmap, level with the row's label."""
+        tick = self.root.locator(".jv-map .ytick").get_by_text(label, exact=True)
+        tick.scroll_into_view_if_needed()
+        box = tick.bounding_box()
+        self.root.page.mouse.click(box["x"] + box["width"] + 20, box["y"] + box["height"] / 2)
+
+
+_SETTINGS = {
+    "apputils-extension/themes": {"adaptive-theme": True},
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "notebook-extension/tracker": {"windowingMode": "none"},
+}
+
+
+@contextlib.contextmanager
+def running_lab(home: Path):
+    for name, settings in _SETTINGS.items():
+        file = home / "settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(settings))
+    folders = {
+        "JUPYTER_CONFIG_DIR": "config",
+        "JUPYTER_DATA_DIR": "data",
+        "JUPYTER_RUNTIME_DIR": "runtime",
+        "JUPYTERLAB_SETTINGS_DIR": "settings",
+        "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
+        "IPYTHONDIR": "ipython",
+    }
+    environment = os.environ | {name: str(home / folder) for name, folder in folders.items()}
+    command = [
+        *(sys.executable, "-c", "from jaxviz.cli import main; main()", "lab", home / "notebooks"),
+        *("--no-browser", "--ip=127.0.0.1", "--expose-app-in-browser"),
+        "--LabApp.extension_manager=readonly",
+    ]
+    with (home / "server.log").open("w") as log:
+        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+    try:
+        deadline = time.monotonic() + PATIENCE_MS / 1000
+        while "is running at" not in (text := (home / "server.log").read_text()):
+            assert server.poll() is None and time.monotonic() < deadline, text
+            time.sleep(0.1)
+        info = json.loads((home / "runtime" / f"jpserver-{server.pid}.json").read_text())
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=find_chromium())
+            yield Lab(home, browser, info["url"], info["token"])
+            browser.close()
+    finally:
+        server.terminate()
+        server.wait(60)
