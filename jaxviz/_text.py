@@ -25,6 +25,8 @@ def listed(items: Sequence[str], most: int = 3) -> str:
 
 def ranges(numbers: Sequence[int] | np.ndarray, most: int = 4) -> str:
     """Integers as runs, such as "0–3, 8"; past `most` runs the middle is left out."""
+    if len(numbers) == 1:
+        return str(numbers[0])
     ordered = np.unique(numbers)
     breaks = np.flatnonzero(np.diff(ordered) != 1)
     runs = np.stack([ordered[np.r_[0, breaks + 1]], ordered[np.r_[breaks, -1]]], axis=1)

@@ -44,9 +44,8 @@ def test_layers_fold_into_rows_with_shape_spec_and_bytes():
     figure = jv.device_map({"layers": layers(12, SHARDED)})
     assert isinstance(figure, go.Figure) and isinstance(figure.data[0], go.Heatmap)
     assert labels(figure) == ["layers/*/k", "layers/*/q", "layers/*/v"]
-    assert (
-        figure.layout.yaxis2.ticktext[0].split() == "384 B P('data', 'model') 12 × f32[8,8]".split()
-    )
+    facts = " ".join(figure.layout.yaxis2.ticktext[0].split())
+    assert facts == "384 B P('data', 'model') 12 × f32[8,8]"
     assert not alerts(figure)
     assert "8 simulated CPU devices" in figure.layout.title.text
 

@@ -29,7 +29,10 @@ print(len(jv.setup().devices()), os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"])
 
 
 def test_the_users_own_choices_stand():
-    code = "import os, jaxviz; print(len(jaxviz.setup().simulated), os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'])"
+    code = """
+import os, jaxviz as jv
+print(len(jv.setup().simulated), os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"])
+"""
     process = python(
         code,
         XLA_PYTHON_CLIENT_PREALLOCATE="true",

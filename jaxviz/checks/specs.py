@@ -39,7 +39,7 @@ def nearest_spec(shape: Sequence[int], spec: Entries, sizes: Mapping[str, int]) 
         return shape[dimension] % ways((*kept[dimension], axis), sizes) == 0
 
     unused = [axis for axis in sizes if axis not in used_axes(spec)]
-    homeless = []
+    homeless: list[str] = []
     for dimension, entry in enumerate(spec):
         for name in axes_of(entry):
             axis = name if name in sizes else closest(name, unused)

@@ -1,12 +1,12 @@
 """Folding devices into the columns of a table."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from jaxviz._text import count, ranges
-from jaxviz.placement.devices import Device
+from jaxviz.placement.devices import Roster
 
 _UNFOLDED_DEVICES = 16
 _UNFOLDED_HOSTS = 8
@@ -22,16 +22,14 @@ class Column:
     description: str
 
 
-def fold_devices(devices: Sequence[Device], rows: Iterable[np.ndarray], fold: bool) -> list[Column]:
+def fold_devices(devices: Roster, rows: Iterable[np.ndarray], fold: bool) -> list[Column]:
     """One column a device, or with many, one for each group with equal codes in all `rows`."""
     if not devices:
         return []
-    ids, platforms, hosts = (np.array(field) for field in zip(*devices, strict=True))
-    host_count = len(np.unique(hosts))
-    kinds = np.unique(platforms, return_inverse=True)[1]
+    ids, hosts, kinds, host_count = devices.ids, devices.hosts, devices.kinds, devices.host_count
     groups = np.arange(len(devices))
     if fold and len(devices) > _UNFOLDED_DEVICES:
-        groups = kinds
+        groups = kinds.astype(np.int64)
         for codes in [*rows, *([hosts] if host_count <= _UNFOLDED_HOSTS else [])]:
             groups = np.unique(groups * (int(codes.max()) + 1) + codes, return_inverse=True)[1]
     order = np.argsort(groups, kind="stable")

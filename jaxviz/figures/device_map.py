@@ -9,7 +9,7 @@ from jaxviz import _limits
 from jaxviz._text import count, listed, size
 from jaxviz.figures import table, theme
 from jaxviz.figures.columns import Column, fold_devices
-from jaxviz.placement.devices import DeviceMesh, describe
+from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.layouts import Layout
 from jaxviz.placement.records import Placement
 from jaxviz.placement.rows import LeafRow, leaf_rows
@@ -38,7 +38,7 @@ def draw_device_map(
     selected: str | None = None,
 ) -> tuple[theme.Drawing, list[LeafRow]]:
     """The drawing, and the rows in the order drawn. `selected` is a path to outline."""
-    devices = placement.devices
+    devices = placement._roster
     if not fold_columns:
         _limits.require(len(devices), _MOST_UNFOLDED_COLUMNS, "columns", "Let devices fold.")
     every_row = leaf_rows(placement, fold=fold, only=only)
@@ -57,7 +57,7 @@ def draw_device_map(
     has_spare = not columns or any(_is_off_device(row.layout) for row in rows)
     if has_spare:
         columns.append(Column(np.array([]), "none", "", "no device"))
-    describe_mesh = cache(lambda mesh: describe(mesh.devices))
+    describe_mesh = cache(lambda mesh: str(mesh.roster))
 
     def drawn(row: LeafRow) -> table.Row:
         layout, kind = row.layout, _kind(row.layout)
@@ -100,9 +100,9 @@ def draw_device_map(
 
 
 def _membership(placement: Placement, mesh: DeviceMesh) -> np.ndarray:
-    if mesh.size == len(placement.devices):
+    if mesh.size == len(placement._roster):
         return np.ones(mesh.size, dtype=bool)
-    members = np.zeros(len(placement.devices), dtype=bool)
+    members = np.zeros(len(placement._roster), dtype=bool)
     members[[placement._positions[device] for device in mesh.devices]] = True
     return members
 
@@ -143,7 +143,7 @@ def _heading(
     only: str | None,
     width: int,
 ) -> list[str]:
-    title = f"{count(len(placement), 'leaf')} on {describe(placement.devices)}"
+    title = f"{count(len(placement), 'leaf')} on {placement._roster}"
     if totals:
         title += f": {'at most ' * (len(set(totals)) > 1)}{size(max(totals))} per device"
     meshes = list(dict.fromkeys(str(m) for m in placement._bytes_per_mesh if m.axis_names))

@@ -6,7 +6,7 @@ from jaxviz._text import count, size
 from jaxviz.figures import table, theme
 from jaxviz.figures.columns import Column, fold_devices
 from jaxviz.placement import folding
-from jaxviz.placement.devices import describe
+from jaxviz.placement.devices import Roster
 from jaxviz.placement.layouts import Layout
 from jaxviz.placement.moves import Move, moves
 from jaxviz.placement.records import Placement
@@ -26,7 +26,7 @@ def draw_diff(
     """The drawing, and the first path of each row."""
     devices, moved = moves(before, after)
     outcomes = {id(move.outcomes): move.outcomes for move in moved}
-    columns = fold_devices(devices, outcomes.values(), fold=True)
+    columns = fold_devices(Roster.of(devices), outcomes.values(), fold=True)
     firsts = [column.members[0] for column in columns]
     received = sum(map(_received, moved), np.zeros(len(devices), dtype=np.int64))
     totals = [int(received[column.members].max()) for column in columns]
@@ -53,8 +53,7 @@ def draw_diff(
     title = f"Moved: {changed:,} of {leaves}" if moved else f"Nothing moved among {leaves}"
     fullest = [size(max(side.bytes_per_device.values(), default=0)) for side in (before, after)]
     facts = [
-        f"From {describe(before.devices)} to {describe(after.devices)}. "
-        f"Fullest device: {fullest[0]} → {fullest[1]}.",
+        f"From {before._roster} to {after._roster}. Fullest device: {fullest[0]} → {fullest[1]}.",
         "Sizes are the least that a device must receive, computed from the tiles.",
     ]
     if before._planned != after._planned:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxviz._text import count, ranges, size
 from jaxviz.figures import grid, theme
-from jaxviz.placement.devices import DeviceMesh, describe
+from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.layouts import Layout
 from jaxviz.placement.records import Leaf
 
@@ -55,8 +55,9 @@ def _facts(layout: Layout) -> list[str]:
     tiles = count(math.prod(layout.tile_counts), "tile")
     return [
         f"{tiles} of {layout.tile_shape}, {size(layout.shard_bytes)} each, "
-        f"on {describe(layout.holder.devices)}.",
-        f"Split: {'; '.join(splits)}. {copies}" if splits else f"Not split. {copies}",
+        f"on {layout.holder.roster}.",
+        f"Split: {'; '.join(splits)}." if splits else "Not split.",
+        copies,
         layout.note,
     ]
 
@@ -89,14 +90,14 @@ def _tiles(
     rows, columns = _grid_shape(layout)
     numbers = _tile_numbers(layout, np.arange(mesh.size))
     holders = np.argsort(numbers, kind="stable").reshape(rows, columns, -1)
-    platform = mesh.devices[0].platform
+    platform = mesh.roster[0].platform
 
     def spans(row: int, column: int) -> list[str]:
         tile = np.unravel_index(row * columns + column, layout.tile_counts) if layout.shape else ()
         return _spans(layout, list(map(int, tile)))
 
     def cell(row: int, column: int) -> grid.Cell:
-        ids = mesh.ids[holders[row, column]]
+        ids = mesh.roster.ids[holders[row, column]]
         prefix = f"{platform}:" if len(ids) == 1 else f"{platform} "
         roomy = columns <= (2 if compact else 4)
         text = prefix * roomy + ranges(ids, 8 if columns <= 2 and not compact else 4)
@@ -132,7 +133,7 @@ def _panels(
         across = [x + side + width * (column + end) / columns for end in (0, 1)]
         down = [y + top + height * (row + end) / rows for end in (0, 1)]
         shapes.append(theme.box(across, down, fillcolor=colour, line={"color": colour, "width": 1}))
-        device = theme.escape(str(mesh.devices[position]))
+        device = theme.escape(str(mesh.roster[position]))
         index = theme.clip(", ".join(_spans(layout, tile.tolist())), 26 if compact else 36)
         place = {"x": x + 0.5, "y": y + top, "yanchor": "bottom"}
         labels.append({"text": f"<b>{device}</b><br>[{index}]", "showarrow": False, **place})

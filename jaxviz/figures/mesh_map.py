@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from jaxviz.figures import grid, theme
-from jaxviz.placement.devices import DeviceMesh, describe
+from jaxviz.placement.devices import DeviceMesh
 
 
 def draw_mesh_map(mesh: DeviceMesh, *, compact: bool = False) -> theme.Drawing:
     rows, columns = math.prod(mesh.axis_sizes[:-1]), math.prod(mesh.axis_sizes[-1:])
-    processes = np.array([device.process for device in mesh.devices]).reshape(mesh.axis_sizes)
+    processes = mesh.roster.hosts.reshape(mesh.axis_sizes)
     hosts = {int(process): number for number, process in enumerate(np.unique(processes))}
     facts = [f"Axes: {mesh}."]
     if len(hosts) > 1:
@@ -24,7 +24,7 @@ def draw_mesh_map(mesh: DeviceMesh, *, compact: bool = False) -> theme.Drawing:
         return [f"{name}={index}" for name, index in zip(mesh.axis_names, indices, strict=True)]
 
     def cell(row: int, column: int) -> grid.Cell:
-        device = mesh.devices[row * columns + column]
+        device = mesh.roster[row * columns + column]
         host = [] if mesh.planned else [f"host {device.process}"]
         text = str(device.id if mesh.planned or columns > (4 if compact else 12) else device)
         if len(hosts) > 1 and columns <= 8 and not compact:
@@ -34,5 +34,5 @@ def draw_mesh_map(mesh: DeviceMesh, *, compact: bool = False) -> theme.Drawing:
 
     down = grid.Side(rows, 16 if compact else 32, lambda row: ", ".join(coordinates(row, 0)[:-1]))
     across = grid.Side(columns, 8 if compact else 32, lambda c: "".join(coordinates(0, c)[-1:]))
-    lines = theme.heading(f"A mesh of {describe(mesh.devices)}", facts, 50 if compact else 120)
+    lines = theme.heading(f"A mesh of {mesh.roster}", facts, 50 if compact else 120)
     return grid.draw_grid(lines, down, across, cell, compact)

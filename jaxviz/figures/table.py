@@ -44,7 +44,7 @@ def draw_table(
     facts = _aligned([row.facts for row in rows])
     top = theme.heading_height(lines) + _BANDS * any(column.band for column in columns)
     left = round(max(110, 12 + 5.1 * max(map(len, labels), default=0)))
-    right = round(12 + 6.05 * max(map(len, facts), default=0))
+    right = round(14 + 6.05 * max(map(len, facts), default=0))
     layout = theme.base_layout(lines, height, t=top, b=6, l=left, r=right)
 
     def marked(texts: Sequence[str]) -> list[str]:
@@ -78,6 +78,7 @@ def draw_table(
             domain=[0, body / height],
             anchor="x2",
             side="right",
+            ticklabelstandoff=4,
             tickfont={"family": theme.MONO, "size": min(10, font)},
         ),
         "yaxis3": theme.axis((0, 1.7 * max([1, *totals])), domain=[1 - _TOTALS / height, 1]),

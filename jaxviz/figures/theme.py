@@ -14,11 +14,11 @@ Drawing = dict[str, Any]
 # this grey for the notebook theme's own text colour wherever it is loaded.
 INK = "#777777"
 INK_ON_FILL = "#111111"
-ALERT = "#E8431F"
+ALERT = "#E5401C"
 SELECTED = "#1E88E5"
 EMPTY = "rgba(128,128,128,0.10)"
 CLEAR = "rgba(0,0,0,0)"
-BLUE, TEAL, YELLOW, PLUM, GREY = "#5B9FE3", "#7FDCC8", "#F2B632", "#B0508F", "#A9A9A9"
+BLUE, TEAL, YELLOW, PLUM, GREY = "#5B9FE3", "#7FDCC8", "#F2B632", "#B0508F", "#969696"
 # Paul Tol's "light" scheme with lilac for its grey. Tiles are labelled, so colour only helps.
 TILE_COLOURS = (
     "#77AADD",
@@ -101,7 +101,7 @@ def base_layout(lines: Sequence[str], height: int, **margin: int) -> Drawing:
     return {
         "template": {"layout": {}},
         "title": {
-            "text": "<br>".join(lines),
+            "text": " <br>".join(lines),
             "font": {"size": 12},
             "x": 0,
             "y": 1,
@@ -132,6 +132,7 @@ def axis(span: Sequence[float], labels: Sequence[str] = (), **more: Any) -> Draw
         "showticklabels": bool(labels),
         "tickangle": 0,
         "ticks": "",
+        "ticklabeloverflow": "allow",
         "showgrid": False,
         "zeroline": False,
         "fixedrange": True,

@@ -1,8 +1,7 @@
 """Devices and meshes as records."""
 
 import math
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from jaxviz import _limits
 from jaxviz._text import count
 
 PLANNED = "planned"
+_NOUNS = {PLANNED: "planned device", "cpu": "simulated CPU device"}
 
 
 class Device(NamedTuple):
@@ -37,19 +37,47 @@ def display_order(device: Device) -> tuple[bool, str, int, int]:
     return (device.platform == "cpu", device.platform, device.process, device.id)
 
 
-def describe(devices: Collection[Device]) -> str:
-    """How many devices of each kind, saying which are not hardware."""
-    phrases = []
-    for platform, number in Counter(device.platform for device in devices).items():
-        if platform == PLANNED:
-            phrases.append(count(number, "planned device"))
-        elif platform == "cpu":
-            is_host_cpu = number == 1 and Device(0, "cpu") in devices
-            phrases.append("the CPU" if is_host_cpu else count(number, "simulated CPU device"))
-        else:
-            phrases.append(count(number, platform.upper()))
-    hosts = len({device.process for device in devices})
-    return (" and ".join(phrases) or "no device") + (f" in {hosts:,} hosts" if hosts > 1 else "")
+@dataclass(frozen=True, eq=False)
+class Roster:
+    """Devices as arrays, so that drawing a large plan makes no object for each of them."""
+
+    ids: np.ndarray
+    hosts: np.ndarray
+    kinds: np.ndarray  # Indices into `platforms`.
+    platforms: tuple[str, ...]
+
+    @classmethod
+    def of(cls, devices: Sequence[Device]) -> "Roster":
+        platforms: dict[str, int] = {}
+        rows = [
+            (d.id, d.process, platforms.setdefault(d.platform, len(platforms))) for d in devices
+        ]
+        ids, hosts, kinds = np.array(rows, dtype=np.int64).reshape(-1, 3).T
+        return cls(ids, hosts, kinds, tuple(platforms))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: int) -> Device:
+        return Device(
+            int(self.ids[index]), self.platforms[self.kinds[index]], int(self.hosts[index])
+        )
+
+    @cached_property
+    def host_count(self) -> int:
+        return len(np.unique(self.hosts))
+
+    def __str__(self) -> str:
+        """How many devices of each kind, saying which are not hardware."""
+        phrases = []
+        for kind, platform in enumerate(self.platforms):
+            ids = self.ids[self.kinds == kind]
+            if platform == "cpu" and len(ids) == 1 and ids[0] == 0:
+                phrases.append("the CPU")
+            else:
+                phrases.append(count(len(ids), _NOUNS.get(platform, platform.upper())))
+        hosts = f" in {self.host_count:,} hosts" if self.host_count > 1 else ""
+        return (" and ".join(phrases) or "no device") + hosts
 
 
 @lru_cache(maxsize=4)
@@ -86,8 +114,11 @@ class DeviceMesh:
         return dict(zip(self.axis_names, self.axis_sizes, strict=True))
 
     @cached_property
-    def ids(self) -> np.ndarray:
-        return np.arange(self.size) if self.planned else np.array([d.id for d in self.devices])
+    def roster(self) -> Roster:
+        if self.real_devices:
+            return Roster.of(self.real_devices)
+        zeros = np.zeros(self.size, dtype=np.int8)
+        return Roster(np.arange(self.size), zeros, zeros, (PLANNED,))
 
     @cached_property
     def positions(self) -> dict[Device, int]:
@@ -96,7 +127,7 @@ class DeviceMesh:
     @cached_property
     def _hash(self) -> int:
         # Integers alone: a hash of strings would go stale in a pickle.
-        return hash((self.axis_sizes, () if self.planned else tuple(self.ids.tolist())))
+        return hash((self.axis_sizes, () if self.planned else tuple(d.id for d in self.devices)))
 
     def __hash__(self) -> int:
         return self._hash
@@ -106,4 +137,4 @@ class DeviceMesh:
         return ", ".join(f"{name}={size} ({kind})" for name, size, kind in axes) or "no axes"
 
     def __repr__(self) -> str:
-        return f"DeviceMesh({self} on {describe(self.devices)})"
+        return f"DeviceMesh({self} on {self.roster})"

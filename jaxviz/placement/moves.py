@@ -82,7 +82,7 @@ def _contents(layout: Layout) -> tuple[object, ...]:
 
 
 def _state(layout: Layout | None) -> tuple[object, ...] | None:
-    return layout and (*_contents(layout), layout.status, layout.committed)
+    return (*_contents(layout), layout.status, layout.committed) if layout else None
 
 
 def _stand_ins(before: Placement, after: Placement) -> dict[Device, Device]:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxviz._display import Shown
 from jaxviz._text import closest, count, size
 from jaxviz.placement import folding, snapshot
-from jaxviz.placement.devices import Device, DeviceMesh, as_device, describe, display_order
+from jaxviz.placement.devices import Device, DeviceMesh, Roster, as_device, display_order
 from jaxviz.placement.layouts import Layout, Status
 from jaxviz.placement.specs import Spec
 
@@ -85,8 +85,8 @@ class Leaf(Shown):
 
     def __repr__(self) -> str:
         layout = self._layout
-        held = f"{size(self.shard_bytes)} each on {describe(self.devices)}"
-        detail = held if self.devices else self.note
+        holder = layout.holder
+        detail = f"{size(self.shard_bytes)} each on {holder.roster}" if holder else self.note
         return f"{self.path}  {layout.type_text}  {layout.place_text}  {detail}".rstrip()
 
 
@@ -129,10 +129,8 @@ class Placement(Shown):
     @cached_property
     def devices(self) -> tuple[Device, ...]:
         """Every device that holds something, by platform, host and id."""
-        meshes = list(self._bytes_per_mesh)
-        if len(meshes) == 1 and meshes[0].planned:
-            return meshes[0].devices
-        return tuple(sorted({d for mesh in meshes for d in mesh.devices}, key=display_order))
+        devices = {device for mesh in self._bytes_per_mesh for device in mesh.devices}
+        return tuple(sorted(devices, key=display_order))
 
     @cached_property
     def bytes_per_device(self) -> Mapping[Device, int]:
@@ -154,6 +152,12 @@ class Placement(Shown):
     @cached_property
     def _by_path(self) -> dict[str, Leaf]:
         return dict(zip(self._paths, self.leaves, strict=True))
+
+    @cached_property
+    def _roster(self) -> Roster:
+        meshes = list(self._bytes_per_mesh)
+        is_one_plan = len(meshes) == 1 and meshes[0].planned
+        return meshes[0].roster if is_one_plan else Roster.of(self.devices)
 
     @cached_property
     def _positions(self) -> dict[Device, int]:
@@ -181,7 +185,7 @@ class Placement(Shown):
 
     def __repr__(self) -> str:
         most = size(max(self.bytes_per_device.values(), default=0))
-        lines = [f"{count(len(self), 'leaf')} on {describe(self.devices)}; at most {most} a device"]
+        lines = [f"{count(len(self), 'leaf')} on {self._roster}; at most {most} a device"]
         groups = folding.fold(self._paths, [leaf._layout for leaf in self.leaves])
         for members in groups[:_PRINTED_ROWS]:
             layout = self.leaves[members[0]]._layout

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from jaxviz.placement import folding, globs
-from jaxviz.placement.devices import Device, DeviceMesh, describe
+from jaxviz.placement.devices import Device, DeviceMesh, Roster
 from jaxviz.placement.layouts import Layout
 from jaxviz.placement.records import Placement
 
@@ -97,6 +97,6 @@ def _stray_meshes(placement: Placement, groups: list[list[int]]) -> dict[DeviceM
     for mesh in on_mesh:
         if (devices := mesh.devices if mesh else ()) != usual:
             reordered = set(devices) == set(usual)
-            where = "these devices in another order" if reordered else describe(usual)
+            where = "these devices in another order" if reordered else Roster.of(usual)
             remarks[mesh] = f"Most arrays are on {where}."
     return remarks

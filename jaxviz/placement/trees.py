@@ -24,6 +24,7 @@ def flatten(tree: Any) -> tuple[list[Item], Callable[[Sequence[Any]], Any]]:
     # nnx objects may share or cycle, which pytree flattening cannot follow, so their
     # state stands in for them. They are split together to keep ties between them.
     graph_types = _loaded(("flax.nnx", "Pytree"))
+    outer_structure: Any
     outer, outer_structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, graph_types))
     _require_few(len(outer))
     graphs = {i: node for i, node in enumerate(outer) if isinstance(node, graph_types)}
@@ -34,7 +35,7 @@ def flatten(tree: Any) -> tuple[list[Item], Callable[[Sequence[Any]], Any]]:
         tree = outer_structure.unflatten([states.get(i, x) for i, x in enumerate(outer)])
 
     def rebuild(values: Sequence[Any]) -> Any:
-        rebuilt = jax.tree.structure(tree).unflatten(values)
+        rebuilt = jax.tree.unflatten(jax.tree.structure(tree), values)
         if not graphs:
             return rebuilt
         parts = outer_structure.flatten_up_to(rebuilt)
@@ -66,12 +67,15 @@ def _walk(tree: Any) -> Iterator[Item]:
         names = _annotation(node) if is_box else names
         in_equinox = in_equinox or isinstance(node, equinox)
         stops = boxes if in_equinox else boxes + equinox
-        children, _ = jax.tree.flatten_with_path(
-            node, is_leaf=lambda x: x is not node and isinstance(x, stops)
-        )
+
+        def is_nested(child: Any) -> bool:
+            # isinstance would go through Flax's metaclass, at five times the cost.
+            return child is not node and issubclass(type(child), stops)
+
+        children, _ = jax.tree.flatten_with_path(node, is_leaf=is_nested)
         for keys, child in children:
             path = above + (keys[1:] if is_box else keys)
-            if child is not node and isinstance(child, stops):
+            if is_nested(child):
                 yield from visit(child, path, names, in_equinox)
             else:
                 text = jax.tree_util.keystr(path, simple=True, separator="/")

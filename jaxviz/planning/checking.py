@@ -19,7 +19,7 @@ _EXPLAINED_RULES = 20
 
 def check(scheme: Scheme, placement: Placement) -> Report:
     groups = assign(scheme, placement)
-    members = defaultdict(list)  # Findings that say the same are merged.
+    members: defaultdict[Finding, list[int]] = defaultdict(list)  # Equal findings merge.
     for group in groups:
         findings = spec_findings((), group.layout.shape, group.spec, scheme.mesh.sizes)
         for finding in (*findings, *_annotation_findings(scheme, group)):
@@ -66,7 +66,8 @@ def _annotation_findings(scheme: Scheme, group: Group) -> Iterator[Finding]:
 def _unused_rule(scheme: Scheme, rule: int, paths: tuple[str, ...] | None) -> Finding:
     patterns = tuple(pattern for pattern, _ in scheme.rules) if paths is not None else ()
     pattern = scheme.rules[rule][0]
-    message, fix, matched = f"Rule {pattern!r} gives no array its spec.", "remove it.", ()
+    message, fix = f"Rule {pattern!r} gives no array its spec.", "remove it."
+    matched: tuple[str, ...] = ()
     if paths is not None and (indices := globs.matching(pattern, paths)):
         winner = globs.first_matches(patterns, paths)[indices[0]]
         if winner is not None and winner != rule:

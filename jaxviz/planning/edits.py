@@ -107,14 +107,22 @@ def replace_rule(plan: Plan, index: int, rule: tuple[str, Entries] | None) -> Pl
     return plan.replace(rules=rules)
 
 
-def with_spec(plan: Plan, pattern: str, spec: Entries, path: str) -> Plan:
-    """Give `pattern` this spec: in place if that rule decides `path` now, else in front."""
-    rules = dict(plan._scheme.rules)
-    [winner] = globs.first_matches(tuple(rules), (path,))
-    if winner is not None and list(rules)[winner] == pattern:
-        return plan.replace(rules={**rules, pattern: spec})
-    rules.pop(pattern, None)
-    return plan.replace(rules={pattern: spec, **rules})
+def with_spec(plan: Plan, pattern: str, spec: Entries, path: str, placement: Placement) -> Plan:
+    """Give `pattern` this spec: in place if that rule decides `path` now, else in front.
+
+    A rule that thereby loses its last leaf is dropped.
+    """
+
+    def winners(rules: dict[str, Entries], paths: tuple[str, ...]) -> set[str]:
+        patterns = tuple(rules)
+        return {patterns[n] for n in set(globs.first_matches(patterns, paths)) if n is not None}
+
+    old = dict(plan._scheme.rules)
+    if pattern in winners(old, (path,)):
+        return plan.replace(rules=old | {pattern: spec})
+    new = {pattern: spec} | old | {pattern: spec}
+    superseded = winners(old, placement._paths) - winners(new, placement._paths)
+    return plan.replace(rules={p: s for p, s in new.items() if p not in superseded})
 
 
 def with_entry(spec: Entries, rank: int, dimension: int, entry: Entry) -> Entries:

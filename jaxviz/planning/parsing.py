@@ -18,8 +18,10 @@ _DEFAULT_AXES = ("data", "model", "fsdp", "expert", "stage", "sequence", "replic
 
 def parse_spec(text: str) -> Entries:
     """Read `P('data', None)`, `data, None`, `(data, model), None` and the like."""
-    source = []
-    for token in _SPEC_TOKEN.findall(_SPEC_CALL.sub("", _cleaned(text))):
+    source: list[str] = []
+    body, is_call = _SPEC_CALL.subn("", _cleaned(text))
+    # A call copied from a dict brings its comma along.
+    for token in _SPEC_TOKEN.findall(body.rstrip(",") if is_call else body):
         is_name = token not in ",()[]"
         if is_name and source and source[-1] not in ",([":
             raise _bad_spec(text, f"a comma is missing before {token}")

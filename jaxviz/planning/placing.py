@@ -71,7 +71,7 @@ def place(scheme: Scheme, tree: Any, devices: Sequence[Any] | None) -> Any:
 
 
 def _put(value: Any, sharding: NamedSharding) -> Any:
-    source = getattr(value, "sharding", None)
+    source: Any = getattr(value, "sharding", None)
     named = isinstance(source, NamedSharding)
     if isinstance(value, jax.Ref):
         with jax.set_mesh(source.mesh if named else None):

@@ -83,7 +83,9 @@ class LeafEditor(Panel):
 
     def _apply(self, spec: Entries) -> None:
         session = self.session
-        session.edit(edits.with_spec(session.plan, self._scope, spec, session.selected))
+        session.edit(
+            edits.with_spec(session.plan, self._scope, spec, session.selected, session.source)
+        )
 
     def _type(self, text: str) -> None:
         self._apply(parsing.parse_spec(text))

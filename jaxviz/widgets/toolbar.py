@@ -6,7 +6,6 @@ from typing import Any
 import ipywidgets as w
 
 from jaxviz._text import count
-from jaxviz.placement.devices import describe
 from jaxviz.planning import edits, presets
 from jaxviz.planning.plan import Plan
 from jaxviz.widgets.controls import Controller, Panel, row, show_choices, show_if
@@ -72,7 +71,7 @@ class Toolbar(Panel):
         now = self.session.now
         placed = count(sum(leaf.status == "placed" for leaf in now), "leaf")
         self.say(
-            f"Placed {placed} on {describe(now.devices)}. This is what JAX reports; "
+            f"Placed {placed} on {now._roster}. This is what JAX reports; "
             "the explorer's .result holds the tree.",
             "ok",
         )

@@ -1,0 +1,85 @@
+"""The command, the wheel and the Makefile."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from jaxviz import cli
+from tests.helpers import output_of, python
+
+ROOT = Path(__file__).parent.parent
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("[0-9]*.*"))
+
+
+def test_lab_never_overwrites_an_edit(tmp_path, monkeypatch, capsys):
+    started = []
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name)
+    monkeypatch.setattr(os, "execv", lambda _, command: started.append(command))
+    tour = tmp_path / "new folder" / cli.TOUR
+    cli.main(["lab", str(tour.parent), "--port=8890"])
+    assert tour.read_bytes() == NOTEBOOKS[0].read_bytes()
+    tour.write_text("mine")
+    cli.main(["lab", str(tour.parent)])
+    assert tour.read_text() == "mine" and "Kept your" in capsys.readouterr().out
+    assert "--port=8890" in started[0] and "token" not in " ".join(started[0][3:]).lower()
+    with pytest.raises(SystemExit, match="Choose another folder"):
+        cli.main(["lab", str(tour)])
+
+
+def test_lab_without_jupyterlab_names_the_extra(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(SystemExit, match=r"\[lab\] extra"):
+        cli.main(["lab"])
+
+
+def test_the_wheel_works_outside_the_checkout(tmp_path):
+    builders = pytest.importorskip("hatchling.builders.wheel")
+    [wheel] = builders.WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "site")
+    assert (tmp_path / "site/jaxviz/py.typed").exists()
+    code = """
+import os, sys
+os.chdir(sys.argv[1])
+import jaxviz as jv, jaxviz.cli
+assert "site" in jv.__file__.split(os.sep)
+jv.explore((8, 8))
+os.execv = print
+jaxviz.cli.main(["lab", "../mine"])
+"""
+    output_of(python(code, tmp_path / "site"))
+    assert sorted(file.name for file in (tmp_path / "mine").iterdir()) == [
+        file.name for file in NOTEBOOKS
+    ]
+
+
+@pytest.mark.parametrize(
+    ("driver", "options", "extra"), [(0, [], "cuda12"), (0, ["JAX=cpu"], "cpu"), (9, [], "cpu")]
+)
+def test_make_lab_picks_jax_by_the_driver(tmp_path, driver, options, extra):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nexit {driver}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    steps = subprocess.check_output(
+        ["make", "--dry-run", "lab", f"VENV={tmp_path}/venv", *options],
+        cwd=ROOT,
+        env={"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+        text=True,
+    )
+    assert f"'jax[{extra}]'" in steps
+    assert ("CUDA" in steps.splitlines()[0]) == (extra != "cpu")
+
+
+@pytest.mark.parametrize(
+    "path", [p for p in NOTEBOOKS if p.suffix == ".ipynb"], ids=lambda p: p.name
+)
+def test_notebooks_are_committed_without_outputs(path):
+    if not (ROOT / ".git").exists():
+        pytest.skip("Not a git checkout.")
+    # The index, since running a notebook changes the working copy.
+    staged = subprocess.check_output(["git", "show", f":notebooks/{path.name}"], cwd=ROOT)
+    assert not any(cell.get("outputs") for cell in json.loads(staged)["cells"])
