@@ -9,6 +9,12 @@ def mimebundle(record: object) -> dict[str, Any]:
     return {}
 
 
+@singledispatch
+def picture(report: object) -> Any:
+    """The figure that goes with a report's findings, if it has one."""
+    return None
+
+
 class Shown:
     """A picture at the end of a notebook cell, and `str(self)` in a terminal."""
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-from jaxviz._display import Shown
+from jaxviz._display import Shown, picture
 from jaxviz._text import count, listed
 from jaxviz.placement import folding
 
@@ -50,6 +50,18 @@ class Report(Shown):
         """Raise AssertionError with every finding, unless `ok`."""
         if not self.ok:
             raise AssertionError(str(self))
+
+    def figure(self) -> Any:
+        """The plotly figure that goes with the findings, or None if this check draws none."""
+        return picture(self)
+
+    def _ipython_display_(self) -> None:
+        from IPython import get_ipython
+        from IPython.display import display
+
+        display(self._repr_mimebundle_(), raw=True)
+        if hasattr(get_ipython(), "kernel") and (figure := self.figure()) is not None:
+            display(figure)
 
     def __repr__(self) -> str:
         return "\n\n".join(map(str, self.findings)) or "ok: no findings"
