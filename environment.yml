@@ -18,6 +18,8 @@ dependencies:
   - numpy>=2
   - plotly>=7
   - psutil>=6
+  - tqdm>=4.66
+  - uv
   # For the tests.
   - equinox
   - hatchling

@@ -4,7 +4,12 @@ The names below are the public interface. Importing this package starts no JAX b
 """
 
 from jaxviz._api import device_map, diff, explore, layout, mesh_map
+from jaxviz.checks.function import check_function
+from jaxviz.checks.replicas import check_replicas
 from jaxviz.checks.report import Finding, Report
+from jaxviz.checks.spec_tree import check_specs
+from jaxviz.checks.transfers import check_transfers
+from jaxviz.checks.tree import check
 from jaxviz.machine import setup
 from jaxviz.placement.devices import Device
 from jaxviz.placement.reader import inspect
@@ -20,6 +25,11 @@ __all__ = [
     "Placement",
     "Plan",
     "Report",
+    "check",
+    "check_function",
+    "check_replicas",
+    "check_specs",
+    "check_transfers",
     "device_map",
     "diff",
     "example",

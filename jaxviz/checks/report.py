@@ -1,7 +1,8 @@
 """What a check returns."""
 
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from jaxviz._display import Shown, picture
@@ -29,6 +30,14 @@ class Finding:
     def __str__(self) -> str:
         heading = f"{self.severity}  {self.code}  {self._where}".rstrip()
         return f"{heading}\n{self.message}\nFix: {self.fix}"
+
+
+def merged(findings: Iterable[Finding]) -> list[Finding]:
+    """Findings that differ only in their paths, as one."""
+    paths: defaultdict[Finding, list[str]] = defaultdict(list)
+    for finding in findings:
+        paths[replace(finding, paths=())] += finding.paths
+    return [replace(finding, paths=tuple(dict.fromkeys(names))) for finding, names in paths.items()]
 
 
 @dataclass(frozen=True, init=False, repr=False)

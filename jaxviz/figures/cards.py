@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from importlib.resources import files
 
 from jaxviz.checks.report import Report
+from jaxviz.checks.spec_tree import SpecsReport
 from jaxviz.machine import Machine
 from jaxviz.placement.specs import format_spec
 from jaxviz.planning.plan import Plan
 
 STYLE = f"<style>{files(__package__).joinpath('style.css').read_text(encoding='utf-8')}</style>"
-_MOST_FINDINGS, _MOST_RULES = 30, 100
+_MOST_FINDINGS, _MOST_ROWS = 30, 100
 
 
 def text(content: str) -> str:
@@ -36,12 +37,26 @@ def report_card(report: Report) -> str:
     return "".join(cards) or notice("No findings.", "ok")
 
 
+def specs_card(report: SpecsReport) -> str:
+    """The findings, over the tree and its specs side by side. Of a long tree, only the faults."""
+    pairs = report._pairs
+    shown = pairs if len(pairs) <= _MOST_ROWS else [p for p in pairs if p.faulty][:_MOST_ROWS]
+    cells = ["<b>Path</b><b>In the tree</b><b>In the specs</b>"]
+    for pair in shown:
+        mark, style = ("▲ ", ' class="jv-faulty"') if pair.faulty else ("", "")
+        columns = (mark + (pair.path or "(root)"), pair.in_tree, pair.in_specs)
+        cells += (f"<span{style}>{text(column)}</span>" for column in columns)
+    if len(shown) < len(pairs):
+        cells.append(f"<i>{len(pairs) - len(shown):,} more rows</i>")
+    return f'{report_card(report)}<div class="jv-facts jv-pairs">{"".join(cells)}</div>'
+
+
 def plan_card(plan: Plan) -> str:
     scheme = plan._scheme
     rows = [("Mesh", str(scheme.mesh))]
-    rows += [(pattern, format_spec(spec)) for pattern, spec in scheme.rules[:_MOST_RULES]]
-    if len(scheme.rules) > _MOST_RULES:
-        rows.append(("…", f"{len(scheme.rules) - _MOST_RULES:,} more rules"))
+    rows += [(pattern, format_spec(spec)) for pattern, spec in scheme.rules[:_MOST_ROWS]]
+    if len(scheme.rules) > _MOST_ROWS:
+        rows.append(("…", f"{len(scheme.rules) - _MOST_ROWS:,} more rules"))
     if scheme.logical_axes:
         rows.append(("Logical axes", ", ".join(f"{n} → {to}" for n, to in scheme.logical_axes)))
     rows.append(("Anything else", "its Flax annotation, or replicated"))

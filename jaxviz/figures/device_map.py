@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxviz import _limits
 from jaxviz._text import count, listed, size
+from jaxviz.checks.tree import check
 from jaxviz.figures import table, theme
 from jaxviz.figures.columns import Column, fold_devices
 from jaxviz.placement.devices import DeviceMesh
@@ -41,7 +42,7 @@ def draw_device_map(
     devices = placement._roster
     if not fold_columns:
         _limits.require(len(devices), _MOST_UNFOLDED_COLUMNS, "columns", "Let devices fold.")
-    every_row = leaf_rows(placement, fold=fold, only=only)
+    every_row = leaf_rows(placement, _faults(placement), fold=fold, only=only)
     weights = [(bool(r.oddity) or r.layout.status == "invalid", r.device_bytes) for r in every_row]
     most = table.MOST_FOLDED_ROWS if fold else table.MOST_ROWS
     rows = [every_row[index] for index in table.most_telling(weights, most)]
@@ -97,6 +98,13 @@ def draw_device_map(
         lines, list(map(drawn, rows)), columns, _COLOURS, totals, "per device", chosen
     )
     return drawing, rows
+
+
+def _faults(placement: Placement) -> dict[str, str]:
+    """The worst finding for each path. A preview is judged by its plan's own check instead."""
+    findings = () if placement._planned else check(placement).findings
+    serious = [finding for finding in findings if finding.severity != "note"]
+    return {path: f"{f.code}: {f.message}" for f in reversed(serious) for path in f.paths}
 
 
 def _membership(placement: Placement, mesh: DeviceMesh) -> np.ndarray:
@@ -166,7 +174,7 @@ def _heading(
     key = theme.legend({kind: colour for kind, colour in KINDS.items() if kind in present})
     if any(r.layout.holder and r.device_bytes < _SMALL_SHARE * max(totals) for r in rows):
         key += "   (faint: under 1%)"
-    odd = [row for row in every_row if row.oddity]
+    odd = [row for row in every_row if row.oddity and row.layout.status != "invalid"]
     invalid = sum(len(row.paths) for row in every_row if row.layout.status == "invalid")
     alerts = [
         odd and f"▲ Out of place: {listed([row.label for row in odd], 2)}",

@@ -7,6 +7,7 @@ from jaxviz.figures import theme
 from jaxviz.figures.theme import escape
 
 GAP = "⋯"
+GOOD, BAD = 4, 1  # Pale blue and orange among the tile colours.
 
 
 class Cell(NamedTuple):
@@ -32,6 +33,10 @@ class Side(NamedTuple):
 def elided(length: int, most: int) -> list[int | None]:
     """All indices, or the first ones, None for the gap, and the last."""
     return [*range(length)] if length <= most else [*range(most - 2), None, length - 1]
+
+
+def verdict_legend(good: str, bad: str) -> str:
+    return theme.legend({good: theme.TILE_COLOURS[GOOD], bad: theme.TILE_COLOURS[BAD]})
 
 
 def draw_grid(

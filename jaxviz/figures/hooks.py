@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxviz._display import mimebundle
+from jaxviz._display import mimebundle, picture
+from jaxviz.checks.function import FunctionReport
 from jaxviz.checks.report import Report
+from jaxviz.checks.spec_tree import SpecsReport
+from jaxviz.checks.transfers import TransferReport
 from jaxviz.figures import cards, theme
 from jaxviz.figures.device_map import draw_device_map
+from jaxviz.figures.differences import draw_differences
 from jaxviz.figures.layout import draw_layout
+from jaxviz.figures.transfers import draw_transfers
 from jaxviz.machine import Machine
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning.plan import Plan
@@ -19,6 +24,12 @@ def register() -> None:
     mimebundle.register(Report, _as_html(cards.report_card))
     mimebundle.register(Plan, _as_html(cards.plan_card))
     mimebundle.register(Machine, _as_html(cards.machine_card))
+    mimebundle.register(SpecsReport, _as_html(cards.specs_card))
+    picture.register(TransferReport, lambda report: theme.Figure(draw_transfers(report)))
+    picture.register(
+        FunctionReport,
+        lambda report: theme.Figure(draw_differences(report)) if report._differences else None,
+    )
 
 
 def _as_figure(draw: Callable[[Any], theme.Drawing]) -> Callable[[Any], dict[str, Any]]:

@@ -31,6 +31,8 @@ class Layout:
     memory: str = "device"
     abstract: bool = False
     annotation: Entries | None = None
+    eager: bool = False  # nnx applied the annotation when it made the variable.
+    optimizer: bool = False
     note: str = ""
 
     @cached_property

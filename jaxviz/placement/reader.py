@@ -14,7 +14,7 @@ from jaxviz.placement import trees
 from jaxviz.placement.devices import DeviceMesh, as_device
 from jaxviz.placement.layouts import Layout
 from jaxviz.placement.records import Leaf, Placement
-from jaxviz.placement.specs import Entries, padded, partitions, problems
+from jaxviz.placement.specs import padded, partitions, problems
 
 _NUMBERS = (bool, int, float, complex)
 
@@ -66,13 +66,14 @@ class _Reader:
         self._array = cache(self._read_array)
 
     def layout(self, item: trees.Item) -> Layout:
-        value, annotation = item.value, item.annotation
+        value, context = item.value, item.context
         if isinstance(value, jax.ShapeDtypeStruct):
             try:
                 sharding = value.sharding
             except TypeError:  # A bare spec outside a mesh context; no public name holds it.
-                sharding, annotation = None, trees.plain_entries(value._sharding)
-            return self._array(value.shape, value.dtype, sharding, annotation, abstract=True)
+                sharding = None
+                context = context._replace(annotation=trees.plain_entries(value._sharding))
+            return self._array(value.shape, value.dtype, sharding, context, abstract=True)
         if isinstance(value, jax.core.Tracer):
             raise TypeError(
                 f"{item.path} is a tracer: inside jit, grad or vmap a value has no placement yet. "
@@ -83,14 +84,14 @@ class _Reader:
             deleted = isinstance(value, jax.Array) and value.is_deleted()
             committed = getattr(value, "committed", True)
             return self._array(
-                value.shape, value.dtype, value.sharding, annotation, committed, deleted
+                value.shape, value.dtype, value.sharding, context, committed, deleted
             )
-        if isinstance(value, _NUMBERS) and item.in_equinox:
+        if isinstance(value, _NUMBERS) and context.equinox:
             return _not_array(value, "Equinox treats a Python number as a setting, not an array.")
         if isinstance(value, (np.ndarray, np.generic, *_NUMBERS)):
             array = np.asarray(value)
             if _jax_can_hold(array.dtype):
-                return self._array(array.shape, array.dtype, None, annotation)
+                return self._array(array.shape, array.dtype, None, context)
             return _not_array(value, f"JAX has no arrays of dtype {array.dtype}.")
         if dataclasses.is_dataclass(value):
             return _not_array(
@@ -105,7 +106,7 @@ class _Reader:
         shape: tuple[int, ...],
         dtype: Any,
         sharding: Any,
-        annotation: Entries | None,
+        context: trees.Context,
         committed: bool = True,
         deleted: bool = False,
         abstract: bool = False,
@@ -119,7 +120,9 @@ class _Reader:
             item_bits(dtype),
             "unplaced" if abstract else "host",
             abstract=abstract,
-            annotation=annotation,
+            annotation=context.annotation,
+            eager=context.eager and context.annotation is not None,
+            optimizer=context.optimizer,
         )
         if sharding is None or (
             isinstance(sharding, NamedSharding) and sharding.mesh.empty and abstract

@@ -35,6 +35,8 @@ class _Layout(files.Record):
     memory: str = "device"
     abstract: bool = False
     annotation: Entries | None = None
+    eager: bool = False
+    optimizer: bool = False
     note: str = ""
 
 

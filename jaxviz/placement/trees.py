@@ -1,7 +1,9 @@
 """Taking any tree apart into named leaves, and putting it together again."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -10,24 +12,34 @@ from jaxviz import _limits
 from jaxviz.placement.specs import Entries, Entry, entry_of, partitions
 
 LONE_LEAF = "array"
+# A state restored as plain dicts has lost optax's types, but not its names.
+_OPTIMIZER_PATH = re.compile(r"(\A|/)(opt|optim|optimizer|opt_state|optimizer_state)/")
+
+
+class Context(NamedTuple):
+    """What the containers around a leaf say about it."""
+
+    annotation: Entries | None = None
+    eager: bool = False
+    optimizer: bool = False
+    equinox: bool = False
 
 
 class Item(NamedTuple):
     path: str
     value: Any
-    annotation: Entries | None
-    in_equinox: bool
+    context: Context
 
 
 def flatten(tree: Any) -> tuple[list[Item], Callable[[Sequence[Any]], Any]]:
     """The leaves of `tree`, and a function that builds a like container around new values."""
     # nnx objects may share or cycle, which pytree flattening cannot follow, so their
     # state stands in for them. They are split together to keep ties between them.
-    graph_types = _loaded(("flax.nnx", "Pytree"))
+    kinds = graph_types()
     outer_structure: Any
-    outer, outer_structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, graph_types))
+    outer, outer_structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, kinds))
     _require_few(len(outer))
-    graphs = {i: node for i, node in enumerate(outer) if isinstance(node, graph_types)}
+    graphs = {i: node for i, node in enumerate(outer) if isinstance(node, kinds)}
     if graphs:
         nnx = sys.modules["flax.nnx"]
         graph_structure, state = nnx.split(graphs)
@@ -58,30 +70,48 @@ def _loaded(*names: tuple[str, str]) -> tuple[type, ...]:
     )
 
 
-def _walk(tree: Any) -> Iterator[Item]:
-    boxes = _loaded(("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
-    equinox = _loaded(("equinox", "Module"))
+def graph_types() -> tuple[type, ...]:
+    return _loaded(("flax.nnx", "Pytree"))
 
-    def visit(node: Any, above: tuple, names: Entries | None, in_equinox: bool) -> Iterator[Item]:
-        is_box = isinstance(node, boxes)
-        names = _annotation(node) if is_box else names
-        in_equinox = in_equinox or isinstance(node, equinox)
-        stops = boxes if in_equinox else boxes + equinox
+
+def box_types() -> tuple[type, ...]:
+    return _loaded(("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
+
+
+def _walk(tree: Any) -> Iterator[Item]:
+    boxes, equinox = box_types(), _loaded(("equinox", "Module"))
+    nnx_optimizer = _loaded(("flax.nnx", "OptState"))
+
+    def is_optimizer(kind: type) -> bool:
+        return kind.__module__.startswith("optax.") or issubclass(kind, nnx_optimizer)
+
+    @cache  # Flax's metaclasses make isinstance slow.
+    def gives_context(kind: type) -> bool:
+        return issubclass(kind, boxes + equinox) or is_optimizer(kind)
+
+    def visit(node: Any, above: tuple, context: Context) -> Iterator[Item]:
+        if is_box := isinstance(node, boxes):
+            eager = hasattr(node, "get_metadata") and node.get_metadata().get("eager_sharding")
+            context = context._replace(annotation=_annotation(node), eager=bool(eager))
+        context = context._replace(
+            optimizer=context.optimizer or is_optimizer(type(node)),
+            equinox=context.equinox or isinstance(node, equinox),
+        )
+        by_name = context._replace(optimizer=True)
 
         def is_nested(child: Any) -> bool:
-            # isinstance would go through Flax's metaclass, at five times the cost.
-            return child is not node and issubclass(type(child), stops)
+            return child is not node and gives_context(type(child))
 
         children, _ = jax.tree.flatten_with_path(node, is_leaf=is_nested)
         for keys, child in children:
             path = above + (keys[1:] if is_box else keys)
             if is_nested(child):
-                yield from visit(child, path, names, in_equinox)
+                yield from visit(child, path, context)
             else:
-                text = jax.tree_util.keystr(path, simple=True, separator="/")
-                yield Item(text or LONE_LEAF, child, names, in_equinox)
+                text = jax.tree_util.keystr(path, simple=True, separator="/") or LONE_LEAF
+                yield Item(text, child, by_name if _OPTIMIZER_PATH.search(text) else context)
 
-    return visit(tree, (), None, False)
+    return visit(tree, (), Context())
 
 
 def _annotation(box: Any) -> Entries | None:

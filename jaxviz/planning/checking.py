@@ -1,11 +1,10 @@
 """Everything that is wrong with a plan for a tree."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from jaxviz._text import closest
-from jaxviz.checks.report import Finding, Report
+from jaxviz.checks.report import Finding, Report, merged
 from jaxviz.checks.specs import spec_findings
 from jaxviz.placement import folding, globs
 from jaxviz.placement.records import Placement
@@ -19,21 +18,20 @@ _EXPLAINED_RULES = 20
 
 def check(scheme: Scheme, placement: Placement) -> Report:
     groups = assign(scheme, placement)
-    members: defaultdict[Finding, list[int]] = defaultdict(list)  # Equal findings merge.
-    for group in groups:
-        findings = spec_findings((), group.layout.shape, group.spec, scheme.mesh.sizes)
-        for finding in (*findings, *_annotation_findings(scheme, group)):
-            members[finding] += group.members
-    merged = [
-        replace(finding, paths=tuple(placement._paths[i] for i in sorted(set(indices))))
-        for finding, indices in members.items()
+    findings = [
+        replace(finding, paths=tuple(placement._paths[index] for index in group.members))
+        for group in groups
+        for finding in (
+            *spec_findings((), group.layout.shape, group.spec, scheme.mesh.sizes),
+            *_annotation_findings(scheme, group),
+        )
     ]
     unused = sorted(set(range(len(scheme.rules))) - {group.rule for group in groups})
     explained = (
         _unused_rule(scheme, rule, placement._paths if n < _EXPLAINED_RULES else None)
         for n, rule in enumerate(unused)
     )
-    return Report([*merged, *explained])
+    return Report([*merged(findings), *explained])
 
 
 def _annotation_findings(scheme: Scheme, group: Group) -> Iterator[Finding]:

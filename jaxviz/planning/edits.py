@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterator
 
 from jaxviz.placement import globs
@@ -11,7 +10,6 @@ from jaxviz.placement.specs import Entries, Entry, axes_of, entry_of, padded
 from jaxviz.planning import parsing, presets, recovery
 from jaxviz.planning.plan import Plan
 
-_OPTIMIZER_PATH = re.compile(r"(\A|/)(opt|optim|optimizer|opt_state|mu|nu|trace)/")
 _MOST_SHAPES = 300
 
 
@@ -142,7 +140,7 @@ def entry_choices(plan: Plan) -> list[Entry]:
     return [entry_of(axes) for axes in itertools.chain(*orders)]
 
 
-def scopes(label: str, paths: tuple[str, ...]) -> tuple[dict[str, int], str]:
+def scopes(label: str, placement: Placement) -> tuple[dict[str, int], str]:
     """The tails of a row's label that reach ever more leaves, and the one to suggest.
 
     The suggestion is the first that joins a parameter to its optimizer state.
@@ -151,9 +149,9 @@ def scopes(label: str, paths: tuple[str, ...]) -> tuple[dict[str, int], str]:
     reach: dict[str, int] = {}
     suggested = None
     for tail in filter(str.strip, ("/".join(parts[start:]) for start in range(len(parts)))):
-        matched = [paths[index] for index in globs.matching(tail, paths)]
+        matched = [placement.leaves[index] for index in globs.matching(tail, placement._paths)]
         if len(matched) not in reach.values():
             reach[tail] = len(matched)
-            if suggested is None and len({not _OPTIMIZER_PATH.search(p) for p in matched}) == 2:
+            if suggested is None and len({leaf._layout.optimizer for leaf in matched}) == 2:
                 suggested = tail
     return reach, suggested or label

@@ -1,9 +1,12 @@
-"""What is wrong with the plan, and the button that repairs it."""
+"""What is wrong with the arrays and the plan, and the button that repairs it."""
 
 import ipywidgets as w
 
+from jaxviz.checks.report import Report
+from jaxviz.checks.tree import check
 from jaxviz.figures import cards
 from jaxviz.widgets.controls import Controller, Panel, row, show_if
+from jaxviz.widgets.session import NOW
 
 
 class Findings(Panel):
@@ -23,8 +26,15 @@ class Findings(Panel):
         plan = self.session.plan
         report = plan.check(self.session.source)
         passed = cards.notice("\n".join(["The plan fits every leaf's shape.", *plan.changes]), "ok")
-        self.list.value = cards.report_card(report) if report.findings else passed
+        self.list.value = self._present_faults() + (
+            cards.report_card(report) if report.findings else passed
+        )
         show_if(self.repair, not report.ok)
+
+    def _present_faults(self) -> str:
+        """What is wrong with the arrays as they are, while those are drawn."""
+        findings = check(self.session.now).findings if self.session.view == NOW else ()
+        return cards.report_card(Report(findings)) if findings else ""
 
     def _repair(self) -> None:
         self.session.edit(self.session.plan.repair(self.session.source))

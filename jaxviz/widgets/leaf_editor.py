@@ -58,7 +58,7 @@ class LeafEditor(Panel):
         path, current = self.session.selected, map_view.selected_row
         rows = [current, *map_view.rows] if current not in map_view.rows else map_view.rows
         show_choices(self.leaves, [(r.label, r.paths[0]) for r in rows], current.paths[0])
-        reach, suggested = self._scopes(current.label, self.session.source._paths)
+        reach, suggested = self._scopes(current.label, self.session.source)
         if path != self._scoped_path:
             self.show_text(self.spec, "")  # Rejected text was meant for the last row.
         if path != self._scoped_path or self._scope not in reach:

@@ -1,0 +1,48 @@
+"""Flax annotations that no longer describe their arrays."""
+
+from collections.abc import Iterator
+
+from jaxviz._text import count
+from jaxviz.checks.report import Finding
+from jaxviz.placement.layouts import Layout
+from jaxviz.placement.specs import Entries, axes_of, entry_of, trimmed, used_axes
+
+_STACKED = (
+    "when stacking layers with vmap or scan, name the new dimension: "
+    "transform_metadata={nnx.PARTITION_NAME: None}, or metadata_params in linen."
+)
+_MOVED = (
+    "jax.device_put the value onto its annotation before nnx.update, or if the placement is the "
+    "right one, correct the annotation, which Flax applies again to optimizer state."
+)
+
+
+def findings(alike: dict[Layout, list[str]]) -> Iterator[Finding]:
+    mesh_axes = {axis for layout in alike if layout.holder for axis in layout.holder.axis_names}
+    for layout, paths in alike.items():
+        names, rank = layout.annotation, len(layout.shape)
+        # Optimizer state copies its parameter's annotation, whatever its own shape.
+        if names is None or layout.optimizer or not used_axes(names) or not layout.placeable:
+            continue
+        disagrees = _disagrees(layout, names, mesh_axes)
+        if len(names) > rank or (len(names) < rank and (len(names) > 1 or disagrees)):
+            message = (
+                f"The annotation {names} describes {count(len(names), 'dimension')}, "
+                f"but {layout.type_text} has {rank}."
+            )
+            yield Finding("annotation-mismatch", "warning", tuple(paths), message, _STACKED)
+        elif disagrees:
+            message = f"The annotation is {names}, but the array is {layout.place_text}."
+            yield Finding("annotation-mismatch", "warning", tuple(paths), message, _MOVED)
+
+
+def _disagrees(layout: Layout, names: Entries, mesh_axes: set[str]) -> bool:
+    """Logical names cannot be judged here, since the rules that map them are not in the tree."""
+    mesh, axes = layout.holder, set(used_axes(names))
+    if mesh is None or layout.spec is None:
+        return layout.status != "unplaced" and (layout.eager or axes <= mesh_axes)
+
+    def effective(spec: Entries) -> Entries:
+        return trimmed([entry_of(a for a in axes_of(entry) if mesh.sizes[a] > 1) for entry in spec])
+
+    return axes <= set(mesh.sizes) and effective(names) != effective(layout.spec)

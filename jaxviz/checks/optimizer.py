@@ -1,0 +1,87 @@
+"""Optimizer state that is not placed like its parameter."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+
+from jaxviz._text import count, listed, size
+from jaxviz.checks.report import Finding
+from jaxviz.placement import folding
+from jaxviz.placement.layouts import Layout
+from jaxviz.placement.records import Leaf, Placement
+
+Owners = dict[str, list[Leaf]]
+_MOST_OWNERS = 8  # A tail that more leaves share identifies none of them.
+
+
+def owners(placement: Placement) -> Owners:
+    """For each optimizer leaf, the other leaves that share the longest tail of its path."""
+    state = [leaf for leaf in placement if leaf._layout.optimizer and leaf.shape]
+    if not state:
+        return {}
+    others = [leaf for leaf in placement if not leaf._layout.optimizer and leaf.shape]
+    by_tail = defaultdict(list)
+    for leaf in others:
+        for tail in _tails(leaf.path):
+            by_tail[tail].append(leaf)
+    # When the parameters are one bare array, its moments' paths have nothing of its own.
+    fallback = others if len(others) == 1 else []
+    found = {
+        leaf.path: next((by_tail[t] for t in _tails(leaf.path) if t in by_tail), fallback)
+        for leaf in state
+    }
+    return {path: leaves for path, leaves in found.items() if 0 < len(leaves) <= _MOST_OWNERS}
+
+
+def is_moment(layout: Layout, candidates: list[Leaf]) -> bool:
+    """Shaped like its parameter, unlike a factor or Adafactor's one-element placeholders."""
+    return math.prod(layout.shape) > 1 and any(c.shape == layout.shape for c in candidates)
+
+
+def findings(placement: Placement, owned: Owners) -> Iterator[Finding]:
+    is_worse = cache(_is_worse)
+    pairs = defaultdict(list)
+    for path, candidates in owned.items():
+        moment = placement[path]
+        parameters = [leaf for leaf in candidates if leaf.shape == moment.shape]
+        if is_moment(moment._layout, parameters) and all(
+            is_worse(moment._layout, parameter._layout) for parameter in parameters
+        ):
+            pairs[moment._layout.place_text].append((moment, parameters[0]))
+    for where, leaves in pairs.items():
+        wasted = sum(
+            max(0, moment.shard_bytes - moment._layout.bytes_of(math.prod(p._layout.tile_shape)))
+            for moment, p in leaves
+        )
+        specs = {parameter.path: parameter._layout.place_text for _, parameter in leaves}
+        by_spec = defaultdict(list)
+        for path, spec in specs.items():
+            by_spec[spec].append(path)
+        named = [f"{x} is {spec}" for spec, paths in by_spec.items() for x in folding.labels(paths)]
+        cost = f"That wastes {size(wasted)} on each device that holds them."
+        yield Finding(
+            "optimizer-mismatch",
+            "warning",
+            tuple(moment.path for moment, _ in leaves),
+            f"The optimizer state of {count(len(specs), 'parameter')} is {where}, but "
+            f"{listed(named)}. {cost if wasted else 'It must be copied before it can be used.'}",
+            "jit does not pass shardings on to zeros. Call optimizer.init(params) outside jit, or "
+            "give it the parameters' shardings: jax.jit(optimizer.init, out_shardings=...).",
+        )
+
+
+def _is_worse(moment: Layout, parameter: Layout) -> bool:
+    """Moments that are split finer than their parameter, or offloaded, are so on purpose."""
+    if not (moment.holder and parameter.holder) or moment.memory != "device":
+        return False
+    if moment.holder.planned != parameter.holder.planned:
+        return False
+    fewer_devices = moment.holder.size < parameter.holder.size
+    return fewer_devices or math.prod(moment.tile_shape) > math.prod(parameter.tile_shape)
+
+
+def _tails(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.partition("/")[2]

@@ -1,0 +1,60 @@
+"""`check_replicas`: do the devices that should hold the same values really do so?"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jaxviz._text import listed
+from jaxviz.checks.report import Finding, Report, merged
+from jaxviz.checks.values import on_host, require_values
+from jaxviz.placement import trees
+from jaxviz.placement.devices import as_device
+
+_FIX = (
+    "look for a missing psum under shard_map(check_vma=False), or for processes that supplied "
+    "different data. If there is neither, run jv.check_transfers()."
+)
+
+
+def check_replicas(tree: Any) -> Report:
+    """Compare every replica of every array, bit for bit. Each shard is copied to the host."""
+    require_values(tree, "check_replicas")
+    items, _ = trees.flatten(tree)
+    arrays = {item.path: item.value for item in items if isinstance(item.value, jax.Array)}
+    return Report(merged(f for path, array in arrays.items() for f in _findings(path, array)))
+
+
+def _findings(path: str, array: jax.Array) -> Iterator[Finding]:
+    if getattr(getattr(array.sharding, "spec", None), "unreduced", None):
+        return  # Its shards are partial sums, which are meant to differ.
+    if not array.is_fully_addressable:
+        message = "It spans processes, and only this process's replicas were compared."
+        yield Finding("partly-checked", "note", (path,), message, "run the check on every process.")
+    by_tile = defaultdict(list)
+    for shard in array.addressable_shards:
+        by_tile[str(shard.index)].append(shard)
+    outvoted: list[str] = []
+    undecided: list[str] = []
+    for shards in by_tile.values():
+        camps = defaultdict(list)
+        for shard in shards if len(shards) > 1 else ():
+            digest = hashlib.blake2b(on_host(shard.data).tobytes()).digest()
+            camps[digest].append(str(as_device(shard.device)))
+        if len(camps) > 1:
+            largest, *others = sorted(camps.values(), key=len, reverse=True)
+            rest = [device for camp in others for device in camp]
+            if len(largest) > len(others[0]):
+                outvoted += rest
+            else:
+                undecided += largest + rest
+    sentences = [
+        outvoted and f"The copy on {listed(outvoted, 16)} differs from most replicas.",
+        undecided and f"The replicas on {listed(undecided, 16)} disagree, with no majority.",
+    ]
+    if outvoted or undecided:
+        found = " ".join(sentence for sentence in sentences if sentence)
+        message = f"{found} Printing the array reads one replica, and hides this."
+        yield Finding("replicas-differ", "error", (path,), message, _FIX)

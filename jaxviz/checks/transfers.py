@@ -1,0 +1,163 @@
+"""`check_transfers`: do copies between devices arrive intact?"""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxviz import _limits, machine
+from jaxviz._text import count, listed, size
+from jaxviz.checks.report import Finding, Report
+from jaxviz.placement.devices import Device, Roster, as_device
+
+SIZES = (8, 2**12, 2**18, 2**22)
+_FAULTS = {
+    "zeros": "arrive as zeros",
+    "garbage": "arrive as other values",
+    "partial": "arrive only partly right",
+    "failed": "raise an error",
+}
+_ADVICE = (
+    "use GPUs of one model (choose them with CUDA_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES), "
+    "update the driver, and try another IOMMU setting. Until then copy through the host: "
+    "jax.device_put(np.asarray(x), device)."
+)
+
+
+class Transfer(NamedTuple):
+    """One ordered pair. `fault` is None, "zeros", "garbage", "partial" or "failed"."""
+
+    source: Device
+    destination: Device
+    fault: str | None
+    bad_sizes: tuple[int, ...]
+    bytes_per_second: float | None
+    error: str = ""
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class TransferReport(Report):
+    devices: tuple[Device, ...]
+    transfers: tuple[Transfer, ...]
+    _custom_copy: bool
+
+    def __init__(
+        self,
+        findings: list[Finding],
+        devices: list[Device],
+        transfers: list[Transfer],
+        custom: bool,
+    ) -> None:
+        super().__init__(findings)
+        object.__setattr__(self, "devices", tuple(devices))
+        object.__setattr__(self, "transfers", tuple(transfers))
+        object.__setattr__(self, "_custom_copy", custom)
+
+    def __repr__(self) -> str:
+        intact = sum(transfer.fault is None for transfer in self.transfers)
+        pairs = count(len(self.transfers), "ordered pair")
+        return f"{intact} of {pairs} intact on {Roster.of(self.devices)}\n{super().__repr__()}"
+
+
+def check_transfers(
+    devices: Sequence[Any] | None = None,
+    copy: Callable[[Any, Any], Any] = jax.device_put,
+    *,
+    progress: bool = True,
+) -> TransferReport:
+    """Copy random data along every ordered pair of local devices, and compare it bit for bit.
+
+    The default is all accelerators; with one, that and the CPU; with none, the simulated
+    devices. `copy(array, device)` makes each copy.
+    """
+    from tqdm.auto import tqdm  # In a notebook this imports ipywidgets.
+
+    chosen = list(dict.fromkeys(default_devices() if devices is None else np.ravel(devices)))
+    if len(chosen) == 0 or not all(map(_is_local, chosen)):
+        raise ValueError("devices must be this process's own, as from jax.local_devices().")
+    _limits.require(len(chosen), _limits.PROBED_DEVICES, "devices to probe", "Pass fewer.")
+    pairs = list(itertools.permutations(chosen, 2))
+    random = np.random.default_rng()  # Unseeded: an earlier probe's leftovers must not pass.
+    with jax.set_mesh(None):
+        bar = tqdm(pairs, "Probing copies", leave=False, disable=None if progress else True)
+        transfers = [_probe(source, destination, copy, random) for source, destination in bar]
+    custom = copy is not jax.device_put
+    findings = [*_corruption(transfers, custom), *_mixed_hardware(chosen)]
+    if not pairs:
+        message = "There are fewer than two devices, so no copy was tried."
+        findings.append(Finding("partly-checked", "note", (), message, "call jv.setup() first."))
+    return TransferReport(findings, list(map(as_device, chosen)), transfers, custom)
+
+
+def default_devices() -> list[Any]:
+    attached = machine.attached()
+    real = list(filter(_is_local, attached.accelerators))
+    simulated = list(filter(_is_local, attached.simulated))
+    return real + simulated[:1] if len(real) == 1 else real or simulated
+
+
+def _is_local(device: Any) -> bool:
+    return getattr(device, "process_index", None) == jax.process_index()
+
+
+def _probe(
+    source: Any, destination: Any, copy: Callable[[Any, Any], Any], random: np.random.Generator
+) -> Transfer:
+    faults: dict[int, str] = {}
+    speed, error = None, ""
+    for nbytes in SIZES:
+        sent = random.integers(1, 2**32, nbytes // 4, dtype=np.uint32)
+        # device_put may alias the array it is given, so the reference is a separate one.
+        array = jax.device_put(sent.copy(), source).block_until_ready()
+        try:
+            start = time.perf_counter()
+            arrived = jax.block_until_ready(copy(array, destination))
+            speed = nbytes / (time.perf_counter() - start)
+            got = np.asarray(arrived)
+        except jax.errors.JaxRuntimeError as raised:
+            faults[nbytes], speed, error = "failed", None, str(raised).partition("\n")[0]
+            continue
+        if not isinstance(arrived, jax.Array) or arrived.devices() != {destination}:
+            raise ValueError("copy(array, device) must return a JAX array on that device alone.")
+        right = got == sent if got.shape == sent.shape else np.array(False)
+        if not right.all():
+            faults[nbytes] = "partial" if right.any() else "garbage" if got.any() else "zeros"
+    fault = faults[max(faults)] if faults else None
+    return Transfer(as_device(source), as_device(destination), fault, tuple(faults), speed, error)
+
+
+def _corruption(transfers: list[Transfer], custom: bool) -> Iterator[Finding]:
+    broken = {(t.source, t.destination) for t in transfers if t.fault}
+    alike = defaultdict(list)
+    for t in transfers:
+        if t.fault:
+            both_ways = (t.destination, t.source) in broken
+            alike[t.fault, t.bad_sizes, both_ways, t.error].append(f"{t.source} → {t.destination}")
+    for (fault, sizes, both_ways, error), routes in alike.items():
+        when = "every size tried" if sizes == SIZES else ", ".join(map(size, sizes))
+        sentences = [
+            f"Copies {listed(routes, 16)} {_FAULTS[fault]} ({fault}), at {when}.",
+            "The opposite direction fails too."
+            if both_ways
+            else "The opposite direction is intact.",
+            error,
+            "They were made by the given copy function, not by jax.device_put." * custom,
+        ]
+        yield Finding("transfer-corrupt", "error", (), " ".join(filter(None, sentences)), _ADVICE)
+
+
+def _mixed_hardware(devices: Sequence[Any]) -> Iterator[Finding]:
+    models = defaultdict(list)
+    for device in devices:
+        if device.platform != "cpu":
+            models[device.device_kind].append(str(as_device(device)))
+    if len(models) > 1:
+        named = "; ".join(f"{model}: {listed(names, 8)}" for model, names in models.items())
+        message = f"JAX does not support mixing accelerator models in one process. Here: {named}."
+        fix = "show the process one model, with CUDA_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES."
+        yield Finding("mixed-hardware", "warning", (), message, fix)

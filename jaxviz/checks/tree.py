@@ -1,0 +1,55 @@
+"""`check`: the mistakes that a tree's placement alone reveals."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from jaxviz.checks import annotations, mixed_devices, optimizer, replication
+from jaxviz.checks.report import Finding, Report, merged
+from jaxviz.checks.specs import spec_findings
+from jaxviz.placement.layouts import Layout
+from jaxviz.placement.reader import inspect
+from jaxviz.placement.records import Placement
+
+
+def check(tree: Any) -> Report:
+    """Find leaves that are on the wrong devices, replicated by accident, or unusable.
+
+    Reads metadata only, so a snapshot can be checked too.
+    """
+    placement = inspect(tree)
+    alike: defaultdict[Layout, list[str]] = defaultdict(list)
+    for leaf in placement:
+        alike[leaf._layout].append(leaf.path)
+    owners = optimizer.owners(placement)
+    mismatches = list(optimizer.findings(placement, owners))
+    explained = {path for finding in mismatches for path in finding.paths}
+    findings = [
+        *_unusable(alike),
+        *mixed_devices.findings(alike, owners, explained),
+        *mismatches,
+        *replication.findings(alike),
+        *annotations.findings(alike),
+        *_aliased(placement),
+    ]
+    return Report(merged(findings))
+
+
+def _unusable(alike: dict[Layout, list[str]]) -> Iterator[Finding]:
+    for layout, paths in alike.items():
+        if layout.status == "deleted":
+            message = "Donated or deleted, but still in the tree: the next use raises."
+            fix = "keep the tree that the donating call returned, or stop donating this argument."
+            yield Finding("deleted", "error", tuple(paths), message, fix)
+        elif layout.status == "invalid" and layout.mesh:
+            yield from spec_findings(tuple(paths), layout.shape, layout.entries, layout.mesh.sizes)
+
+
+def _aliased(placement: Placement) -> Iterator[Finding]:
+    tied = [leaf for leaf in placement if leaf.tied_to and leaf.status == "placed"]
+    if tied:
+        paths = tuple(path for leaf in tied for path in (leaf.tied_to, leaf.path) if path)
+        message = (
+            "One array is at several paths. Its bytes count once, and donating the tree raises."
+        )
+        yield Finding("aliased", "note", paths, message, "before donating, copy one with jnp.copy.")
