@@ -30,6 +30,8 @@ def device_map(
     `fold=False` gives every leaf a row, and `fold_devices=False` every device a column.
     `filter` is a glob: only the leaves that it matches, or that lie under a match, are drawn.
     """
+    if not isinstance(filter, str | None):
+        raise TypeError(f"filter takes one glob, such as 'attn/*', not {filter!r}.")
     drawing, _ = draw_device_map(inspect(tree), fold=fold, fold_columns=fold_devices, only=filter)
     return Figure(drawing)
 

@@ -112,6 +112,12 @@ def test_a_restore_onto_an_unsharded_target():
     assert verdict(tree) == [("mixed-devices", "warning", "restored/0", "restored/1", "restored/2")]
 
 
+def test_a_forgotten_optimizer_does_not_outvote_its_model():
+    params = {"w": put((8, 8), "data")}
+    left = jax.device_put(optax.adam(0.1).init(params), DEVICES[0])
+    assert all(path.startswith("1/") for f in jv.check((params, left)).findings for path in f.paths)
+
+
 def test_device_order():
     tree = {"a": put((8,)), "b": put((8,)), "c": put((8,), mesh=mesh_of(devices=DEVICES[::-1]))}
     assert verdict(tree) == [("device-order", "error", "c")]

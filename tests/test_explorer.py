@@ -135,6 +135,12 @@ def test_rejected_text_and_its_reason_stay_until_corrected(ui, name, text, cause
     assert ui(name, original).mesh == plan.mesh and not ui.messages
 
 
+def test_a_new_mesh_outdates_rejected_mesh_text(ui):
+    ui("axis-name", "model")
+    ui("mesh", "2x4")
+    assert not ui.messages and ui.all("axis-name")[0].value == "data"
+
+
 def test_a_plan_with_errors_is_drawn_and_repaired(ui):
     ui("mesh", "3x2")
     assert "indivisible" in ui.all("findings")[0].value and "cannot be placed" in ui.title
@@ -201,8 +207,9 @@ def test_the_playground():
 
 def test_examples_keep_the_mesh_and_the_preset():
     ui = Driver()
-    ui("mesh", "16x4")
     ui("preset", "fsdp")
+    ui("mesh", "16x4")
+    assert ui.all("preset")[0].value == "fsdp"
     plan = ui("example", "gpt-2")
     assert plan.mesh == {"data": 16, "model": 4} and plan.rules
     assert ui.explorer.placement["model/tokens/embedding"].shard_shape == (50257, 48)

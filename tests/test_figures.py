@@ -107,6 +107,13 @@ def test_row_labels_are_rules_for_their_leaves(tree):
     )
 
 
+def test_long_labels_keep_the_part_that_tells_them_apart():
+    middle = "params/FlaxLlamaForCausalLM/{}_attention/multi_head_dot_product_attention/{}/kernel"
+    paths = [middle.format(kind, name) for kind in ("self", "cross") for name in ("query", "key")]
+    short = labels(jv.device_map({path: struct(2) for path in paths}))
+    assert len(set(short)) == 4 and max(map(len, short)) <= 52
+
+
 def test_filtering_keeps_the_totals():
     tree = {"a": layers(2, SHARDED), "b": layers(2, SHARDED)}
     assert labels(jv.device_map(tree, filter=" b/*/q ")) == ["b/*/q"]

@@ -220,7 +220,7 @@ def test_place_returns_a_like_container_and_leaves_its_input(make, preset):
     plan = jv.Plan.preset(preset, tree, 8)
     assert plan.check(tree).ok
     placed = plan.place(tree)
-    assert jax.tree.structure(placed) == jax.tree.structure(tree)
+    assert make is annotated_nnx or jax.tree.structure(placed) == jax.tree.structure(tree)
     assert plan.preview(tree) == jv.inspect(placed)
     assert jv.inspect(tree) == before
     for old, new in zip(jax.tree.leaves(tree), jax.tree.leaves(placed), strict=True):
@@ -262,12 +262,60 @@ def test_donating_the_result_spares_the_input(make, rules):
     assert placed.is_deleted() and np.sum(array) == total
 
 
-def test_ties_survive_where_specs_agree():
-    array = jnp.ones((8, 8))
-    tree, plan = dict.fromkeys("abc", array), jv.Plan(MESH, {"a": P("data")})
+def test_an_array_at_two_paths_becomes_two_that_can_be_donated():
+    tree, plan = dict.fromkeys(("params", "ema"), put((8,), "data")), jv.Plan(MESH, {"*": "data"})
     placed = plan.place(tree)
-    assert placed["b"] is placed["c"] and placed["a"] is not placed["b"]
     assert plan.preview(tree) == jv.inspect(placed)
+    double = jax.jit(lambda tree: jax.tree.map(lambda x: 2 * x, tree), donate_argnums=0)
+    assert double(placed)["ema"][1] == 2 * tree["ema"][1]
+
+
+def test_an_overridden_nnx_annotation_follows_its_array():
+    model, *_ = annotated_nnx()
+    placed = jv.Plan.preset("fsdp", model, 8).place(model)
+    with jax.set_mesh(placed.kernel[...].sharding.mesh):
+        optimizer = nnx.Optimizer(placed, optax.adam(0.1), wrt=nnx.Param)
+    assert jv.check((placed, optimizer)).ok
+    assert model.kernel.get_metadata()["out_sharding"] == (None, "model")
+
+
+def test_an_abstract_preview_equals_what_jit_makes():
+    init = lambda: {"w": jnp.ones((8, 8))}  # noqa: E731
+    abstract, plan = jax.eval_shape(init), jv.Plan(MESH, {"w": "data"})
+    assert jv.inspect(jax.jit(init, out_shardings=plan.shardings(abstract))()) == plan.preview(
+        abstract
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "shape", "spec"),
+    [
+        ("up_proj/weight", (8, 4096, 1024), P(None, "model")),
+        ("query/kernel", (32, 4096, 32, 128), P(None, None, "model")),
+        ("out/kernel", (32, 128, 4096), P("model")),
+        ("query/kernel", (8, 512, 512), P(None, None, "model")),
+        ("norm/scale", (32, 512), P()),
+    ],
+)
+def test_tensor_parallel_spares_layer_and_head_size_dimensions(path, shape, spec):
+    tree = {path: struct(*shape)}
+    assert specs(jv.Plan.preset("tp", tree, np.int64(8)), tree)[path] == spec
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda plan, tree: jv.diff(tree, plan), "plan.preview"),
+        (lambda plan, tree: plan.place(nn.Dense(2)), "no array"),
+        (lambda plan, tree: plan.place(tree, devices=[0, 1]), "JAX devices"),
+        (lambda plan, tree: plan.place(tree, devices=mesh_of()), "needs 2 devices"),
+        (lambda plan, tree: jv.Plan.preset(tree, "fsdp", 8), "name comes first"),
+        (lambda plan, tree: jv.device_map(tree, filter=["a"]), "one glob"),
+    ],
+)
+def test_mixed_up_arguments_are_named(call, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        call(jv.Plan("2"), np.ones(2))
 
 
 def test_a_placed_equinox_model_keeps_its_settings():

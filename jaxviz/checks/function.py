@@ -55,7 +55,9 @@ def check_function(
         )
     ambient = jax.sharding.get_mesh()
     mesh = reruns.named_mesh([out_specs, arguments.arrays]) if ambient.empty else ambient
-    one_device = reruns.OneDevice(reference or fn, arguments, mesh)
+    one_device = reruns.OneDevice(
+        reference or fn, arguments, mesh, jit=reference is None and out_specs is not None
+    )
 
     # GPUs round matmul inputs to fewer bits by default, which would pass for a difference.
     with jax.default_matmul_precision("highest"):

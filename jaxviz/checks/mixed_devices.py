@@ -26,17 +26,18 @@ def findings(
         return
     # Uncommitted arrays follow committed ones, so only those can say where home is.
     votes: Counter[DeviceMesh | None] = Counter()
-    for layout in [layout for layout in real if layout.committed] or real:
+    committed = [layout for layout in real if layout.committed]
+    # Optimizer state outnumbers its parameters, but it is the one that should follow.
+    for layout in [layout for layout in committed if not layout.optimizer] or committed or real:
         votes[layout.holder] += len(real[layout])
     by_devices: Counter[Devices] = Counter()
     for mesh, number in votes.items():
         by_devices[_devices(mesh)] += number
     home = max(by_devices, key=lambda devices: (by_devices[devices], len(devices)))
     is_home = cache(lambda mesh: _devices(mesh) == home)
-    is_chosen = any(layout.committed for layout in real)
 
     for layout, paths in alike.items():
-        if layout.status == "host" and layout.shape and layout.item_bits and is_chosen:
+        if layout.status == "host" and layout.shape and layout.item_bits and committed:
             message = f"On the host, so every call copies it to {_named(home)}."
             yield Finding("mixed-devices", "warning", tuple(paths), message, _MOVE)
         elif layout in real and not is_home(layout.holder):

@@ -70,8 +70,8 @@ def _finding(
         filter(None, (nearest_spec(layout.shape, (axis,), mesh.sizes) for axis in axes)), None
     )
     message = (
-        f"{layout.type_text} ({size(layout.nbytes)}) is replicated on {mesh.roster}, while its peers "
-        "are sharded. Inside jit, a constraint that does not divide replicates in silence."
+        f"{layout.type_text} ({size(layout.nbytes)}) is replicated on {mesh.roster}, while its "
+        "peers are sharded. Inside jit, a constraint that does not divide replicates in silence."
     )
     fix = f"no mesh axis divides it; pad a dimension to a multiple of {mesh.sizes[axes[0]]}."
     if spec:

@@ -1,5 +1,6 @@
 """Running a user's function on copies of its arguments: as placed, and on one device."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -71,11 +72,15 @@ class OneDevice:
     that succeeds cannot have been the sharded run over again.
     """
 
-    def __init__(self, fn: Callable[..., Any], arguments: Arguments, mesh: Mesh | None) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], arguments: Arguments, mesh: Mesh | None, *, jit: bool
+    ) -> None:
         # A jitted function's own shardings name the large mesh; the function inside may not.
-        inner = getattr(fn, "__wrapped__", fn) if isinstance(fn, jax.stages.Wrapped) else fn
-        self._call, self._arrays = arguments.bind(inner), arguments.arrays
-        self._compiled = jax.jit(self._call)
+        is_jitted = isinstance(fn, jax.stages.Wrapped)
+        call = arguments.bind(getattr(fn, "__wrapped__", fn) if is_jitted else fn)
+        self._compiled, self._arrays = jax.jit(call), arguments.arrays
+        # Compiled code skips some roundings, so both runs must be eager or both compiled.
+        self._call = self._compiled if jit or is_jitted else call
         device = mesh.local_devices[0] if mesh else jax.local_devices()[0]
         names, types = (mesh.axis_names, mesh.axis_types) if mesh else (("one",), None)
         self._mesh = Mesh(np.full((1,) * len(names), device), names, axis_types=types)
@@ -85,10 +90,10 @@ class OneDevice:
         with jax.set_mesh(None):
             arrays = [self._moved(array, jitter) for array in self._arrays]
         with jax.set_mesh(self._mesh):
-            try:
-                result = self._compiled(arrays)
-            except (TypeError, jax.errors.JAXIndexError):  # It needs real values, as NumPy does.
-                result = self._call(arrays)
+            # Lowering sees every mesh that the function names, unless it needs real values.
+            with contextlib.suppress(TypeError, jax.errors.JAXIndexError):
+                self._compiled.lower(arrays)
+            result = self._call(arrays)
         for item in trees.flatten(result)[0]:
             if isinstance(item.value, jax.Array) and len(item.value.devices()) > 1:
                 raise ValueError(f"its result {item.path} is on several devices")

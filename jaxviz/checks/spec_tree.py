@@ -122,6 +122,8 @@ class _Walk:
             )
         sizes = mesh if isinstance(mesh, Mapping) else mesh.shape
         subtrees, _ = jax.tree.flatten_with_path(node, is_leaf=_stops_descent)
+        if not subtrees:  # With no array to fit, a spec must still name real axes, once each.
+            self.findings += spec_findings((path,), (0,) * len(entries), entries, sizes)
         for keys, subtree in subtrees:
             where = _join(path, jax.tree_util.keystr(keys, simple=True, separator="/"))
             if _is_shape_tuple(subtree) and (entries or not isinstance(subtree[0], int)):

@@ -58,6 +58,7 @@ def draw_device_map(
     has_spare = not columns or any(_is_off_device(row.layout) for row in rows)
     if has_spare:
         columns.append(Column(np.array([]), "none", "", "no device"))
+    is_terse = compact or any(len(row.layout.place_text) > 30 for row in rows)
     describe_mesh = cache(lambda mesh: str(mesh.roster))
 
     def drawn(row: LeafRow) -> table.Row:
@@ -83,7 +84,7 @@ def draw_device_map(
             [code if is_filled else len(_COLOURS) - 1 for is_filled in filled],
             [
                 amount,
-                layout.describe_place(terse=compact),
+                layout.describe_place(terse=is_terse),
                 *[times + layout.type_text] * (not compact),
             ],
             _hover(row, kind, where),

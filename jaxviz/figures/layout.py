@@ -100,7 +100,7 @@ def _tiles(
         ids = mesh.roster.ids[holders[row, column]]
         prefix = f"{platform}:" if len(ids) == 1 else f"{platform} "
         roomy = columns <= (2 if compact else 4)
-        text = prefix * roomy + ranges(ids, 8 if columns <= 2 and not compact else 4)
+        text = prefix * roomy + ranges(ids, max(2, (8 if compact else 24) // columns))
         hover = [f"[{', '.join(spans(row, column))}]", prefix + ranges(ids, 16)]
         return grid.Cell(_colour(row, column, columns), text, hover)
 

@@ -1,4 +1,4 @@
-"""The device grid of a mesh. The last axis runs across and the others down."""
+"""The device grid of a mesh. Its last split axis runs across, and earlier ones down."""
 
 import math
 
@@ -9,7 +9,8 @@ from jaxviz.placement.devices import DeviceMesh
 
 
 def draw_mesh_map(mesh: DeviceMesh, *, compact: bool = False) -> theme.Drawing:
-    rows, columns = math.prod(mesh.axis_sizes[:-1]), math.prod(mesh.axis_sizes[-1:])
+    last = max((axis for axis, size in enumerate(mesh.axis_sizes) if size > 1), default=0)
+    rows, columns = math.prod(mesh.axis_sizes[:last]), math.prod(mesh.axis_sizes[last:])
     processes = mesh.roster.hosts.reshape(mesh.axis_sizes)
     hosts = {int(process): number for number, process in enumerate(np.unique(processes))}
     facts = [f"Axes: {mesh}."]
@@ -27,12 +28,14 @@ def draw_mesh_map(mesh: DeviceMesh, *, compact: bool = False) -> theme.Drawing:
         device = mesh.roster[row * columns + column]
         host = [] if mesh.planned else [f"host {device.process}"]
         text = str(device.id if mesh.planned or columns > (4 if compact else 12) else device)
-        if len(hosts) > 1 and columns <= 8 and not compact:
+        if len(hosts) > 1 and columns <= 4 and not compact:
             text += f" · {host[0]}"
         hover = [str(device), *host, ", ".join(coordinates(row, column))]
         return grid.Cell(hosts[device.process], text, hover)
 
-    down = grid.Side(rows, 16 if compact else 32, lambda row: ", ".join(coordinates(row, 0)[:-1]))
-    across = grid.Side(columns, 8 if compact else 32, lambda c: "".join(coordinates(0, c)[-1:]))
+    down = grid.Side(rows, 16 if compact else 32, lambda row: ", ".join(coordinates(row, 0)[:last]))
+    across = grid.Side(
+        columns, 8 if compact else 32, lambda c: "".join(coordinates(0, c)[last : last + 1])
+    )
     lines = theme.heading(f"A mesh of {mesh.roster}", facts, 50 if compact else 120)
     return grid.draw_grid(lines, down, across, cell, compact)

@@ -1,6 +1,8 @@
 """The leaves-by-devices table that the device map and the diff share."""
 
 import itertools
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +12,7 @@ from jaxviz.figures.columns import Column
 from jaxviz.figures.theme import Drawing, escape
 
 MOST_FOLDED_ROWS, MOST_ROWS = 300, 4_000
-_LABEL_CHARACTERS = 56
+_LABEL_CHARACTERS = 52
 _TALLEST = 32_000  # Browsers refuse a taller canvas.
 _TOTALS, _TICKS, _BANDS = 34, 18, 16
 _GRID_END, _BARS_START = 0.82, 0.84
@@ -40,7 +42,7 @@ def draw_table(
     row_height = min(19, _TALLEST // max(len(rows), 1))
     body = row_height * max(len(rows), 1)
     height = body + _TICKS + _TOTALS
-    labels = [_shortened(row.label) for row in rows]
+    labels = shortened([row.label for row in rows])
     facts = _aligned([row.facts for row in rows])
     top = theme.heading_height(lines) + _BANDS * any(column.band for column in columns)
     left = round(max(110, 12 + 5.1 * max(map(len, labels), default=0)))
@@ -54,7 +56,9 @@ def draw_table(
         ]
 
     across, down = (-0.5, len(columns) - 0.5), (max(len(rows), 1) - 0.5, -0.5)
-    step = -(-len(columns) // 16) or 1
+    # Every nth column is labelled, so that the digits fit the narrowest map.
+    digits = sum(len(column.label) for column in columns) if len(columns) > 3 else 0
+    step = max(1, -(-digits // 24))
     ticks = [escape(c.label) if i % step == 0 else "" for i, c in enumerate(columns)]
     font = min(11, row_height - 1)
     unit, scale = _unit(max(totals, default=0))
@@ -98,7 +102,10 @@ def draw_table(
     return {
         "data": [
             theme.heatmap(
-                [row.codes for row in rows], colours, hoverinfo="skip", xgap=2 * (step < 3)
+                [row.codes for row in rows],
+                colours,
+                hoverinfo="skip",
+                xgap=2 * (len(columns) <= 32),
             ),
             # One clear bar a row carries its hover text; a string for each cell is far slower.
             {
@@ -126,7 +133,7 @@ def draw_table(
                 "width": 0.86,
                 "marker": {"color": theme.faded(theme.GREY), "line": {"width": 0}},
                 "text": [_figure(total / scale) for total in totals],
-                "textposition": "outside" if step == 1 else "none",
+                "textposition": "outside" if len(columns) <= 17 else "none",
                 "textfont": {"size": 10, "color": theme.INK},
                 "hovertext": [
                     f"{escape(column.description)}<br>{size(total)} ({total:,} bytes) {totals_name}"
@@ -144,18 +151,31 @@ def most_telling(weights: Sequence[tuple[bool, int]], most: int) -> list[int]:
     return sorted(sorted(range(len(weights)), key=weights.__getitem__, reverse=True)[:most])
 
 
-def _shortened(label: str) -> str:
-    """A long label loses its middle to a `*`, and so still matches its leaves."""
-    if len(label) <= _LABEL_CHARACTERS:
-        return label
-    head, tail = label[:20], label[21 - _LABEL_CHARACTERS :]
-    head, tail = head.partition("[")[0], tail.rpartition("]")[2]  # Never cut a class in two.
-    return f"{head}*{tail}"
+def shortened(labels: Sequence[str]) -> list[str]:
+    """Long labels lose parts to a `*`, and so still match their leaves.
+
+    The parts that most rows share go first, since they tell rows apart the least.
+    """
+    shared = Counter(part for label in labels for part in set(label.split("/")))
+
+    def shorten(label: str) -> str:
+        parts = label.split("/")
+        long = [index for index, part in enumerate(parts[:-1]) if len(part) > 4]
+        for index in sorted(long, key=lambda i: (-shared[parts[i]], -len(parts[i])))[:-1]:
+            if len(label) > _LABEL_CHARACTERS:
+                parts[index] = "*"
+                label = re.sub(r"(\A|/)\*(/\*)+(?=/)", r"\1*", "/".join(parts))
+        if len(label) <= _LABEL_CHARACTERS:
+            return label
+        head, tail = label[:20], label[21 - _LABEL_CHARACTERS :]
+        return f"{head.partition('[')[0]}*{tail.rpartition(']')[2]}"  # Never half a class.
+
+    return list(map(shorten, labels))
 
 
 def _aligned(facts: Sequence[Sequence[str]]) -> list[str]:
     """Monospaced columns, the first flush right. No-break spaces survive SVG."""
-    facts = [[theme.clip(fact, 46) for fact in row] for row in facts]
+    facts = [[theme.clip(fact, 30) for fact in row] for row in facts]
     widths = [max(map(len, column)) for column in zip(*facts, strict=True)]
     return [
         "  ".join([first.rjust(widths[0]), *map(str.ljust, rest, widths[1:])])

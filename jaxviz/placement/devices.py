@@ -33,8 +33,14 @@ def as_device(device: Any) -> Device:
     return Device(device.id, device.platform, device.process_index)
 
 
-def display_order(device: Device) -> tuple[bool, str, int, int]:
-    return (device.platform == "cpu", device.platform, device.process, device.id)
+def display_order(device: Device) -> tuple[int, str, int, int]:
+    """Accelerators, then the CPU, then planned devices."""
+    return (
+        {"cpu": 1, PLANNED: 2}.get(device.platform, 0),
+        device.platform,
+        device.process,
+        device.id,
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -93,5 +93,6 @@ def _stand_ins(before: Placement, after: Placement) -> dict[Device, Device]:
     [(platform, _)] = Counter(device.platform for device in real.devices).most_common(1)
     pool = [device for device in real.devices if device.platform == platform]
     # Ids have gaps across processes, so with no device to spare they pair off in order.
-    by_id = dict(enumerate(pool)) if len(pool) == len(planned.devices) else {d.id: d for d in pool}
+    in_order = real._roster.host_count > 1 and len(pool) == len(planned.devices)
+    by_id = dict(enumerate(pool)) if in_order else {device.id: device for device in pool}
     return {device: by_id.get(device.id, device) for device in planned.devices}

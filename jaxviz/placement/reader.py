@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxviz._display import Shown
 from jaxviz.placement import trees
 from jaxviz.placement.devices import DeviceMesh, as_device
 from jaxviz.placement.layouts import Layout
@@ -25,6 +26,11 @@ def inspect(tree: Any) -> Placement:
         return tree
     if isinstance(tree, Leaf):
         return Placement((dataclasses.replace(tree, tied_to=None),))
+    if isinstance(tree, Shown):
+        raise TypeError(
+            f"Expected a tree of arrays, not a {type(tree).__name__}. "
+            "To see what a plan would do, pass plan.preview(tree)."
+        )
     return read_items(trees.flatten(tree)[0])
 
 

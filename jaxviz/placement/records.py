@@ -179,7 +179,8 @@ class Placement(Shown):
     def _without_devices(self) -> list[Leaf]:
         @cache
         def stripped(layout: Layout) -> Layout:
-            return replace(layout, mesh=layout.mesh and replace(layout.mesh, real_devices=None))
+            mesh = layout.mesh and replace(layout.mesh, real_devices=None)
+            return replace(layout, mesh=mesh, abstract=False, annotation=None)
 
         return [Leaf(leaf.path, stripped(leaf._layout), leaf.tied_to) for leaf in self.leaves]
 

@@ -29,6 +29,7 @@ class Item(NamedTuple):
     path: str
     value: Any
     context: Context
+    box: Any
 
 
 def flatten(tree: Any) -> tuple[list[Item], Callable[[Sequence[Any]], Any]]:
@@ -109,7 +110,8 @@ def _walk(tree: Any) -> Iterator[Item]:
                 yield from visit(child, path, context)
             else:
                 text = jax.tree_util.keystr(path, simple=True, separator="/") or LONE_LEAF
-                yield Item(text, child, by_name if _OPTIMIZER_PATH.search(text) else context)
+                is_named = _OPTIMIZER_PATH.search(text)
+                yield Item(text, child, by_name if is_named else context, node if is_box else None)
 
     return visit(tree, (), Context())
 

@@ -87,20 +87,14 @@ def annotation_gaps(scheme: Scheme, group: Group) -> list[tuple[int, str]]:
 
 
 def preview(scheme: Scheme, placement: Placement) -> Placement:
-    layouts = [leaf._layout for leaf in placement.leaves]
+    """As with `jax.device_put`, an array that is at two paths becomes two arrays."""
+    leaves = list(placement.leaves)
     for group in assign(scheme, placement):
         planned = _planned(group.layout, scheme.mesh, group.spec)
+        if planned.eager and group.rule is not None:
+            planned = replace(planned, annotation=planned.spec)
         for index in group.members:
-            layouts[index] = planned
-    # A tied array stays one array only among the paths that get the same spec.
-    shared = {leaf.tied_to for leaf in placement.leaves} - {None}
-    first_paths: dict[tuple[str, Entries | None], str] = {}
-    leaves = []
-    for leaf, layout in zip(placement.leaves, layouts, strict=True):
-        first = leaf.path
-        if (array := leaf.tied_to or leaf.path) in shared:
-            first = first_paths.setdefault((array, layout.spec), leaf.path)
-        leaves.append(Leaf(leaf.path, layout, None if first == leaf.path else first))
+            leaves[index] = Leaf(leaves[index].path, planned)
     return Placement(tuple(leaves))
 
 

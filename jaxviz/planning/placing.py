@@ -25,11 +25,14 @@ _ABSTRACT_FIX = (
 
 def jax_mesh(mesh: DeviceMesh, devices: Sequence[Any] | None) -> Mesh:
     """Row-major, like a preview; `jax.make_mesh` may reorder devices."""
-    pool = machine.attached().devices(mesh.size) if devices is None else list(np.ravel(devices))
-    if len(set(pool)) != mesh.size or len(pool) != mesh.size:
+    given = getattr(devices, "devices", devices)
+    pool = machine.attached().devices(mesh.size) if given is None else list(np.ravel(given))
+    if not all(isinstance(device, jax.Device) for device in pool):
+        raise TypeError("devices= takes JAX devices, such as jax.devices()[:4], or a mesh.")
+    if not len(pool) == len(set(pool)) == mesh.size:
         raise ValueError(
-            f"The mesh needs {count(mesh.size, 'different device')}, "
-            f"but devices= has {len(set(pool))} in {len(pool)} entries."
+            f"The mesh needs {count(mesh.size, 'device')}, each once, "
+            f"but devices= has {count(len(set(pool)), 'different one')} in a list of {len(pool)}."
         )
     types = tuple(AxisType[kind] for kind in mesh.axis_types)
     return Mesh(np.array(pool).reshape(mesh.axis_sizes), mesh.axis_names, axis_types=types)
@@ -59,15 +62,15 @@ def place(scheme: Scheme, tree: Any, devices: Sequence[Any] | None) -> Any:
     mesh = jax_mesh(scheme.mesh, devices)
     planned = assignment.preview(scheme, placement)
     machine.require_memory(dict.fromkeys(mesh.devices.flat, sum(planned._bytes_per_mesh.values())))
-    values: dict[str, Any] = {}
-    targets = _sharding_list(scheme, placement, mesh)
+    pairs = zip(items, _sharding_list(scheme, placement, mesh), strict=True)
     with jax.set_mesh(mesh):  # Whatever mesh the caller has set may have other devices.
-        for item, leaf, sharding in zip(items, planned.leaves, targets, strict=True):
-            if leaf.tied_to is not None:
-                values[leaf.path] = values[leaf.tied_to]
-            else:
-                values[leaf.path] = item.value if sharding is None else _put(item.value, sharding)
-        return rebuild(list(values.values()))
+        placed = rebuild([_put(item.value, to) if to else item.value for item, to in pairs])
+    # nnx shards new optimizer state by annotation, so one that a rule overrode must follow it.
+    if any(item.context.eager and item.context.annotation is not None for item in items):
+        for item, leaf in zip(trees.flatten(placed)[0], planned, strict=True):
+            if item.context.annotation != leaf._layout.annotation:
+                item.box.set_metadata(out_sharding=leaf._layout.annotation, mesh=None)
+    return placed
 
 
 def _put(value: Any, sharding: NamedSharding) -> Any:
@@ -98,6 +101,11 @@ def _sharding_list(scheme: Scheme, placement: Placement, mesh: Mesh) -> list[Nam
 
 
 def _require_values(placement: Placement) -> None:
+    if placement.leaves and all(leaf.status == "not-array" for leaf in placement):
+        raise ValueError(
+            f"There is no array to place: {placement.leaves[0]} "
+            "For a linen module, pass the variables that its init returns."
+        )
     abstract = [leaf.path for leaf in placement if leaf._layout.abstract]
     if abstract:
         raise ValueError(

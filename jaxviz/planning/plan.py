@@ -62,6 +62,8 @@ class Plan(Shown):
 
         `name` is "data parallel", "fsdp", "tensor parallel" or "fsdp + tensor parallel".
         """
+        if not isinstance(name, str):
+            raise TypeError("The preset's name comes first: Plan.preset('fsdp', tree, 8).")
         return cls._of(presets.preset(name, inspect(tree), mesh))
 
     @classmethod

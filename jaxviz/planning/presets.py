@@ -3,6 +3,7 @@
 import math
 import re
 from functools import cache
+from numbers import Integral
 from typing import Any
 
 from jaxviz.placement.devices import DeviceMesh
@@ -29,12 +30,13 @@ _FIRST_OF_PAIR = re.compile(r"w?(q|k|v|qkv|query|key|value|up|gate|fc1|c_attn|c_
 
 def preset(name: str, placement: Placement, mesh: Any) -> Scheme:
     fsdp, tensor = PRESETS[_canonical(name)]
-    chosen = _default_mesh(mesh, fsdp, tensor) if isinstance(mesh, int) else as_mesh(mesh)
+    chosen = _default_mesh(int(mesh), fsdp, tensor) if isinstance(mesh, Integral) else as_mesh(mesh)
     data_axes, model_axis = _roles(chosen, fsdp, tensor)
 
     @cache
     def spec(shape: tuple[int, ...], names: tuple[str, ...]) -> Entries:
-        if len(shape) < 2 and math.prod(shape) < _LARGE_VECTOR:
+        is_vector = len(shape) < 2 or names[-1] in ("bias", "scale")  # Stacked, or per head.
+        if is_vector and math.prod(shape) < _LARGE_VECTOR:
             return ()
         axes: list[tuple[str, ...]] = [() for _ in shape]
         by_size = sorted(range(len(shape)), key=lambda dimension: -shape[dimension])
@@ -46,7 +48,7 @@ def preset(name: str, placement: Placement, mesh: Any) -> Scheme:
                     return True
             return False
 
-        if model_axis and len(shape) > 1:
+        if model_axis and not is_vector:
             put((model_axis,), _tensor_dimensions(shape, names))
         free_first = sorted(by_size, key=lambda dimension: bool(axes[dimension]))
         if not put(data_axes, free_first):
@@ -102,11 +104,15 @@ def _roles(mesh: DeviceMesh, fsdp: bool, tensor: bool) -> tuple[tuple[str, ...],
 def _tensor_dimensions(shape: tuple[int, ...], names: tuple[str, ...]) -> list[int]:
     """The dimensions that the model axis could split, the best first."""
     inputs, outputs = len(shape) - 2, len(shape) - 1
-    if names[-1] == "weight":  # Equinox and PyTorch store (out, in, ...); Flax, (..., in, out).
-        inputs, outputs = 1, 0
-    elif len(shape) == 3 and names[0] in ("query", "key", "value", "out"):
-        # Flax's attention keeps heads apart: (in, heads, head) and (heads, head, out).
-        return [0, 2] if names[0] == "out" else [1, 0]
+    if names[-1] == "weight":
+        # Equinox and PyTorch store (out, in), with smaller layer or window dimensions around.
+        outputs, inputs = sorted(sorted(range(len(shape)), key=lambda d: -shape[d])[:2])
+    elif len(shape) >= 3 and names[0] in ("query", "key", "value", "out"):
+        # Flax's attention keeps heads apart: (..., in, heads, head) and (..., heads, head, out).
+        if names[0] != "out" and shape[-3] > shape[-2]:
+            return [inputs, inputs - 1]
+        if names[0] == "out" and shape[-2] < shape[-1]:
+            return [inputs - 1, outputs]
     if any(map(_SECOND_OF_PAIR.fullmatch, names)):
         return [inputs, outputs]
     if any(map(_FIRST_OF_PAIR.fullmatch, names)):

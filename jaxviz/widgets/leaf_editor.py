@@ -7,6 +7,7 @@ import ipywidgets as w
 from jaxviz._text import count
 from jaxviz.figures.layout import draw_layout
 from jaxviz.figures.mesh_map import draw_mesh_map
+from jaxviz.figures.table import shortened
 from jaxviz.placement.specs import Entries, Entry, axes_of, format_spec
 from jaxviz.planning import edits, parsing
 from jaxviz.widgets.controls import Controller, Panel, column, row, show_choices, show_if
@@ -57,13 +58,15 @@ class LeafEditor(Panel):
     def _show_row(self, map_view: MapView) -> None:
         path, current = self.session.selected, map_view.selected_row
         rows = [current, *map_view.rows] if current not in map_view.rows else map_view.rows
-        show_choices(self.leaves, [(r.label, r.paths[0]) for r in rows], current.paths[0])
+        labels = shortened([row.label for row in rows])
+        choices = [(label, row.paths[0]) for label, row in zip(labels, rows, strict=True)]
+        show_choices(self.leaves, choices, current.paths[0])
         reach, suggested = self._scopes(current.label, self.session.source)
         if path != self._scoped_path:
             self.show_text(self.spec, "")  # Rejected text was meant for the last row.
         if path != self._scoped_path or self._scope not in reach:
             self._scope, self._scoped_path = suggested, path
-        choices = [(f"{tail}  ({count(n, 'leaf')})", tail) for tail, n in reach.items()]
+        choices = [(f"{count(n, 'leaf')}: {tail}", tail) for tail, n in reach.items()]
         show_choices(self.scope, choices, self._scope)
 
     def _show_dimensions(self, shape: tuple[int, ...], entries: Entries) -> None:

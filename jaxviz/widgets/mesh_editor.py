@@ -14,6 +14,7 @@ class MeshEditor(Panel):
         self.devices = self.text("devices", self._count, description="Devices")
         self.shapes = self.choice("shapes", self._reshape, description="Shape")
         self.add = self.button("add-axis", "Axis", self._add, icon="plus", tooltip="Add an axis")
+        self._mesh = self.session.plan._scheme.mesh
         self.axes: list[w.HBox] = []
         self.axis_row = row(self.add)
         self.box = w.VBox([row(self.typed, self.devices, self.shapes), self.axis_row, self.message])
@@ -21,6 +22,10 @@ class MeshEditor(Panel):
     def refresh(self) -> None:
         plan = self.session.plan
         mesh = plan._scheme.mesh
+        if mesh != self._mesh:  # All these fields describe one mesh, so a new one outdates them.
+            for field in list(self.rejected):
+                self.forgive(field)
+        self._mesh = mesh
         self.show_text(self.typed, parsing.format_mesh(plan.mesh.items()))
         self.show_text(self.devices, str(mesh.size))
         shapes = [(" × ".join(map(str, shape)), shape) for shape in edits.mesh_shapes(plan)]

@@ -1,6 +1,7 @@
 // plotly.js is 5 MB, so a page fetches it from the kernel once, for all its plots.
 const shared = (globalThis.jaxvizPlotly ??= { ...Promise.withResolvers(), askedAt: 0 });
 const PATIENCE_MS = 5000; // The widget that asked may have closed before the answer came.
+const NARROWEST_PLOT = 130; // Long labels scroll sideways before they squeeze the plot further.
 
 async function loadPlotly(model) {
   model.on("msg:custom", async (_, [source]) => {
@@ -23,7 +24,7 @@ async function loadPlotly(model) {
 function render({ model, el }) {
   const canvas = el.appendChild(document.createElement("div"));
   const library = loadPlotly(model);
-  let drawn, frame;
+  let drawn, frame, width;
 
   // Edits that arrive within one frame are drawn once.
   const draw = async () => {
@@ -32,12 +33,14 @@ function render({ model, el }) {
     frame = requestAnimationFrame(() => {
       if (!model.get("drawing") || !el.clientWidth) return;
       drawn = JSON.parse(model.get("drawing"));
-      drawn.layout.width = el.clientWidth;
+      width = el.clientWidth;
+      const { l, r } = drawn.layout.margin;
+      drawn.layout.width = Math.max(width, l + r + NARROWEST_PLOT);
       canvas.style.cursor = drawn.rows ? "pointer" : "";
       Plotly.react(canvas, drawn);
     });
   };
-  const resized = new ResizeObserver(() => el.clientWidth !== drawn?.layout.width && draw());
+  const resized = new ResizeObserver(() => el.clientWidth !== width && draw());
   resized.observe(el);
   model.on("change:drawing", draw);
   draw();

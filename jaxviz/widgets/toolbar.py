@@ -7,7 +7,6 @@ import ipywidgets as w
 
 from jaxviz._text import count
 from jaxviz.planning import edits, presets
-from jaxviz.planning.plan import Plan
 from jaxviz.widgets.controls import Controller, Panel, row, show_choices, show_if
 
 _PRESETS = [("choose…", ""), *((name.replace("fsdp", "FSDP"), name) for name in presets.PRESETS)]
@@ -24,7 +23,7 @@ class Toolbar(Panel):
         session = self.session
         self._load_example = load_example
         session.example = session.example or next(iter(examples), "")
-        self._applied: tuple[str, Plan | None] = ("", None)
+        self._applied: tuple[str, object] = ("", None)
         self.examples = self.choice("example", self._open, options=examples, description="Model")
         self.preset = self.choice(
             "preset", self._use_preset, options=_PRESETS, description="Preset"
@@ -44,8 +43,12 @@ class Toolbar(Panel):
         self.box = w.VBox([controls, self.message])
 
     def refresh(self) -> None:
-        name, plan = self._applied
-        show_choices(self.preset, _PRESETS, name if plan is self.session.plan else "")
+        # A preset that a new mesh has broken shows as unchosen, so that it can be chosen again.
+        name, rules = self._applied
+        in_force = rules == self.session.plan._scheme.rules and all(
+            leaf.status != "invalid" for leaf in self.session.preview
+        )
+        show_choices(self.preset, _PRESETS, name if in_force else "")
         self.examples.value = self.session.example or None
         self.undo.disabled = not self.session.can_undo
         self.redo.disabled = not self.session.can_redo
@@ -53,13 +56,13 @@ class Toolbar(Panel):
     def _use_preset(self, name: str) -> None:
         if name:
             self.session.edit(edits.with_preset(self.session.plan, name, self.session.source))
-            self._applied = (name, self.session.plan)
+            self._applied = (name, self.session.plan._scheme.rules)
 
     def _open(self, name: str) -> None:
-        """Another model on the same mesh, under the same preset if one is in force."""
+        """Another model on the same mesh, under the preset last chosen."""
         assert self._load_example is not None
         self.say(f"Building {name}…")
-        preset = self.preset.value
+        preset, _ = self._applied
         self.session.open(self._load_example(name), self.session.plan.replace(rules={}))
         self.session.example = name
         self._use_preset(preset)
@@ -69,9 +72,12 @@ class Toolbar(Panel):
         self.say("Placing…")
         self.session.place()
         now = self.session.now
+        has_rejected = any(panel.rejected for panel in self.controller.panels)
         placed = count(sum(leaf.status == "placed" for leaf in now), "leaf")
         self.say(
             f"Placed {placed} on {now._roster}. This is what JAX reports; "
-            "the explorer's .result holds the tree.",
+            "the explorer's .result holds the tree."
+            + " Text outlined in red was not applied."
+            * has_rejected,
             "ok",
         )
