@@ -192,7 +192,7 @@ def test_an_injected_fault_is_classified_with_its_direction(fault, spoil, sizes)
     assert finding.code == "transfer-corrupt" and "IOMMU" in finding.fix
     for part in (
         "cpu:0 → cpu:2",
-        f"({fault})",
+        fault,
         sizes,
         "opposite direction is intact",
         "copy function",

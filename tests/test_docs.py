@@ -39,3 +39,10 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_every_finding_code_is_documented_and_none_besides():
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "jaxviz").rglob("*.py"))
+    raised = set(re.findall(r"\b(?:Finding|Problem)\(\s*\"([a-z-]+)\"", source))
+    page = (ROOT / "docs/findings.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)) == raised

@@ -50,10 +50,12 @@ def mismatches(got: np.ndarray, expected: np.ndarray, rtol: float, atol: float) 
 def finding(difference: Difference, sizes: Mapping[str, int]) -> Finding:
     got, expected, wrong = difference.got, difference.expected, difference.wrong
     first = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
-    message = (
-        f"{wrong.sum():,} of {wrong.size:,} values differ from the reference; at {list(first)} "
-        f"it is {got[first].item():.7g}, not {expected[first].item():.7g}."
+    where = (
+        f"{wrong.sum():,} of {wrong.size:,} values differ; at {list(first)} it" if first else "It"
     )
+    values = (x[first].item() for x in (got, expected))
+    mine, right = (f"{x:.7g}" if isinstance(x, float | complex) else x for x in values)
+    message = f"{where} is {mine}, and the reference is {right}."
     with np.errstate(all="ignore"):
         ratios = widened(got[wrong]) / widened(expected[wrong])
     tolerance = max(1e-4, 4 * epsilon(got.dtype))

@@ -25,15 +25,15 @@ def findings(
     if not real:
         return
     # Uncommitted arrays follow committed ones, so only those can say where home is.
-    votes: Counter[DeviceMesh | None] = Counter()
     committed = [layout for layout in real if layout.committed]
     # Optimizer state outnumbers its parameters, but it is the one that should follow.
-    for layout in [layout for layout in committed if not layout.optimizer] or committed or real:
-        votes[layout.holder] += len(real[layout])
-    by_devices: Counter[Devices] = Counter()
-    for mesh, number in votes.items():
-        by_devices[_devices(mesh)] += number
-    home = max(by_devices, key=lambda devices: (by_devices[devices], len(devices)))
+    voters = [layout for layout in committed if not layout.optimizer] or committed or real
+    votes: Counter[Devices] = Counter()
+    nbytes: Counter[Devices] = Counter()
+    for layout in voters:
+        votes[_devices(layout.holder)] += len(real[layout])
+        nbytes[_devices(layout.holder)] += layout.nbytes
+    home = max(votes, key=lambda devices: (votes[devices], len(devices), nbytes[devices]))
     is_home = cache(lambda mesh: _devices(mesh) == home)
 
     for layout, paths in alike.items():

@@ -49,10 +49,10 @@ def _findings(path: str, array: jax.Array) -> Iterator[Finding]:
             if len(largest) > len(others[0]):
                 outvoted += rest
             else:
-                undecided += largest + rest
+                undecided.append(" against ".join(listed(camp, 8) for camp in camps.values()))
     sentences = [
         outvoted and f"The copy on {listed(outvoted, 16)} differs from most replicas.",
-        undecided and f"The replicas on {listed(undecided, 16)} disagree, with no majority.",
+        undecided and f"Replicas disagree, with no majority: {'; '.join(undecided[:4])}.",
     ]
     if outvoted or undecided:
         found = " ".join(sentence for sentence in sentences if sentence)

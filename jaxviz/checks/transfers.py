@@ -18,8 +18,8 @@ from jaxviz.placement.devices import Device, Roster, as_device
 SIZES = (8, 2**12, 2**18, 2**22)
 _FAULTS = {
     "zeros": "arrive as zeros",
-    "garbage": "arrive as other values",
-    "partial": "arrive only partly right",
+    "garbage": "arrive as garbage",
+    "partial": "are partial, with only some values right",
     "failed": "raise an error",
 }
 _ADVICE = (
@@ -141,7 +141,7 @@ def _corruption(transfers: list[Transfer], custom: bool) -> Iterator[Finding]:
     for (fault, sizes, both_ways, error), routes in alike.items():
         when = "every size tried" if sizes == SIZES else ", ".join(map(size, sizes))
         sentences = [
-            f"Copies {listed(routes, 16)} {_FAULTS[fault]} ({fault}), at {when}.",
+            f"Copies {listed(routes, 16)} {_FAULTS[fault]}, at {when}.",
             "The opposite direction fails too."
             if both_ways
             else "The opposite direction is intact.",

@@ -45,7 +45,7 @@ def draw_table(
     labels = shortened([row.label for row in rows])
     facts = _aligned([row.facts for row in rows])
     top = theme.heading_height(lines) + _BANDS * any(column.band for column in columns)
-    left = round(max(110, 12 + 5.1 * max(map(len, labels), default=0)))
+    left = round(max(110, 10 + max(map(_pixels, labels), default=0)))
     right = round(14 + 6.05 * max(map(len, facts), default=0))
     layout = theme.base_layout(lines, height, t=top, b=6, l=left, r=right)
 
@@ -177,12 +177,22 @@ def _aligned(facts: Sequence[Sequence[str]]) -> list[str]:
     """Monospaced columns, the first flush right. No-break spaces survive SVG."""
     facts = [[theme.clip(fact, 30) for fact in row] for row in facts]
     widths = [max(map(len, column)) for column in zip(*facts, strict=True)]
-    return [
-        "  ".join([first.rjust(widths[0]), *map(str.ljust, rest, widths[1:])])
-        .rstrip()
-        .replace("  ", "\u00a0\u00a0")
+    space = "\u00a0"
+    lines = (
+        [
+            first.rjust(widths[0], space),
+            *(x.ljust(n, space) for x, n in zip(rest, widths[1:], strict=True)),
+        ]
         for first, *rest in facts
-    ]
+    )
+    return [(2 * space).join(line).rstrip() for line in lines]
+
+
+def _pixels(label: str) -> float:
+    """About how wide a label is in 11 px Helvetica."""
+    return sum(
+        3.4 if c in "ijlftr/.*[] " else 9 if c in "mw" or c.isupper() else 6.1 for c in label
+    )
 
 
 def _unit(largest: int) -> tuple[str, int]:

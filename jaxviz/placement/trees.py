@@ -101,7 +101,8 @@ def _walk(tree: Any) -> Iterator[Item]:
         by_name = context._replace(optimizer=True)
 
         def is_nested(child: Any) -> bool:
-            return child is not node and gives_context(type(child))
+            kind: type = type(child)
+            return child is not node and gives_context(kind)
 
         children, _ = jax.tree.flatten_with_path(node, is_leaf=is_nested)
         for keys, child in children:

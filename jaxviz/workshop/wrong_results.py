@@ -40,7 +40,7 @@ def run_installed(script: str) -> list[Run]:
 
 def run_faulty_release(script: str) -> list[Run]:
     """Run `script` in a throwaway uv environment; if that fails, say why and return nothing."""
-    print(f"Running JAX {FAULTY_RELEASE} in isolation. The first time, uv downloads about 150 MB.")
+    print(f"Running JAX {FAULTY_RELEASE} in isolation. The first time, uv downloads it.")
     # That release has no wheels past Python 3.13.
     python = sys.executable if sys.version_info < (3, 14) else "3.12"
     isolated = ["--quiet", "--no-project", "--isolated", "--python", python]
