@@ -1,0 +1,123 @@
+"""A Slurm job in miniature: real JAX processes on this machine, with CPU devices for GPUs."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxviz import _limits, machine
+from jaxviz._text import count
+
+# docs/cluster.md states the same numbers.
+PROCESSES = 8
+DEVICES_PER_NODE = 16
+
+# These would make JAX see another cluster, or other devices, than the one described.
+_NOT_INHERITED = ("SLURM", "OMPI_", "JAX_", "XLA_", "HIP_", "ROCR_", "KUBERNETES_")
+
+
+@dataclass(frozen=True, repr=False)
+class Job:
+    """What the processes reported: each one's local device ids, and `jax.device_count()`."""
+
+    ids: tuple[tuple[int, ...], ...]
+    devices: int
+    allocated: int
+
+    def __repr__(self) -> str:
+        lines = [f"process {rank} took local devices {list(i)}" for rank, i in enumerate(self.ids)]
+        total = f"JAX sees {self.devices} of {count(self.allocated, 'simulated GPU')}."
+        return "\n".join([*lines, total])
+
+
+def script(nodes: int, tasks_per_node: int, gpus_per_node: int, *, bind: bool = False) -> str:
+    """An sbatch script. With `bind`, each task sees only its share of the node's GPUs."""
+    lines = [f"--nodes={nodes}", f"--ntasks-per-node={tasks_per_node}"]
+    lines.append(f"--gpus-per-node={gpus_per_node}")
+    option = f" --gpus-per-task={max(1, gpus_per_node // tasks_per_node)}" if bind else ""
+    directives = "".join(f"#SBATCH {line}\n" for line in lines)
+    return f"#!/bin/bash\n{directives}srun{option} python train.py\n"
+
+
+def run(
+    nodes: int,
+    tasks_per_node: int,
+    gpus_per_node: int,
+    *,
+    pass_ids: bool = False,
+    snapshot: str | Path | None = None,
+    timeout: float = 120,
+) -> Job:
+    """Start one process for each task, under the variables that srun would set.
+
+    With `pass_ids` they give `jv.local_device_ids()` to `jax.distributed.initialize`. Process 0
+    saves the placement of a state that spans all devices at `snapshot`.
+    """
+    sizes = {"nodes": nodes, "tasks_per_node": tasks_per_node, "gpus_per_node": gpus_per_node}
+    for name, size in sizes.items():
+        machine._require_positive(size, name)
+    fix = "jv.check_launch predicts larger jobs without running them."
+    _limits.require(nodes * tasks_per_node, PROCESSES, "local processes", fix)
+    _limits.require(gpus_per_node, DEVICES_PER_NODE, "simulated GPUs on a node", fix)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as cleanup:
+        files = [Path(name, str(rank)) for rank in range(nodes * tasks_per_node)]
+        processes = []
+        for rank, file in enumerate(files):
+            orders = [str(file), pass_ids, snapshot and str(snapshot), timeout]
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "jaxviz.workshop.cluster_task", json.dumps(orders)],
+                env=_environment(rank, nodes, tasks_per_node, gpus_per_node, port),
+                stdin=subprocess.DEVNULL,
+                stdout=cleanup.enter_context(file.with_suffix(".log").open("w")),
+                stderr=subprocess.STDOUT,
+            )
+            cleanup.callback(process.wait)
+            cleanup.callback(process.kill)  # JAX takes SIGTERM for a notice of preemption.
+            processes.append(process)
+        _wait(processes, files, timeout)
+        answers = [json.loads(file.read_text()) for file in files]
+    ids = tuple(tuple(answer["ids"]) for answer in answers)
+    return Job(ids, answers[0]["devices"], nodes * gpus_per_node)
+
+
+def _environment(rank: int, nodes: int, tasks: int, gpus: int, port: int) -> dict[str, str]:
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_NOT_INHERITED) and not name.lower().endswith("_proxy")
+    }
+    return {
+        **inherited,
+        **machine.task_variables(rank % tasks, tasks, gpus, range(gpus)),
+        "SLURM_JOB_ID": "1",
+        "SLURM_NTASKS": str(nodes * tasks),
+        "SLURM_PROCID": str(rank),
+        "SLURM_NODEID": str(rank // tasks),
+        "SLURM_STEP_NUM_NODES": str(nodes),
+        "SLURM_STEP_TASKS_PER_NODE": f"{tasks}(x{nodes})",
+        "SLURM_STEP_NODELIST": ",".join(["127.0.0.1"] * nodes),
+        "JAX_COORDINATOR_PORT": str(port),
+        "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}",  # The default is every interface.
+        "JAX_PLATFORMS": "cpu",
+    }
+
+
+def _wait(processes: list[subprocess.Popen[bytes]], files: list[Path], timeout: float) -> None:
+    """Stop at the first failure, because the others would wait for that process for minutes."""
+    deadline = time.monotonic() + timeout
+    while (codes := [process.poll() for process in processes]) != [0] * len(processes):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"The job took over {timeout:g} s and was ended. Raise timeout=.")
+        for rank, code in enumerate(codes):
+            if code:
+                log = files[rank].with_suffix(".log").read_text(errors="replace")
+                raise RuntimeError(f"Process {rank} failed:\n{log[-2000:]}")
+        time.sleep(0.05)
