@@ -5,12 +5,13 @@ The names below are the public interface. Importing this package starts no JAX b
 
 from jaxviz._api import device_map, diff, explore, layout, mesh_map
 from jaxviz.checks.function import check_function
+from jaxviz.checks.launch import check_launch
 from jaxviz.checks.replicas import check_replicas
 from jaxviz.checks.report import Finding, Report
 from jaxviz.checks.spec_tree import check_specs
 from jaxviz.checks.transfers import check_transfers
 from jaxviz.checks.tree import check
-from jaxviz.machine import setup
+from jaxviz.machine import local_device_ids, setup
 from jaxviz.placement.devices import Device
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Leaf, Placement
@@ -27,6 +28,7 @@ __all__ = [
     "Report",
     "check",
     "check_function",
+    "check_launch",
     "check_replicas",
     "check_specs",
     "check_transfers",
@@ -37,6 +39,7 @@ __all__ = [
     "inspect",
     "layout",
     "load",
+    "local_device_ids",
     "mesh_map",
     "setup",
 ]

@@ -7,6 +7,9 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
+
+from jaxviz.checks import doctor
 
 TOUR = "00_tour.ipynb"
 
@@ -27,10 +30,33 @@ def main(argv: Sequence[str] | None = None) -> None:
         default=Path("jaxviz-notebooks"),
         help="where the notebooks go; files already there are kept (default: %(default)s)",
     )
+    examine = commands.add_parser(
+        "doctor", help="check the devices, the Slurm launch and copies; exit 1 on a fault"
+    )
+    examine.add_argument("--json", action="store_true", help="print one line of JSON")
+    examine.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        choices=doctor.PARTS,
+        help="leave a part out; skip launch if your program passes local_device_ids",
+    )
     arguments, passed_on = parser.parse_known_args(argv)
+    if arguments.command == "doctor":
+        parser.parse_args(argv)  # Only lab passes unknown options on.
+        _doctor(arguments.skip, arguments.json)
     if any("=" not in option for option in passed_on) and str(arguments.folder).isdigit():
         lab.error("write JupyterLab's options with an equals sign, as in --port=8890")
     _lab(arguments.folder.expanduser().resolve(), passed_on)
+
+
+def _doctor(skip: Sequence[str], as_json: bool) -> NoReturn:
+    try:
+        text, ok = doctor.examine(set(skip), as_json)
+    except (ValueError, RuntimeError) as error:
+        sys.exit(f"jaxviz doctor could not finish: {error}")
+    print(text)
+    sys.exit(0 if ok else 1)
 
 
 def _lab(folder: Path, options: Sequence[str]) -> None:

@@ -123,3 +123,12 @@ def test_the_server_wants_its_token(lab):
     page = lab.browser.new_page()
     assert page.request.get(f"{lab.url}api/contents").status == 403
     page.close()
+
+
+def test_a_failure_notebooks_widgets_rerun_its_check(lab, expect):
+    with lab.notebook(name="03_corrupt_copies.ipynb") as notebook:
+        widget = notebook.page.locator(".widget-interact")
+        expect(widget.locator(".jv-error")).to_contain_text("arrive as zeros")
+        widget.locator("select").first.select_option(label="garbage")
+        expect(widget.locator(".jv-error")).to_contain_text("arrive as garbage")
+        expect(widget.locator(".js-plotly-plot")).to_contain_text("garbage")

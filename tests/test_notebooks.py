@@ -46,21 +46,56 @@ assert jv.inspect(placed)["params/Conv_0/kernel"].shard_shape == (3, 3, 1, 4)
 
 
 def run_notebook(name, assertions, cwd=NOTEBOOKS):
+    """Every output of the notebook."""
     nbformat, nbclient = map(pytest.importorskip, ("nbformat", "nbclient"))
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell(assertions))
-    client = nbclient.NotebookClient(notebook, timeout=400, resources={"metadata": {"path": cwd}})
-    client.execute(env=os.environ | {"JAX_PLATFORMS": "cpu"})
-    # interact shows an exception inside its own widget, where it would not fail the cell.
-    states = notebook.metadata.widgets["application/vnd.jupyter.widget-state+json"]["state"]
-    shown = [output for w in states.values() for output in w["state"].get("outputs", ())]
-    assert shown and not [output for output in shown if output["output_type"] == "error"]
+    client = nbclient.NotebookClient(notebook, timeout=300)
+    # With its stand-in for Output widgets, nbclient sometimes stalls. Without it, what a
+    # widget shows lands in the cell, and that includes any exception that interact caught.
+    client.comm_open_handlers.clear()
+    client.execute(cwd=str(cwd), env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert not [x for x in outputs if x.output_type == "error" or x.get("name") == "stderr"]
+    assert any("application/vnd.plotly.v1+json" in output.get("data", {}) for output in outputs)
+    return outputs
 
 
 @pytest.mark.lab
 @pytest.mark.parametrize("name", FOUND)
 def test_a_notebook_finds_its_fault(name):
     run_notebook(name, FOUND[name])
+
+
+SLURM_FOUND = """
+import psutil
+
+assert reproduced and (bare.devices, bare.allocated) == (reported.used, reported.allocated)
+assert [finding.code for finding in reported.findings] == ["idle-gpus"]
+assert (bare.devices, four_tasks.devices, fixed.devices) == (2, 4, 4)
+assert (bare.ids, fixed.ids) == (((0,), (0,)), ((0, 1), (0, 1)))
+assert one_each.ok and with_ids.ok and one_each.used == with_ids.used == 4
+assert [device.process for device in snapshot["batch"].devices] == [0, 0, 1, 1]
+assert not psutil.Process().children()
+
+controls = {control.description: control for control in launch.widget.kwargs_widgets}
+for name, value, codes in [
+    ("nodes", 3, ["idle-gpus"]),
+    ("tasks", 4, []),
+    ("bind", True, ["missing-gpu"]),
+    ("pass_ids", True, []),
+]:
+    controls[name].value = value
+    assert [finding.code for finding in launch.widget.result.findings] == codes, name
+assert launch.widget.result.used == 12
+"""
+
+
+@pytest.mark.lab
+def test_the_slurm_notebook_turns_two_devices_into_four(tmp_path):
+    outputs = run_notebook("04_slurm_launch", SLURM_FOUND, cwd=tmp_path)
+    assert "The fault reproduces.\n" in [output.get("text") for output in outputs]
+    assert not list(tmp_path.iterdir())
 
 
 def test_offline_the_old_release_is_skipped_with_a_reason(tmp_path, monkeypatch, capsys):

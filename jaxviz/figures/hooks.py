@@ -5,12 +5,14 @@ from typing import Any
 
 from jaxviz._display import mimebundle, picture
 from jaxviz.checks.function import FunctionReport
+from jaxviz.checks.launch import LaunchReport
 from jaxviz.checks.report import Report
 from jaxviz.checks.spec_tree import SpecsReport
 from jaxviz.checks.transfers import TransferReport
 from jaxviz.figures import cards, theme
 from jaxviz.figures.device_map import draw_device_map
 from jaxviz.figures.differences import draw_differences
+from jaxviz.figures.launch import draw_launch
 from jaxviz.figures.layout import draw_layout
 from jaxviz.figures.transfers import draw_transfers
 from jaxviz.machine import Machine
@@ -25,6 +27,7 @@ def register() -> None:
     mimebundle.register(Plan, _as_html(cards.plan_card))
     mimebundle.register(Machine, _as_html(cards.machine_card))
     mimebundle.register(SpecsReport, _as_html(cards.specs_card))
+    picture.register(LaunchReport, lambda report: theme.Figure(draw_launch(report)))
     picture.register(TransferReport, lambda report: theme.Figure(draw_transfers(report)))
     picture.register(
         FunctionReport,
