@@ -30,7 +30,7 @@ class Result(NamedTuple):
 
 def forget() -> None:
     """A repeat must not profit from what the last one cached."""
-    for cached in (folding.templates, globs.first_matches, devices._planned_devices):
+    for cached in (folding.templates, folding.label, globs.first_matches, devices._planned_devices):
         cached.cache_clear()
     gc.collect()
 
@@ -149,7 +149,7 @@ def repaint() -> Iterator[Result]:
     ):
         notebook.explorer()
         bare, ours = [], []
-        for model in (16, 32, 64, 8) * 4:
+        for model in (16, 32, 64, 8) * 8:
             text = f"data={16384 // model}, model={model}"
             bare.append(time_edit(notebook, ".bare-field input", text, {".bare .gtitle": text}))
             titles = {".jv-map .gtitle": f"model={model} ", ".jv-side .gtitle": f"in {model} over"}

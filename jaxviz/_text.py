@@ -27,8 +27,8 @@ def ranges(numbers: Sequence[int] | np.ndarray, most: int = 4) -> str:
     """Integers as runs, such as "0–3, 8"; past `most` runs the middle is left out."""
     if len(numbers) == 1:
         return str(numbers[0])
-    ordered = np.unique(numbers)
-    breaks = np.flatnonzero(np.diff(ordered) != 1)
+    ordered = np.sort(numbers)
+    breaks = np.flatnonzero(np.diff(ordered) > 1)
     runs = np.stack([ordered[np.r_[0, breaks + 1]], ordered[np.r_[breaks, -1]]], axis=1)
     shown = runs if len(runs) <= most else np.r_[runs[: most - 1], runs[-1:]]
     parts = [str(first) if first == last else f"{first}–{last}" for first, last in shown]

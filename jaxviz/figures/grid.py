@@ -66,12 +66,15 @@ def draw_grid(
         (-0.5, len(cells[0]) - 0.5), list(map(escape, column_labels)), tickangle=-45 * slanted
     )
     layout["yaxis"] = theme.axis((len(cells) - 0.5, -0.5), list(map(escape, row_labels)))
+    # Left to fit the text itself, plotly measures every cell.
+    longest = max(len(c.text) for row in cells for c in row)
+    fitting_font = int(1.7 * (200 if compact else 680) / (len(cells[0]) * max(longest, 1)))
     trace = theme.heatmap(
         [[grey if c.colour is None else c.colour % grey for c in row] for row in cells],
         [*theme.TILE_COLOURS, "#CCCCCC"],
         text=[[escape(c.text) for c in row] for row in cells],
         texttemplate="%{text}",
-        textfont={"color": theme.INK_ON_FILL},
+        textfont={"color": theme.INK_ON_FILL, "size": max(7, min(12, fitting_font))},
         customdata=[["<br>".join(map(escape, c.hover)) for c in row] for row in cells],
         hovertemplate="%{customdata}<extra></extra>",
         xgap=3,

@@ -23,7 +23,8 @@ def fold(paths: tuple[str, ...], keys: Iterable[Hashable]) -> list[list[int]]:
     return list(groups.values())
 
 
-def label(paths: Sequence[str], *, exact: bool = False) -> str:
+@lru_cache(maxsize=128)  # And it labels the same rows.
+def label(paths: tuple[str, ...], *, exact: bool = False) -> str:
     """A glob that matches all `paths`, which share a template.
 
     Numbers that vary become `*`, or with `exact` a class such as `[13]` where they are digits.
@@ -44,7 +45,7 @@ def labels(paths: Sequence[str]) -> list[str]:
     groups = defaultdict(list)
     for path in paths:
         groups[_NUMBER.sub("0", path)].append(path)
-    return [label(group) for group in groups.values()]
+    return [label(tuple(group)) for group in groups.values()]
 
 
 def escape(path: str) -> str:

@@ -1,7 +1,7 @@
 """How one array is cut into tiles and spread over a mesh."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Literal
 
@@ -35,13 +35,19 @@ class Layout:
     optimizer: bool = False
     note: str = ""
 
+    @property
+    def _fields(self) -> tuple[object, ...]:
+        return tuple(getattr(self, field.name) for field in fields(self))
+
     @cached_property
     def _hash(self) -> int:
-        # Integers alone: a hash of strings would go stale in a pickle.
-        return hash((self.shape, self.item_bits, self.mesh or 0))
+        return hash(self._fields)
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Layout, self._fields  # The cached hash would be wrong in another process.
 
     @property
     def holder(self) -> DeviceMesh | None:
@@ -85,7 +91,7 @@ class Layout:
         sizes = self.holder.sizes if self.holder else {}
         return tuple(axis for axis, size in sizes.items() if axis not in taken and size > 1)
 
-    @property
+    @cached_property
     def replicas(self) -> int:
         return ways(self.replica_axes, self.holder.sizes) if self.holder else 0
 

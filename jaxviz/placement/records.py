@@ -190,7 +190,7 @@ class Placement(Shown):
         groups = folding.fold(self._paths, [leaf._layout for leaf in self.leaves])
         for members in groups[:_PRINTED_ROWS]:
             layout = self.leaves[members[0]]._layout
-            label = folding.label([self._paths[member] for member in members])
+            label = folding.label(tuple(self._paths[member] for member in members))
             held = size(len(members) * layout.shard_bytes) if layout.holder else layout.note
             lines.append(
                 f"  {label}  {len(members)} × {layout.type_text}  {layout.place_text}  {held}"

@@ -89,10 +89,12 @@ def annotation_gaps(scheme: Scheme, group: Group) -> list[tuple[int, str]]:
 def preview(scheme: Scheme, placement: Placement) -> Placement:
     """As with `jax.device_put`, an array that is at two paths becomes two arrays."""
     leaves = list(placement.leaves)
+    distinct: dict[Layout, Layout] = {}  # Equal layouts that are one object compare at once.
     for group in assign(scheme, placement):
         planned = _planned(group.layout, scheme.mesh, group.spec)
         if planned.eager and group.rule is not None:
             planned = replace(planned, annotation=planned.spec)
+        planned = distinct.setdefault(planned, planned)
         for index in group.members:
             leaves[index] = Leaf(leaves[index].path, planned)
     return Placement(tuple(leaves))

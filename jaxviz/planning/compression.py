@@ -31,7 +31,7 @@ def with_specs(scheme: Scheme, placement: Placement, wanted: Mapping[int, Entrie
     wishes = []
     for members in folding.fold(paths, keys):
         if (first := members[0]) in wanted:
-            parts = tuple(folding.label([paths[member] for member in members]).split("/"))
+            parts = tuple(folding.label(tuple(paths[member] for member in members)).split("/"))
             wishes.append(_Wish(parts, len(leaves[first].shape), wanted[first], present[first]))
     general = (*_rules_for(wishes, 0, None), *scheme.rules)
 

@@ -52,7 +52,7 @@ class LeafEditor(Panel):
             mesh = session.leaf._layout.mesh or session.plan._scheme.mesh
             self.plot.draw(draw_mesh_map(mesh, compact=compact))
         else:
-            view, most = self.picture.value.lower(), 12 if compact else 32
+            view, most = self.picture.value.lower(), 8 if compact else 32
             self.plot.draw(draw_layout(session.leaf, view=view, most=most, compact=compact))
 
     def _show_row(self, map_view: MapView) -> None:

@@ -26,19 +26,19 @@ function render({ model, el }) {
   const library = loadPlotly(model);
   let drawn, frame, width;
 
+  const paint = (Plotly) => {
+    if (!model.get("drawing") || !el.clientWidth) return;
+    drawn = JSON.parse(model.get("drawing"));
+    width = el.clientWidth;
+    const { l, r } = drawn.layout.margin;
+    drawn.layout.width = Math.max(width, l + r + NARROWEST_PLOT);
+    Plotly.react(canvas, drawn);
+  };
   // Edits that arrive within one frame are drawn once.
   const draw = async () => {
     const Plotly = await library;
     cancelAnimationFrame(frame);
-    frame = requestAnimationFrame(() => {
-      if (!model.get("drawing") || !el.clientWidth) return;
-      drawn = JSON.parse(model.get("drawing"));
-      width = el.clientWidth;
-      const { l, r } = drawn.layout.margin;
-      drawn.layout.width = Math.max(width, l + r + NARROWEST_PLOT);
-      canvas.style.cursor = drawn.rows ? "pointer" : "";
-      Plotly.react(canvas, drawn);
-    });
+    frame = requestAnimationFrame(() => paint(Plotly));
   };
   const resized = new ResizeObserver(() => el.clientWidth !== width && draw());
   resized.observe(el);
