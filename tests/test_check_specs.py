@@ -102,7 +102,9 @@ def test_paths_leave_out_boxes(specs):
 def test_a_placement_and_a_plans_shardings():
     state = jv.example("mlp")
     shardings = jv.Plan.preset("fsdp", state, 8).shardings(state)
-    assert jv.check_specs(state, shardings, MESH).ok
+    assert jv.check_specs(state, shardings, None).ok
+    with pytest.raises(ValueError, match="a mesh must be given"):
+        jv.check_specs(state, P("data"), None)
     placement = jv.inspect({"a": [struct(3)], "b": struct(4)})
     report = jv.check_specs(placement, {"a": [P("data")], "b": P("data"), "empty": ()}, MESH)
     assert codes(report) == [("indivisible", "a/0")]

@@ -39,9 +39,9 @@ def check_specs(tree: Any, specs: Any, mesh: Any) -> Report:
     """Every reason that `jit(..., out_shardings=specs)` would refuse to return `tree`.
 
     `specs` is a prefix of `tree` whose leaves are specs, shardings or None. `mesh` gives bare
-    specs their axes: a JAX mesh, or a mapping of names to sizes.
+    specs their axes: a JAX mesh, or a mapping of names to sizes; None if there are only shardings.
     """
-    if not isinstance(mesh, Mapping) and not hasattr(mesh, "axis_sizes"):
+    if not isinstance(mesh, Mapping | None) and not hasattr(mesh, "axis_sizes"):
         raise TypeError(
             f"mesh must be a JAX mesh or a mapping such as {{'data': 8}}, not {mesh!r}."
         )
@@ -120,7 +120,9 @@ class _Walk:
             self._structure(
                 path, node, spec, message, "use None for that dimension, or for the leaf."
             )
-        sizes = mesh if isinstance(mesh, Mapping) else mesh.shape
+        if mesh is None and entries:
+            raise ValueError(f"{text} at {path!r} is a bare spec, so a mesh must be given.")
+        sizes = getattr(mesh, "shape", mesh) or {}
         subtrees, _ = jax.tree.flatten_with_path(node, is_leaf=_stops_descent)
         if not subtrees:  # With no array to fit, a spec must still name real axes, once each.
             self.findings += spec_findings((path,), (0,) * len(entries), entries, sizes)
