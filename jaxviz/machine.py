@@ -4,10 +4,12 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 import psutil
 
 from jaxviz import _limits
@@ -94,6 +96,11 @@ def attached() -> Machine:
     accelerators = tuple(d for d in jax.devices() if d.platform != "cpu")
     platforms = jax.config.values["jax_platforms"] or "cpu"
     return Machine(accelerators, tuple(jax.devices("cpu")) if "cpu" in platforms else ())
+
+
+def under_mesh(mesh: Any) -> AbstractContextManager[None]:
+    """`jax.set_mesh`, where None means no mesh. JAX 0.9 does not accept None."""
+    return jax.set_mesh(mesh or jax.sharding.Mesh(np.empty((), dtype=object), ()))
 
 
 def require_memory(needs: Mapping[Any, int]) -> None:

@@ -1,3 +1,5 @@
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -126,7 +128,7 @@ def test_device_order():
 @pytest.mark.parametrize("mesh", [None, mesh_of()])
 def test_an_optimizer_initialised_under_jit(mesh, tmp_path):
     params = {"w": put((64, 8), "data", "model")}
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
         state = (params, jax.jit(optax.adamw(1e-3).init)(params))
     assert verdict(state) == [("optimizer-mismatch", "warning", "1/0/mu/w", "1/0/nu/w")]
     finding = jv.check(state).findings[0]

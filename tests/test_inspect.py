@@ -173,6 +173,7 @@ def test_unreduced_shards_are_partial_sums_and_can_be_placed():
 
 
 def test_refs_are_read_and_placed():
+    assert only(jv.Plan("2").place(jax.new_ref(jnp.ones(2)))).shard_shape == (2,)
     ref = jax.new_ref(put((8,), "data"))
     assert only(ref).shard_shape == (2,)
     placed = jv.Plan("2", {"*": P("data")}).place(ref)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxviz import machine
 from jaxviz.checks.comparison import epsilon
 from jaxviz.placement import trees
 
@@ -40,7 +41,7 @@ def named_mesh(tree: Any) -> Mesh | None:
 def as_placed(
     fn: Callable[..., Any], arguments: Arguments, mesh: Mesh | None, out_specs: Any
 ) -> Any:
-    with jax.set_mesh(None):
+    with machine.under_mesh(None):
         copies = [_copy(array) for array in arguments.arrays]
     call = arguments.bind(fn)
     if out_specs is not None:
@@ -54,7 +55,7 @@ def as_placed(
             out_specs,
         )
         call = jax.jit(call, out_shardings=shardings)
-    with jax.set_mesh(mesh):
+    with machine.under_mesh(mesh):
         return jax.block_until_ready(call(copies))
 
 
@@ -87,9 +88,9 @@ class OneDevice:
 
     def run(self, jitter: np.random.Generator | None = None) -> Any:
         """With `jitter`, every floating input first moves by about one rounding step."""
-        with jax.set_mesh(None):
+        with machine.under_mesh(None):
             arrays = [self._moved(array, jitter) for array in self._arrays]
-        with jax.set_mesh(self._mesh):
+        with machine.under_mesh(self._mesh):
             # Lowering sees every mesh that the function names, unless it needs real values.
             with contextlib.suppress(TypeError, jax.errors.JAXIndexError):
                 self._compiled.lower(arrays)

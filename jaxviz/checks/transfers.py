@@ -83,7 +83,7 @@ def check_transfers(
     _limits.require(len(chosen), _limits.PROBED_DEVICES, "devices to probe", "Pass fewer.")
     pairs = list(itertools.permutations(chosen, 2))
     random = np.random.default_rng()  # Unseeded: an earlier probe's leftovers must not pass.
-    with jax.set_mesh(None):
+    with machine.under_mesh(None):
         bar = tqdm(pairs, "Probing copies", leave=False, disable=None if progress else True)
         transfers = [_probe(source, destination, copy, random) for source, destination in bar]
     custom = copy is not jax.device_put

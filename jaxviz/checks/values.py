@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxviz import machine
 from jaxviz.placement import trees
 from jaxviz.placement.reader import read_items
 from jaxviz.placement.records import Leaf, Placement
@@ -25,5 +26,5 @@ def on_host(value: Any) -> np.ndarray:
     is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(
         value.dtype, jax.dtypes.prng_key
     )
-    with jax.set_mesh(None):  # One shard is not on the mesh that the caller may have set.
+    with machine.under_mesh(None):  # One shard is not on the mesh that the caller may have set.
         return np.asarray(jax.random.key_data(value) if is_key else value)

@@ -63,7 +63,7 @@ def place(scheme: Scheme, tree: Any, devices: Sequence[Any] | None) -> Any:
     planned = assignment.preview(scheme, placement)
     machine.require_memory(dict.fromkeys(mesh.devices.flat, sum(planned._bytes_per_mesh.values())))
     pairs = zip(items, _sharding_list(scheme, placement, mesh), strict=True)
-    with jax.set_mesh(mesh):  # Whatever mesh the caller has set may have other devices.
+    with machine.under_mesh(mesh):  # Whatever mesh the caller has set may have other devices.
         placed = rebuild([_put(item.value, to) if to else item.value for item, to in pairs])
     # nnx shards new optimizer state by annotation, so one that a rule overrode must follow it.
     if any(item.context.eager and item.context.annotation is not None for item in items):
@@ -77,11 +77,11 @@ def _put(value: Any, sharding: NamedSharding) -> Any:
     source: Any = getattr(value, "sharding", None)
     named = isinstance(source, NamedSharding)
     if isinstance(value, jax.Ref):
-        with jax.set_mesh(source.mesh if named else None):
+        with machine.under_mesh(source.mesh if named else None):
             contents = value[...]
         return jax.new_ref(_put(contents, sharding))
     if named and source.spec.unreduced:
-        with jax.set_mesh(source.mesh):
+        with machine.under_mesh(source.mesh):
             value = jax.reshard(value, PartitionSpec(*trees.plain_entries(source.spec)))
     placed = jax.device_put(value, sharding)
     # Even with may_alias=False, a tile that is already on its device shares its buffer,
