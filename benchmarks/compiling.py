@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
 from jaxviz.compiler import backends
-from jaxviz.workshop import training
+from jaxviz.models import training
 
 MODEL = "llama-3-70b"
 

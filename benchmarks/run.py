@@ -20,7 +20,7 @@ import treescope
 
 import jaxviz as jv
 from benchmarks import compiling
-from jaxviz import _cuda_plugin
+from jaxviz.hardware import cuda_plugin
 from jaxviz.placement import devices, folding, globs
 from tests.lab import Notebook, running_lab
 
@@ -121,7 +121,7 @@ def sweeping() -> Iterator[Result]:
 
 
 def dry_running() -> Iterator[Result]:
-    for compiler in ("cpu", "cuda") if _cuda_plugin.installed() else ("cpu",):
+    for compiler in ("cpu", "cuda") if cuda_plugin.installed() else ("cpu",):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             ours, bare, peak = process.submit(compiling.measure, compiler).result()
         yield Result(

@@ -3,26 +3,27 @@
 The names below are the public interface. Importing this package starts no JAX backend.
 """
 
-from jaxviz._api import device_map, diff, explore, layout, mesh_map
+from jaxviz.api import device_map, diff, explore, layout, mesh_map
+from jaxviz.checkpoints.locate import read_checkpoint
 from jaxviz.checks.function import check_function
-from jaxviz.checks.launch import check_launch
+from jaxviz.checks.out_shardings import check_specs
 from jaxviz.checks.replicas import check_replicas
 from jaxviz.checks.report import Finding, Report
-from jaxviz.checks.spec_tree import check_specs
 from jaxviz.checks.transfers import check_transfers
 from jaxviz.checks.tree import check
-from jaxviz.compiler.collectives import Collective
+from jaxviz.cluster.environment import local_device_ids
+from jaxviz.cluster.launch import check_launch
 from jaxviz.compiler.dry_run import dry_run
-from jaxviz.compiler.sweep import sweep
-from jaxviz.machine import local_device_ids, setup
-from jaxviz.placement.checkpoints import read_checkpoint
+from jaxviz.compiler.hlo.collectives import Collective
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.hardware.machine import setup
+from jaxviz.models.examples import example
 from jaxviz.placement.devices import Device
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Leaf, Placement
-from jaxviz.planning.hardware import Hardware
 from jaxviz.planning.loading import load
 from jaxviz.planning.plan import Plan
-from jaxviz.workshop.examples import example
+from jaxviz.search.sweep import sweep
 
 __all__ = [
     "Collective",

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from jaxviz.checks import doctor
+from jaxviz.cluster import doctor
 from jaxviz.workshop import wrong_results
 
 TOUR = "00_tour.ipynb"

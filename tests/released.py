@@ -78,7 +78,7 @@ def results():
 
 def parameters(value):
     """Name, kind and default of each parameter, or None for what cannot be called."""
-    if not callable(value) or inspect.isbuiltin(value):
+    if not callable(value) or inspect.isbuiltin(value) or value is jv.Leaf:  # Only we make leaves.
         return None
     described = []
     for parameter in inspect.signature(value).parameters.values():

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
 from jaxviz.checks import transfers
-from jaxviz.machine import Machine
+from jaxviz.hardware.machine import Machine
 from tests.helpers import mesh_of, put, struct
 
 MESH = mesh_of()

@@ -21,7 +21,7 @@ from jax.sharding import PartitionSpec as P
 from safetensors.numpy import load_file, save_file
 
 import jaxviz as jv
-from jaxviz import _limits, read_checkpoint
+from jaxviz import limits, read_checkpoint
 from tests.helpers import HOSTILE, mesh_of, output_of, put, python, struct
 
 with warnings.catch_warnings():  # Orbax 0.12 names a class that JAX 0.12 deprecates.
@@ -308,7 +308,7 @@ def test_a_folder_without_a_checkpoint_says_what_it_has(single, tmp_path):
 
 def test_limits_apply(sharded, monkeypatch):
     for name, noun in (("LEAVES", "leaves"), ("FILE_BYTES", "bytes")):
-        monkeypatch.setattr(_limits, name, 10)
+        monkeypatch.setattr(limits, name, 10)
         with pytest.raises(ValueError, match=f"{noun} is past the limit"):
             read_checkpoint(sharded)
 
@@ -371,16 +371,16 @@ def test_a_wrong_argument_is_named(path, kind, cause, single):
 @pytest.mark.parametrize(
     ("library", "module", "path", "extra"),
     [
-        ("safetensors", "checkpoint_safetensors", "single", "checkpoints"),
-        ("orbax.checkpoint", "checkpoint_orbax", ".", "checkpoints"),
-        ("huggingface_hub", "checkpoint_hub", "acme/single", "hub"),
+        ("safetensors", "safetensors", "single", "checkpoints"),
+        ("orbax.checkpoint", "orbax", ".", "checkpoints"),
+        ("huggingface_hub", "hub", "acme/single", "hub"),
     ],
 )
 def test_a_missing_library_names_its_extra(library, module, path, extra, single, monkeypatch):
     Path("_METADATA").touch()
     monkeypatch.setitem(sys.modules, library, None)
-    monkeypatch.delitem(sys.modules, f"jaxviz.placement.{module}", raising=False)
-    monkeypatch.delattr(f"jaxviz.placement.{module}", raising=False)
+    monkeypatch.delitem(sys.modules, f"jaxviz.checkpoints.{module}", raising=False)
+    monkeypatch.delattr(f"jaxviz.checkpoints.{module}", raising=False)
     with pytest.raises(ModuleNotFoundError, match=rf"jaxviz-explorer\[{extra}\]"):
         read_checkpoint(path)
 
@@ -483,7 +483,7 @@ def test_nnx_items_have_the_paths_of_the_live_objects(tmp_path):
     saved = read_checkpoint("run")
     assert described(saved) == described(jv.inspect(live))
     assert {"model/value/kernel", "model/head/value"} <= set(described(saved))
-    assert all(x._layout.optimizer == x.path.startswith("optimizer/") for x in saved)
+    assert all(x.info.optimizer == x.path.startswith("optimizer/") for x in saved)
     assert described(read_checkpoint("run/1/model")) == described(jv.inspect(model))
     (tmp_path / "run/1/_CHECKPOINT_METADATA").unlink()  # As older releases save.
     assert read_checkpoint("run") == read_checkpoint("run/1") == saved

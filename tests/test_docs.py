@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxviz as jv
-from jaxviz import _limits
+from jaxviz import limits
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,7 +34,7 @@ def test_the_documented_plan_file_loads(tmp_path):
 
 def test_the_documented_limits_are_the_real_ones():
     stated = re.findall(r"\| ([\d,]+) \|", (ROOT / "docs/files.md").read_text(encoding="utf-8"))
-    assert stated == [f"{limit:,}" for name, limit in vars(_limits).items() if name.isupper()]
+    assert stated == [f"{limit:,}" for name, limit in vars(limits).items() if name.isupper()]
 
 
 def test_links_lead_somewhere():

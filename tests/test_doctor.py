@@ -4,7 +4,8 @@ import jax
 import pytest
 
 from jaxviz import cli
-from jaxviz.checks import doctor, transfers
+from jaxviz.checks import transfers
+from jaxviz.cluster import doctor
 from jaxviz.workshop.faulty_copies import injected
 
 ONE_TASK_FOUR_GPUS = {

@@ -19,13 +19,13 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz import _cuda_plugin
 from jaxviz.compiler import backends
-from jaxviz.workshop import training
+from jaxviz.hardware import cuda_plugin
+from jaxviz.models import training
 from tests.helpers import fitting, mesh_of, mesh_sizes, output_of, put, python, struct
 
 needs_cuda = pytest.mark.skipif(
-    not _cuda_plugin.installed() and not os.environ.get("REQUIRE_CUDA_COMPILER"),
+    not cuda_plugin.installed() and not os.environ.get("REQUIRE_CUDA_COMPILER"),
     reason="needs the cuda-compiler extra",
 )
 CUBE = {"a": 2, "b": 4, "c": 2}
@@ -423,10 +423,10 @@ def test_the_choice_of_compiler(monkeypatch):
     def compiler(hardware):
         return on_four(jv.dry_run, summed, hardware=hardware).compiler
 
-    assert compiler("h100") == ("cuda" if _cuda_plugin.installed() else "cpu")
+    assert compiler("h100") == ("cuda" if cuda_plugin.installed() else "cpu")
     assert compiler("tpu-v5e") == compiler(None) == compiler("attached") == "cpu"
     backends._absent_h100s.cache_clear()
-    monkeypatch.setattr(_cuda_plugin, "installed", lambda: None)
+    monkeypatch.setattr(cuda_plugin, "installed", lambda: None)
     with pytest.raises(ModuleNotFoundError, match="cuda-compiler extra"):
         on_four(jv.dry_run, summed, compiler="cuda")
 

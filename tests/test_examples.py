@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxviz as jv
-from jaxviz.workshop.transformer import CONFIGS, Transformer, abstract
+from jaxviz.models.transformer import CONFIGS, Transformer, abstract
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz._text import size
+from jaxviz.text import size
 from jaxviz.workshop import exercises
 from jaxviz.workshop.exercises import (
     Exercise,

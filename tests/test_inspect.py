@@ -297,7 +297,7 @@ def test_a_record_inside_a_tree_stands_for_its_leaves():
     record = jv.inspect({"a": tied, "b": {"c": tied}})
     tree = {"params": record, "opt": [record], "batch": np.ones(8, "float32")}
     placement = jv.inspect(tree)
-    assert placement["params/b/c"].tied_to == "params/a" and placement["opt/0/a"]._layout.optimizer
+    assert placement["params/b/c"].tied_to == "params/a" and placement["opt/0/a"].info.optimizer
     assert set(placement.bytes_per_device.values()) == {2 * 32}
     assert jv.inspect([record["b/c"]]).leaves[0].tied_to is None
     plan = jv.Plan("data=8", {"*": "data"})

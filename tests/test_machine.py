@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import jaxviz as jv
-from jaxviz.machine import Machine, require_memory
+from jaxviz.hardware.machine import Machine, require_memory
 from tests.helpers import output_of, python
 
 

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jax.sharding import get_abstract_mesh
 
 import jaxviz as jv
-from jaxviz.compiler import sweep as sweeping
+from jaxviz.search import sweep as sweeping
 from tests.helpers import HOSTILE, struct
 
 PLAN = jv.Plan("data=4, model=2", {"w": P(None, "model"), "x": P("data")})

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from jaxviz._text import count
 from jaxviz.checks.report import Finding
-from jaxviz.placement.layouts import Layout
+from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.specs import Entries, axes_of, entry_of, trimmed, used_axes
+from jaxviz.text import count
 
 _STACKED = (
     "when stacking layers with vmap or scan, name the new dimension: "
@@ -17,32 +17,32 @@ _MOVED = (
 )
 
 
-def findings(alike: dict[Layout, list[str]]) -> Iterator[Finding]:
-    mesh_axes = {axis for layout in alike if layout.holder for axis in layout.holder.axis_names}
-    for layout, paths in alike.items():
-        names, rank = layout.annotation, len(layout.shape)
+def findings(alike: dict[LeafInfo, list[str]]) -> Iterator[Finding]:
+    mesh_axes = {axis for info in alike if info.holder for axis in info.holder.axis_names}
+    for info, paths in alike.items():
+        names, rank = info.annotation, len(info.shape)
         # Optimizer state copies its parameter's annotation, whatever its own shape.
-        if names is None or layout.optimizer or not used_axes(names) or not layout.placeable:
+        if names is None or info.optimizer or not used_axes(names) or not info.placeable:
             continue
-        disagrees = _disagrees(layout, names, mesh_axes)
+        disagrees = _disagrees(info, names, mesh_axes)
         if len(names) > rank or (len(names) < rank and (len(names) > 1 or disagrees)):
             message = (
                 f"The annotation {names} describes {count(len(names), 'dimension')}, "
-                f"but {layout.type_text} has {rank}."
+                f"but {info.type_text} has {rank}."
             )
             yield Finding("annotation-mismatch", "warning", tuple(paths), message, _STACKED)
         elif disagrees:
-            message = f"The annotation is {names}, but the array is {layout.place_text}."
+            message = f"The annotation is {names}, but the array is {info.place_text}."
             yield Finding("annotation-mismatch", "warning", tuple(paths), message, _MOVED)
 
 
-def _disagrees(layout: Layout, names: Entries, mesh_axes: set[str]) -> bool:
+def _disagrees(info: LeafInfo, names: Entries, mesh_axes: set[str]) -> bool:
     """Logical names cannot be judged here, since the rules that map them are not in the tree."""
-    mesh, axes = layout.holder, set(used_axes(names))
-    if mesh is None or layout.spec is None:
-        return layout.status != "unplaced" and (layout.eager or axes <= mesh_axes)
+    mesh, axes = info.holder, set(used_axes(names))
+    if mesh is None or info.spec is None:
+        return info.status != "unplaced" and (info.eager or axes <= mesh_axes)
 
     def effective(spec: Entries) -> Entries:
         return trimmed([entry_of(a for a in axes_of(entry) if mesh.sizes[a] > 1) for entry in spec])
 
-    return axes <= set(mesh.sizes) and effective(names) != effective(layout.spec)
+    return axes <= set(mesh.sizes) and effective(names) != effective(info.spec)

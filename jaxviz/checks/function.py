@@ -24,12 +24,12 @@ _NOISE_RUNS, _NOISE_MARGIN = 3, 16
 @dataclass(frozen=True, init=False, repr=False)
 class FunctionReport(Report):
     _differences: tuple[Difference, ...]
-    _where: str
+    where: str
 
     def __init__(self, findings: list[Finding], differences: list[Difference], where: str) -> None:
         super().__init__(merged(findings))
         object.__setattr__(self, "_differences", tuple(differences))
-        object.__setattr__(self, "_where", where)
+        object.__setattr__(self, "where", where)
 
 
 def check_function(
@@ -77,7 +77,7 @@ def check_function(
         }
         differences = _differences(comparable, expected, one_device, arguments.arrays, rtol, atol)
 
-    used = inspect([arguments.arrays, result])._roster
+    used = inspect([arguments.arrays, result]).roster
     mesh = mesh or reruns.named_mesh([item.value for item in trees.flatten(result)[0]])
     findings += [comparison.finding(found, mesh.shape if mesh else {}) for found in differences]
     findings += check_replicas(_named(result)).findings

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 
-from jaxviz._text import listed, ranges
 from jaxviz.checks.optimizer import Owners, is_moment
 from jaxviz.checks.report import Finding
 from jaxviz.placement.devices import Device, DeviceMesh, Roster
-from jaxviz.placement.layouts import Layout
+from jaxviz.placement.info import LeafInfo
+from jaxviz.text import listed, ranges
 
 Devices = tuple[Device, ...]
 _MOVE = (
@@ -18,35 +18,35 @@ _MOVE = (
 
 
 def findings(
-    alike: dict[Layout, list[str]], owners: Owners, explained: set[str]
+    alike: dict[LeafInfo, list[str]], owners: Owners, explained: set[str]
 ) -> Iterator[Finding]:
     """`explained` holds the paths whose harmless-to-JAX detour another finding covers."""
     real = {x: paths for x, paths in alike.items() if x.holder and not x.holder.planned}
     if not real:
         return
     # Uncommitted arrays follow committed ones, so only those can say where home is.
-    committed = [layout for layout in real if layout.committed]
+    committed = [info for info in real if info.committed]
     # Optimizer state outnumbers its parameters, but it is the one that should follow.
-    voters = [layout for layout in committed if not layout.optimizer] or committed or real
+    voters = [info for info in committed if not info.optimizer] or committed or real
     votes: Counter[Devices] = Counter()
     nbytes: Counter[Devices] = Counter()
-    for layout in voters:
-        votes[_devices(layout.holder)] += len(real[layout])
-        nbytes[_devices(layout.holder)] += layout.nbytes
+    for info in voters:
+        votes[_devices(info.holder)] += len(real[info])
+        nbytes[_devices(info.holder)] += info.nbytes
     home = max(votes, key=lambda devices: (votes[devices], len(devices), nbytes[devices]))
     is_home = cache(lambda mesh: _devices(mesh) == home)
 
-    for layout, paths in alike.items():
-        if layout.status == "host" and layout.shape and layout.item_bits and committed:
+    for info, paths in alike.items():
+        if info.status == "host" and info.shape and info.item_bits and committed:
             message = f"On the host, so every call copies it to {_named(home)}."
             yield Finding("mixed-devices", "warning", tuple(paths), message, _MOVE)
-        elif layout in real and not is_home(layout.holder):
-            if layout.committed:
-                yield _conflict(tuple(paths), _devices(layout.holder), home)
+        elif info in real and not is_home(info.holder):
+            if info.committed:
+                yield _conflict(tuple(paths), _devices(info.holder), home)
             else:
                 for path in paths:
                     if path not in explained:
-                        yield _detour(path, layout, _is_bookkeeping(layout, path, owners), home)
+                        yield _detour(path, info, _is_bookkeeping(info, path, owners), home)
 
 
 def _conflict(paths: tuple[str, ...], devices: Devices, home: Devices) -> Finding:
@@ -65,10 +65,8 @@ def _conflict(paths: tuple[str, ...], devices: Devices, home: Devices) -> Findin
     return Finding("mixed-devices", "error", paths, message, _MOVE)
 
 
-def _detour(path: str, layout: Layout, is_bookkeeping: bool, home: Devices) -> Finding:
-    where = (
-        f"Uncommitted on {_named(_devices(layout.holder))}, while the rest is on {_named(home)}."
-    )
+def _detour(path: str, info: LeafInfo, is_bookkeeping: bool, home: Devices) -> Finding:
+    where = f"Uncommitted on {_named(_devices(info.holder))}, while the rest is on {_named(home)}."
     if is_bookkeeping:
         message = f"{where} Counters and small factors start there; it costs one extra compile."
         return Finding("mixed-devices", "note", (path,), message, f"none is needed. Or {_MOVE}")
@@ -76,13 +74,13 @@ def _detour(path: str, layout: Layout, is_bookkeeping: bool, home: Devices) -> F
     return Finding("mixed-devices", "warning", (path,), message, _MOVE)
 
 
-def _is_bookkeeping(layout: Layout, path: str, owners: Owners) -> bool:
-    is_key = layout.dtype.startswith("key<") or (layout.dtype, layout.shape) == ("uint32", (2,))
-    if not layout.shape or is_key:
+def _is_bookkeeping(info: LeafInfo, path: str, owners: Owners) -> bool:
+    is_key = info.dtype.startswith("key<") or (info.dtype, info.shape) == ("uint32", (2,))
+    if not info.shape or is_key:
         return True
     if path in owners:
-        return not is_moment(layout, owners[path])
-    return layout.optimizer and len(layout.shape) == 1
+        return not is_moment(info, owners[path])
+    return info.optimizer and len(info.shape) == 1
 
 
 def _devices(mesh: DeviceMesh | None) -> Devices:

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 
-from jaxviz._text import count, listed, size
 from jaxviz.checks.report import Finding
 from jaxviz.placement import folding
-from jaxviz.placement.layouts import Layout
+from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf, Placement
+from jaxviz.text import count, listed, size
 
 Owners = dict[str, list[Leaf]]
 _MOST_OWNERS = 8  # A tail that more leaves share identifies none of them.
@@ -17,10 +17,10 @@ _MOST_OWNERS = 8  # A tail that more leaves share identifies none of them.
 
 def owners(placement: Placement) -> Owners:
     """For each optimizer leaf, the other leaves that share the longest tail of its path."""
-    state = [leaf for leaf in placement if leaf._layout.optimizer and leaf.shape]
+    state = [leaf for leaf in placement if leaf.info.optimizer and leaf.shape]
     if not state:
         return {}
-    others = [leaf for leaf in placement if not leaf._layout.optimizer and leaf.shape]
+    others = [leaf for leaf in placement if not leaf.info.optimizer and leaf.shape]
     by_tail = defaultdict(list)
     for leaf in others:
         for tail in _tails(leaf.path):
@@ -34,9 +34,9 @@ def owners(placement: Placement) -> Owners:
     return {path: leaves for path, leaves in found.items() if 0 < len(leaves) <= _MOST_OWNERS}
 
 
-def is_moment(layout: Layout, candidates: list[Leaf]) -> bool:
+def is_moment(info: LeafInfo, candidates: list[Leaf]) -> bool:
     """Shaped like its parameter, unlike a factor or Adafactor's one-element placeholders."""
-    return math.prod(layout.shape) > 1 and any(c.shape == layout.shape for c in candidates)
+    return math.prod(info.shape) > 1 and any(c.shape == info.shape for c in candidates)
 
 
 def findings(placement: Placement, owned: Owners) -> Iterator[Finding]:
@@ -45,16 +45,16 @@ def findings(placement: Placement, owned: Owners) -> Iterator[Finding]:
     for path, candidates in owned.items():
         moment = placement[path]
         parameters = [leaf for leaf in candidates if leaf.shape == moment.shape]
-        if is_moment(moment._layout, parameters) and all(
-            is_worse(moment._layout, parameter._layout) for parameter in parameters
+        if is_moment(moment.info, parameters) and all(
+            is_worse(moment.info, parameter.info) for parameter in parameters
         ):
-            pairs[moment._layout.place_text].append((moment, parameters[0]))
+            pairs[moment.info.place_text].append((moment, parameters[0]))
     for where, leaves in pairs.items():
         wasted = sum(
-            max(0, moment.shard_bytes - moment._layout.bytes_of(math.prod(p._layout.tile_shape)))
+            max(0, moment.shard_bytes - moment.info.bytes_of(math.prod(p.info.shard_shape)))
             for moment, p in leaves
         )
-        specs = {parameter.path: parameter._layout.place_text for _, parameter in leaves}
+        specs = {parameter.path: parameter.info.place_text for _, parameter in leaves}
         by_spec = defaultdict(list)
         for path, spec in specs.items():
             by_spec[spec].append(path)
@@ -71,14 +71,14 @@ def findings(placement: Placement, owned: Owners) -> Iterator[Finding]:
         )
 
 
-def _is_worse(moment: Layout, parameter: Layout) -> bool:
+def _is_worse(moment: LeafInfo, parameter: LeafInfo) -> bool:
     """Moments that are split finer than their parameter, or offloaded, are so on purpose."""
     if not (moment.holder and parameter.holder) or moment.memory != "device":
         return False
     if moment.holder.planned != parameter.holder.planned:
         return False
     fewer_devices = moment.holder.size < parameter.holder.size
-    return fewer_devices or math.prod(moment.tile_shape) > math.prod(parameter.tile_shape)
+    return fewer_devices or math.prod(moment.shard_shape) > math.prod(parameter.shard_shape)
 
 
 def _tails(path: str) -> Iterator[str]:

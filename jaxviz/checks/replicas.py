@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from jaxviz._text import listed
 from jaxviz.checks.report import Finding, Report, merged
 from jaxviz.checks.values import on_host, require_values
 from jaxviz.placement import trees
 from jaxviz.placement.devices import as_device
+from jaxviz.text import listed
 
 _FIX = (
     "look for a missing psum under shard_map(check_vma=False), or for processes that supplied "

@@ -6,19 +6,19 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from jaxviz._text import size
+from jaxviz.checks.fit import nearest_spec
 from jaxviz.checks.report import Finding
-from jaxviz.checks.specs import nearest_spec
 from jaxviz.placement import folding
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.layouts import Layout
+from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.specs import format_spec, used_axes
+from jaxviz.text import size
 
 _LARGE, _HUGE = 2**20, 2**27
 _BATCH = re.compile(r"(\A|/)(batch|inputs?|labels?|targets?|x|y)(/|\Z)")
 
 
-def findings(alike: dict[Layout, list[str]]) -> Iterator[Finding]:
+def findings(alike: dict[LeafInfo, list[str]]) -> Iterator[Finding]:
     """Peers are the matrices under the same top-level key, or failing those, all matrices.
 
     That keeps data parallelism, where only the batch or the optimizer state is sharded, quiet.
@@ -28,49 +28,49 @@ def findings(alike: dict[Layout, list[str]]) -> Iterator[Finding]:
     }
     if not any(map(_is_suspect, matrices)) or not any(map(_is_split, matrices)):
         return
-    layouts = {p: x for x, paths in matrices.items() for p in paths if not _BATCH.search(p)}
-    templates = dict(zip(layouts, folding.templates(tuple(layouts)), strict=True))
-    split_siblings = {(templates[p], x.shape) for p, x in layouts.items() if _is_split(x)}
-    everywhere = Counter(layouts.values())
-    branches: defaultdict[str, Counter[Layout]] = defaultdict(Counter)
-    for path, layout in layouts.items():
-        branches[path.partition("/")[0]][layout] += 1
+    infos = {p: x for x, paths in matrices.items() for p in paths if not _BATCH.search(p)}
+    templates = dict(zip(infos, folding.templates(tuple(infos)), strict=True))
+    split_siblings = {(templates[p], x.shape) for p, x in infos.items() if _is_split(x)}
+    everywhere = Counter(infos.values())
+    branches: defaultdict[str, Counter[LeafInfo]] = defaultdict(Counter)
+    for path, info in infos.items():
+        branches[path.partition("/")[0]][info] += 1
     suspects = defaultdict(list)
-    for path, layout in layouts.items():
-        if _is_suspect(layout):
-            has_sibling = (templates[path], layout.shape) in split_siblings
-            suspects[layout, path.partition("/")[0], has_sibling].append(path)
+    for path, info in infos.items():
+        if _is_suspect(info):
+            has_sibling = (templates[path], info.shape) in split_siblings
+            suspects[info, path.partition("/")[0], has_sibling].append(path)
 
-    for (layout, branch, has_sibling), paths in suspects.items():
+    for (info, branch, has_sibling), paths in suspects.items():
         peers = branches[branch] if branches[branch].total() > 1 else everywhere
         split = Counter({peer: number for peer, number in peers.items() if _is_split(peer)})
-        if not split or not layout.holder:
+        if not split or not info.holder:
             continue
         typical = statistics.median_low(peer.nbytes for peer in split.elements())
         mostly_split = 2 * split.total() >= peers.total() - 1
-        if has_sibling or (mostly_split and layout.nbytes >= min(typical, _HUGE)):
-            yield _finding(tuple(paths), layout, layout.holder, split)
+        if has_sibling or (mostly_split and info.nbytes >= min(typical, _HUGE)):
+            yield _finding(tuple(paths), info, info.holder, split)
 
 
-def _is_split(layout: Layout) -> bool:
-    return math.prod(layout.tile_counts) > 1
+def _is_split(info: LeafInfo) -> bool:
+    return math.prod(info.shard_counts) > 1
 
 
-def _is_suspect(layout: Layout) -> bool:
-    is_copied = layout.replicas > 1 and not _is_split(layout) and not layout.unreduced
-    return is_copied and layout.device_bytes >= _LARGE
+def _is_suspect(info: LeafInfo) -> bool:
+    is_copied = info.replicas > 1 and not _is_split(info) and not info.unreduced
+    return is_copied and info.device_bytes >= _LARGE
 
 
 def _finding(
-    paths: tuple[str, ...], layout: Layout, mesh: DeviceMesh, split: Counter[Layout]
+    paths: tuple[str, ...], info: LeafInfo, mesh: DeviceMesh, split: Counter[LeafInfo]
 ) -> Finding:
     used = {axis for peer in split for axis in used_axes(peer.entries)}
-    axes = sorted(layout.replica_axes, key=lambda axis: (axis not in used, -mesh.sizes[axis]))
+    axes = sorted(info.replica_axes, key=lambda axis: (axis not in used, -mesh.sizes[axis]))
     spec = next(
-        filter(None, (nearest_spec(layout.shape, (axis,), mesh.sizes) for axis in axes)), None
+        filter(None, (nearest_spec(info.shape, (axis,), mesh.sizes) for axis in axes)), None
     )
     message = (
-        f"{layout.type_text} ({size(layout.nbytes)}) is replicated on {mesh.roster}, while its "
+        f"{info.type_text} ({size(info.nbytes)}) is replicated on {mesh.roster}, while its "
         "peers are sharded. Inside jit, a constraint that does not divide replicates in silence."
     )
     fix = f"no mesh axis divides it; pad a dimension to a multiple of {mesh.sizes[axes[0]]}."

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
-from jaxviz._display import Illustrated, picture
-from jaxviz._text import count, listed
+from jaxviz.display import Illustrated, picture
 from jaxviz.placement import folding
+from jaxviz.text import count, listed
 
 Severity = Literal["error", "warning", "note"]
 
@@ -23,12 +23,12 @@ class Finding:
     fix: str
 
     @property
-    def _where(self) -> str:
+    def where(self) -> str:
         total = f" ({count(len(self.paths), 'leaf')})" if len(self.paths) > 1 else ""
         return listed(folding.labels(self.paths)) + total
 
     def __str__(self) -> str:
-        heading = f"{self.severity}  {self.code}  {self._where}".rstrip()
+        heading = f"{self.severity}  {self.code}  {self.where}".rstrip()
         return f"{heading}\n{self.message}\nFix: {self.fix}"
 
 

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxviz import machine
 from jaxviz.checks.comparison import epsilon
+from jaxviz.hardware import machine
 from jaxviz.placement import trees
 
 

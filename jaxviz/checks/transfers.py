@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxviz import _limits, machine
-from jaxviz._text import count, listed, size
+from jaxviz import limits
 from jaxviz.checks.report import Finding, Report
+from jaxviz.hardware import machine
 from jaxviz.placement.devices import Device, Roster, as_device
+from jaxviz.text import count, listed, size
 
 SIZES = (8, 2**12, 2**18, 2**22)
 _FAULTS = {
@@ -80,7 +81,7 @@ def check_transfers(
     chosen = list(dict.fromkeys(default_devices() if devices is None else np.ravel(devices)))
     if len(chosen) == 0 or not all(map(_is_local, chosen)):
         raise ValueError("devices must be this process's own, as from jax.local_devices().")
-    _limits.require(len(chosen), _limits.PROBED_DEVICES, "devices to probe", "Pass fewer.")
+    limits.require(len(chosen), limits.PROBED_DEVICES, "devices to probe", "Pass fewer.")
     pairs = list(itertools.permutations(chosen, 2))
     random = np.random.default_rng()  # Unseeded: an earlier probe's leftovers must not pass.
     with machine.under_mesh(None):

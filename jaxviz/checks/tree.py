@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxviz.checks import annotations, mixed_devices, optimizer, replication
+from jaxviz.checks.fit import spec_findings
 from jaxviz.checks.report import Finding, Report, merged
-from jaxviz.checks.specs import spec_findings
-from jaxviz.placement.layouts import Layout
+from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Placement
 
@@ -18,9 +18,9 @@ def check(tree: Any) -> Report:
     Reads metadata only, so a snapshot can be checked too.
     """
     placement = inspect(tree)
-    alike: defaultdict[Layout, list[str]] = defaultdict(list)
+    alike: defaultdict[LeafInfo, list[str]] = defaultdict(list)
     for leaf in placement:
-        alike[leaf._layout].append(leaf.path)
+        alike[leaf.info].append(leaf.path)
     owners = optimizer.owners(placement)
     mismatches = list(optimizer.findings(placement, owners))
     explained = {path for finding in mismatches for path in finding.paths}
@@ -35,14 +35,14 @@ def check(tree: Any) -> Report:
     return Report(merged(findings))
 
 
-def _unusable(alike: dict[Layout, list[str]]) -> Iterator[Finding]:
-    for layout, paths in alike.items():
-        if layout.status == "deleted":
+def _unusable(alike: dict[LeafInfo, list[str]]) -> Iterator[Finding]:
+    for info, paths in alike.items():
+        if info.status == "deleted":
             message = "Donated or deleted, but still in the tree: the next use raises."
             fix = "keep the tree that the donating call returned, or stop donating this argument."
             yield Finding("deleted", "error", tuple(paths), message, fix)
-        elif layout.status == "invalid" and layout.mesh:
-            yield from spec_findings(tuple(paths), layout.shape, layout.entries, layout.mesh.sizes)
+        elif info.status == "invalid" and info.mesh:
+            yield from spec_findings(tuple(paths), info.shape, info.entries, info.mesh.sizes)
 
 
 def _aliased(placement: Placement) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxviz import machine
+from jaxviz.hardware import machine
 from jaxviz.placement import trees
 from jaxviz.placement.reader import read_items
 from jaxviz.placement.records import Leaf, Placement
@@ -16,7 +16,7 @@ def require_values(tree: Any, caller: str) -> None:
     for leaf in () if records else read_items(trees.flatten(tree)[0]):
         if leaf.status == "deleted":
             raise ValueError(f"{leaf.path} was donated or deleted. Give {caller} a live array.")
-        records = records or leaf._layout.abstract or leaf.dtype in ("Placement", "Leaf")
+        records = records or leaf.info.abstract or leaf.dtype in ("Placement", "Leaf")
     if records:
         raise ValueError(f"{caller} reads values, and this is abstract. Pass real arrays.")
 

@@ -11,7 +11,7 @@ from jaxviz.checks.report import Finding
 from jaxviz.compiler.step import Step
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import read_mesh
-from jaxviz.planning import assignment, placing
+from jaxviz.planning import assignment, execution
 from jaxviz.planning.plan import Plan, require_plan
 
 _SAFE_NAME = re.compile(r"""(?:(?!['"\\])[ -~])+""")
@@ -39,7 +39,7 @@ class Arrangement:
 
 def as_planned(step: Step, plan: Plan) -> Arrangement:
     scheme = require_plan(plan)._scheme
-    report = placing.require_valid(scheme, step.placement)
+    report = execution.require_valid(scheme, step.placement)
     specs = assignment.specs_by_leaf(scheme, step.placement)
     places = [(PartitionSpec(*specs[slot]), None) for slot in step.slots]
     return Arrangement(scheme.mesh, list(places), report.findings)
@@ -47,7 +47,7 @@ def as_planned(step: Step, plan: Plan) -> Arrangement:
 
 def as_they_are(step: Step) -> Arrangement:
     leaves = [step.placement.leaves[slot] for slot in step.slots]
-    paths = {x._layout.mesh: x.path for x in reversed(leaves) if x._layout.mesh and x.committed}
+    paths = {x.info.mesh: x.path for x in reversed(leaves) if x.info.mesh and x.committed}
     if len(paths) > 1:
         one, other, *_ = sorted(paths.values())
         raise ValueError(
@@ -64,7 +64,7 @@ def as_they_are(step: Step) -> Arrangement:
     for leaf in leaves:
         if leaf.status == "invalid":
             raise ValueError(f"{leaf.path} cannot be placed. {leaf.note}")
-        unreduced: dict[str, Any] = {"unreduced": set(leaf._layout.unreduced)}
+        unreduced: dict[str, Any] = {"unreduced": set(leaf.info.unreduced)}
         spec = PartitionSpec(*(leaf.spec or ()), **unreduced)
         places.append((spec, None if leaf.memory_kind == "device" else leaf.memory_kind))
     return Arrangement(DeviceMesh(mesh.axis_names, mesh.axis_sizes, mesh.axis_types), places)
@@ -73,7 +73,7 @@ def as_they_are(step: Step) -> Arrangement:
 def real_devices(step: Step, mesh: DeviceMesh) -> list[Any]:
     """The devices of a mesh like this one that arguments are on, since the step may name it."""
     for item, leaf in zip(step.items, step.placement, strict=True):
-        sharding = getattr(item.value, "sharding", None) if leaf._layout.mesh else None
+        sharding = getattr(item.value, "sharding", None) if leaf.info.mesh else None
         own = getattr(sharding, "mesh", None)
         if isinstance(own, Mesh) and list(own.shape.items()) == list(mesh.sizes.items()):
             return list(own.devices.flat)

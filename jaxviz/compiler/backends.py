@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental import topologies
 
-from jaxviz import _cuda_plugin
+from jaxviz.hardware import cuda_plugin
 
 CPU, CUDA = "cpu", "cuda"
 _GPUS_PER_HOST = 8
@@ -30,7 +30,7 @@ class Compiled(NamedTuple):
 
 def devices_for(compiler: str, number: int) -> list[Any]:
     """Devices to compile for. Nothing can be run on them unless this machine has enough."""
-    with _cuda_plugin.quietly():
+    with cuda_plugin.quietly():
         if compiler == CUDA:
             return _absent_h100s(-(-number // _GPUS_PER_HOST))[:number]
         cpus = jax.local_devices(backend=CPU)
@@ -40,7 +40,7 @@ def devices_for(compiler: str, number: int) -> list[Any]:
 
 @lru_cache(maxsize=4)
 def _absent_h100s(hosts: int) -> list[Any]:
-    if (plugin := _cuda_plugin.installed()) is None:
+    if (plugin := cuda_plugin.installed()) is None:
         raise ModuleNotFoundError(
             "The CUDA compiler is not installed. On Linux, install jaxviz-explorer with its "
             "cuda-compiler extra, which needs no GPU. Or pass compiler='cpu'."
@@ -50,7 +50,7 @@ def _absent_h100s(hosts: int) -> list[Any]:
     try:
         return topologies.get_topology_desc("h100", CUDA, **options).devices
     except NotImplementedError:  # When JAX started, the plugin gave up for lack of CUDA libraries.
-        os.environ[_cuda_plugin.SKIP_CHECK] = "1"
+        os.environ[cuda_plugin.SKIP_CHECK] = "1"
         plugin.load().initialize()
         return topologies.get_topology_desc("h100", CUDA, **options).devices
 

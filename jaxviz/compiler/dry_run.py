@@ -8,14 +8,14 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxviz import _cuda_plugin
 from jaxviz.compiler import arrangement, backends
 from jaxviz.compiler.arrangement import Arrangement
 from jaxviz.compiler.backends import CPU, CUDA
 from jaxviz.compiler.result import DryRun
 from jaxviz.compiler.step import Step
-from jaxviz.planning import placing
-from jaxviz.planning.hardware import Hardware, HardwareLike, as_hardware
+from jaxviz.hardware import cuda_plugin
+from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
+from jaxviz.planning import execution
 from jaxviz.planning.plan import Plan
 
 _NAMES_A_MESH = (
@@ -54,14 +54,14 @@ def compile_step(
     def using(name: str, note: str = "") -> DryRun:
         on_real = bool(real) and real[0].platform == {CPU: "cpu", CUDA: "gpu"}[name]
         devices = real if on_real else backends.devices_for(name, where.mesh.size)
-        mesh = placing.mesh_on(where.mesh, devices)
+        mesh = execution.mesh_on(where.mesh, devices)
         compiled = backends.compile_lowered(name, _lower(step, where, mesh, name), devices)
         placement = step.placed(where.shardings(mesh.abstract_mesh))
         return DryRun(compiled, placement, where.mesh, hardware, where.findings, note)
 
     on_gpus = bool(real) and real[0].platform == "gpu"
     for_gpus = hardware._platform == "gpu" if hardware else on_gpus
-    if chosen or not for_gpus or not _cuda_plugin.installed():
+    if chosen or not for_gpus or not cuda_plugin.installed():
         return using(chosen or CPU)
     try:
         return using(CUDA)

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from jaxviz._text import size
 from jaxviz.checks.report import Finding
-from jaxviz.compiler.collectives import Collective
+from jaxviz.compiler.hlo.collectives import Collective
+from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import axes_of
-from jaxviz.planning.hardware import Hardware
+from jaxviz.text import size
 
 _SMALLEST = 32 * 2**20
 _SHARE_OF_CAPACITY = 0.1
@@ -20,8 +20,8 @@ def findings(
     collectives: Sequence[Collective], placement: Placement, hardware: Hardware | None
 ) -> Iterator[Finding]:
     """A gather is large if it makes more than the device held, or fills a tenth of the device."""
-    held = sum(placement._bytes_per_mesh.values())
-    whole = placement._whole_bytes
+    held = sum(placement.bytes_per_mesh.values())
+    whole = placement.whole_bytes
     room = hardware.memory_bytes * _SHARE_OF_CAPACITY if hardware else math.inf
     seen = set()
     for gather in sorted(collectives, key=lambda collective: -collective.bytes):
@@ -59,13 +59,13 @@ def _sharded_arguments(
 
     paths = []
     for leaf in placement:
-        layout = leaf._layout
-        sizes = layout.holder.sizes if layout.holder else {}
+        info = leaf.info
+        sizes = info.holder.sizes if info.holder else {}
         gathered = [
             length * math.prod(sizes[axis] for axis in axes_of(entry) if axis in axes)
-            for length, entry in zip(layout.tile_shape, layout.entries, strict=True)
+            for length, entry in zip(info.shard_shape, info.entries, strict=True)
         ]
-        if gathered != list(layout.tile_shape) and lengths(shape) in map(
+        if gathered != list(info.shard_shape) and lengths(shape) in map(
             lengths, (gathered, gathered[1:])
         ):
             paths.append(leaf.path)

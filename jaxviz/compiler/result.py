@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
-from jaxviz._display import picture
-from jaxviz._text import count, duration, listed, size
 from jaxviz.checks.report import Finding, Report
 from jaxviz.compiler import gathers
 from jaxviz.compiler.backends import CUDA, Compiled
-from jaxviz.compiler.collectives import Collective, read
+from jaxviz.compiler.hlo.collectives import Collective, read
+from jaxviz.display import picture
+from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.records import Placement
 from jaxviz.planning import memory
-from jaxviz.planning.hardware import Hardware
+from jaxviz.text import count, duration, listed, size
 
 Key = TypeVar("Key", bound=Hashable)
 VIEWS = ("memory", "traffic", "sources")

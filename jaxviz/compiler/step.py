@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxviz import machine
+from jaxviz.hardware import machine
 from jaxviz.placement import trees
 from jaxviz.placement.reader import read_items
 from jaxviz.placement.records import Placement
@@ -40,7 +40,7 @@ class Step:
         donated = tuple(f"{name}/" for name in self._donated_names)
         self.items, self._rebuild = trees.flatten(self.arguments)
         self.placement = read_items(self.items)
-        self.slots = [i for i, leaf in enumerate(self.placement) if leaf._layout.placeable]
+        self.slots = [i for i, leaf in enumerate(self.placement) if leaf.info.placeable]
         paths = (f"{self.items[slot].path}/" for slot in self.slots)
         self._donated = tuple(n for n, path in enumerate(paths) if path.startswith(donated))
         if deleted := [leaf.path for leaf in self.placement if leaf.status == "deleted"]:

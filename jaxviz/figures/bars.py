@@ -43,7 +43,7 @@ def draw_bars(
     labels = [x.ljust(max(map(len, labels)), "\N{NO-BREAK SPACE}") for x in labels]  # Flush left.
     summaries = [("▲ " if bar.alert else "") + bar.summary for bar in bars]
     top = theme.heading_height(lines)
-    layout = theme.base_layout(
+    frame = theme.base_frame(
         lines,
         _ROW_HEIGHT * max(len(bars), 1),
         t=top,
@@ -54,7 +54,7 @@ def draw_bars(
     longest = max([sum(bar.parts.values()) for bar in bars] + [limit.value if limit else 0])
     longest = min(longest, end) or 1
     rows, font = (len(bars) - 0.5, -0.5), {"family": theme.MONO}
-    layout |= {
+    frame |= {
         "barmode": "stack",
         "bargap": 0.25,
         "meta": {"top": top, "rowHeight": _ROW_HEIGHT},
@@ -70,13 +70,13 @@ def draw_bars(
     if limit:
         ends = {"x0": limit.value, "x1": limit.value, "y0": 0, "y1": 1, "yref": "paper"}
         line = {"color": theme.ALERT, "width": 2, "dash": "dot"}
-        layout["shapes"].append({"type": "line", **ends, "line": line})
+        frame["shapes"].append({"type": "line", **ends, "line": line})
         side = "left" if limit.value < longest / 2 else "right"
         place = {"x": limit.value, "xanchor": side, "yref": "paper", "y": 0, "yanchor": "top"}
-        layout["annotations"].append(_text(escape(limit.label)) | place)
+        frame["annotations"].append(_text(escape(limit.label)) | place)
     if selected is not None:
         span, line = (selected - 0.48, selected + 0.48), {"color": theme.SELECTED, "width": 2}
-        layout["shapes"].append(theme.box((0, 1), span, xref="paper", line=line))
+        frame["shapes"].append(theme.box((0, 1), span, xref="paper", line=line))
     traces = [
         {
             "type": "bar",
@@ -92,7 +92,7 @@ def draw_bars(
         }
         for name, colour in used.items()
     ]
-    return {"data": traces, "layout": layout}
+    return {"data": traces, "layout": frame}
 
 
 def _width(texts: Sequence[str]) -> int:

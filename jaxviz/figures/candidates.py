@@ -2,10 +2,10 @@
 
 import math
 
-from jaxviz._text import size
-from jaxviz.compiler.sweep import Candidate, Sweep, shape_text
 from jaxviz.figures import memory, theme
 from jaxviz.figures.bars import Bar, draw_bars
+from jaxviz.search.sweep import Candidate, Sweep, shape_text
+from jaxviz.text import size
 
 _ARRAYS = "arrays"
 _COLOURS = {_ARRAYS: theme.BLUE} | {

@@ -4,14 +4,14 @@ import html
 from collections.abc import Iterable
 from importlib.resources import files
 
+from jaxviz.checks.out_shardings import SpecsReport
 from jaxviz.checks.report import Report
-from jaxviz.checks.spec_tree import SpecsReport
 from jaxviz.compiler.result import DryRun
-from jaxviz.compiler.sweep import Sweep
-from jaxviz.machine import Machine
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.hardware.machine import Machine
 from jaxviz.placement.specs import format_spec
-from jaxviz.planning.hardware import Hardware
 from jaxviz.planning.plan import Plan
+from jaxviz.search.sweep import Sweep
 
 STYLE = f"<style>{files(__package__).joinpath('style.css').read_text(encoding='utf-8')}</style>"
 _MOST_FINDINGS, _MOST_ROWS = 30, 100
@@ -31,7 +31,7 @@ def notice(content: str, tone: str = "note") -> str:
 def report_card(report: Report) -> str:
     cards = [
         f'<div class="jv-notice jv-{finding.severity}"><b>{finding.severity}</b> '
-        f"<code>{text(finding.code)}</code> {text(finding._where)}\n"
+        f"<code>{text(finding.code)}</code> {text(finding.where)}\n"
         f"{text(finding.message)}\n<b>Fix:</b> {text(finding.fix)}</div>"
         for finding in report.findings[:_MOST_FINDINGS]
     ]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxviz._text import count, ranges
 from jaxviz.placement.devices import Roster
+from jaxviz.text import count, ranges
 
 _UNFOLDED_DEVICES = 16
 _UNFOLDED_HOSTS = 8

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from jaxviz._text import count, size
 from jaxviz.figures import table, theme
 from jaxviz.figures.columns import Column, fold_devices
 from jaxviz.placement import folding
 from jaxviz.placement.devices import Roster
-from jaxviz.placement.layouts import Layout
+from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.moves import Move, moves
 from jaxviz.placement.records import Placement
+from jaxviz.text import count, size
 
 # In the order of the outcome codes, after NEITHER.
 OUTCOMES = {
@@ -49,14 +49,14 @@ def draw_diff(
         rows.append(table.Row(label, codes, facts, hover, nbytes, theme.GREY))
 
     changed = sum(len(move.paths) for move in moved)
-    leaves = count(len({*before._paths, *after._paths}), "leaf")
+    leaves = count(len({*before.paths, *after.paths}), "leaf")
     title = f"Moved: {changed:,} of {leaves}" if moved else f"Nothing moved among {leaves}"
     fullest = [size(max(side.bytes_per_device.values(), default=0)) for side in (before, after)]
     facts = [
-        f"From {before._roster} to {after._roster}. Fullest device: {fullest[0]} → {fullest[1]}.",
+        f"From {before.roster} to {after.roster}. Fullest device: {fullest[0]} → {fullest[1]}.",
         "Sizes are the least that a device must receive, computed from the tiles.",
     ]
-    if before._planned != after._planned:
+    if before.planned != after.planned:
         facts.append("A planned device is taken to be the real one with its number.")
     if len(rows) < len(moved):
         facts.append(f"{count(len(moved) - len(rows), 'smaller row')} not drawn but counted.")
@@ -71,12 +71,12 @@ def _received(move: Move) -> np.ndarray:
     return move.received * (0 if move.tied else len(move.paths))
 
 
-def _place(layout: Layout | None, other: Layout | None) -> str:
-    if layout is None:
+def _place(info: LeafInfo | None, other: LeafInfo | None) -> str:
+    if info is None:
         return "absent"
-    retyped = other is not None and other.type_text != layout.type_text
-    return f"{layout.type_text} " * retyped + layout.place_text
+    retyped = other is not None and other.type_text != info.type_text
+    return f"{info.type_text} " * retyped + info.place_text
 
 
-def _held(layout: Layout | None) -> str:
-    return size(layout.shard_bytes if layout else 0)
+def _held(info: LeafInfo | None) -> str:
+    return size(info.shard_bytes if info else 0)

@@ -57,7 +57,7 @@ def draw_grid(
     widest = max(map(len, column_labels))
     slanted = len(column_labels) * (6 * widest + 6) > (230 if compact else 680)
     height = max(24 * len(cells), min(90 * len(cells), 200 if compact else 260))
-    layout = theme.base_layout(
+    frame = theme.base_frame(
         lines,
         height,
         t=theme.heading_height(lines),
@@ -65,10 +65,10 @@ def draw_grid(
         l=max(10 + 6 * max(map(len, row_labels)), 4 * widest * slanted),
         r=6,
     )
-    layout["xaxis"] = theme.axis(
+    frame["xaxis"] = theme.axis(
         (-0.5, len(cells[0]) - 0.5), list(map(escape, column_labels)), tickangle=-45 * slanted
     )
-    layout["yaxis"] = theme.axis((len(cells) - 0.5, -0.5), list(map(escape, row_labels)))
+    frame["yaxis"] = theme.axis((len(cells) - 0.5, -0.5), list(map(escape, row_labels)))
     # Left to fit the text itself, plotly measures every cell.
     texts = [[[c.text] for c in row] for row in cells]
     room = 1.7 * (200 if compact else 680) / len(cells[0])
@@ -87,7 +87,7 @@ def draw_grid(
         xgap=3,
         ygap=3,
     )
-    return {"data": [trace], "layout": layout}
+    return {"data": [trace], "layout": frame}
 
 
 def _longest(texts: list[list[list[str]]]) -> int:

@@ -3,27 +3,27 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxviz._display import mimebundle, picture
 from jaxviz.checks.function import FunctionReport
-from jaxviz.checks.launch import LaunchReport
+from jaxviz.checks.out_shardings import SpecsReport
 from jaxviz.checks.report import Report
-from jaxviz.checks.spec_tree import SpecsReport
 from jaxviz.checks.transfers import TransferReport
+from jaxviz.cluster.launch import LaunchReport
 from jaxviz.compiler.result import DryRun
-from jaxviz.compiler.sweep import Sweep
+from jaxviz.display import mimebundle, picture
 from jaxviz.figures import cards, theme
 from jaxviz.figures.candidates import draw_candidates
 from jaxviz.figures.device_map import draw_device_map
-from jaxviz.figures.differences import draw_differences
 from jaxviz.figures.launch import draw_launch
 from jaxviz.figures.layout import draw_layout
 from jaxviz.figures.memory import draw_memory
+from jaxviz.figures.mismatches import draw_differences
 from jaxviz.figures.traffic import draw_sources, draw_traffic
 from jaxviz.figures.transfers import draw_transfers
-from jaxviz.machine import Machine
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.hardware.machine import Machine
 from jaxviz.placement.records import Leaf, Placement
-from jaxviz.planning.hardware import Hardware
 from jaxviz.planning.plan import Plan
+from jaxviz.search.sweep import Sweep
 
 _DRY_RUN_VIEWS: dict[str, Callable[[DryRun], theme.Drawing]] = {
     "memory": lambda run: draw_memory(run.placement, run.hardware, run),

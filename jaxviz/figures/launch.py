@@ -2,9 +2,9 @@
 
 from itertools import accumulate
 
-from jaxviz._text import count, ranges
-from jaxviz.checks.launch import LaunchReport
+from jaxviz.cluster.launch import LaunchReport
 from jaxviz.figures import grid, theme
+from jaxviz.text import count, ranges
 
 # Neighbouring processes alternate between two cool colours, which leaves the warm ones to faults.
 _COLOURS = (theme.BLUE, theme.TEAL, theme.ALERT, theme.YELLOW)
@@ -16,10 +16,10 @@ def draw_launch(report: LaunchReport) -> theme.Drawing:
     nodes = report.nodes
     if not nodes:
         lines = theme.heading(report.summary, ["So there is no layout to draw."], 120)
-        layout = theme.base_layout(lines, 10, t=theme.heading_height(lines), b=0, l=0, r=0)
+        frame = theme.base_frame(lines, 10, t=theme.heading_height(lines), b=0, l=0, r=0)
         return {
             "data": [],
-            "layout": layout | dict.fromkeys(("xaxis", "yaxis"), theme.axis((0, 1))),
+            "layout": frame | dict.fromkeys(("xaxis", "yaxis"), theme.axis((0, 1))),
         }
     first = [0, *accumulate(node.tasks for node in nodes)]
     gpus = max(len(node.owners) for node in nodes)
@@ -52,9 +52,9 @@ def draw_launch(report: LaunchReport) -> theme.Drawing:
     drawing = grid.draw_grid(lines, down, across, cell, compact=False)
 
     # The grid's own palette has warm colours, among which idle GPUs would not stand out.
-    [trace], layout = drawing["data"], drawing["layout"]
+    [trace], frame = drawing["data"], drawing["layout"]
     blank = [theme.EMPTY] * (len(theme.TILE_COLOURS) + 1 - len(_COLOURS))
     trace["colorscale"] = theme.heatmap([], [*_COLOURS, *blank])["colorscale"]
-    margin = layout["margin"]
-    layout["height"] = margin["t"] + margin["b"] + _ROW_HEIGHT * len(down.shown)
+    margin = frame["margin"]
+    frame["height"] = margin["t"] + margin["b"] + _ROW_HEIGHT * len(down.shown)
     return drawing

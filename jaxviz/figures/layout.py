@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxviz._text import count, ranges, size
 from jaxviz.figures import grid, theme
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.layouts import Layout
+from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf
+from jaxviz.text import count, ranges, size
 
 
 def draw_layout(
@@ -22,69 +22,68 @@ def draw_layout(
         raise ValueError(f"There is no view {view!r}. Use 'tiles' or 'devices'.")
     if not 3 <= most <= 256:
         raise ValueError(f"max_tiles is {most}. Use a number from 3 to 256.")
-    layout = leaf._layout
-    title = f"{layout.type_text}  {layout.place_text}"
+    info = leaf.info
+    title = f"{info.type_text}  {info.place_text}"
     lines = theme.heading(
-        title if compact else f"{leaf.path}  {title}", _facts(layout), 50 if compact else 120
+        title if compact else f"{leaf.path}  {title}", _facts(info), 50 if compact else 120
     )
-    if layout.holder is None:
+    if info.holder is None:
         whole = grid.Side(1, 1, lambda _: "")
-        nowhere = "cannot be placed" if layout.status == "invalid" else "on no device"
+        nowhere = "cannot be placed" if info.status == "invalid" else "on no device"
         cell = grid.Cell(None, nowhere, [nowhere])
         return grid.draw_grid(lines, whole, whole, lambda *_: cell, compact)
     draw = _tiles if view == "tiles" else _panels
-    return draw(layout, layout.holder, lines, most, compact)
+    return draw(info, info.holder, lines, most, compact)
 
 
 def draw_tiles(leaf: Leaf, marked: Sequence[int]) -> theme.Drawing:
     """Small tiles with bare device ids. Those at the `marked` mesh positions get a cross."""
-    layout = leaf._layout
-    if layout.holder is None:
+    info = leaf.info
+    if info.holder is None:
         return draw_layout(leaf, compact=True)
-    return _tiles(layout, layout.holder, [], 8, compact=True, bare=True, marked=marked)
+    return _tiles(info, info.holder, [], 8, compact=True, bare=True, marked=marked)
 
 
-def _facts(layout: Layout) -> list[str]:
-    if layout.holder is None:
-        return [layout.note]
+def _facts(info: LeafInfo) -> list[str]:
+    if info.holder is None:
+        return [info.note]
     splits = [
         f"dim {dimension} in {tiles:,} over {entry!r}"
         for dimension, (tiles, entry) in enumerate(
-            zip(layout.tile_counts, layout.entries, strict=True)
+            zip(info.shard_counts, info.entries, strict=True)
         )
         if entry is not None
     ]
     copies = "No replicas."
-    if layout.replicas > 1:
-        along = ", ".join(map(repr, layout.replica_axes))
-        copies = f"{layout.replicas:,} replicas of each, along {along}."
-    if layout.unreduced:
-        copies += f" Devices along {', '.join(map(repr, layout.unreduced))} hold partial sums."
-    tiles = count(math.prod(layout.tile_counts), "tile")
+    if info.replicas > 1:
+        along = ", ".join(map(repr, info.replica_axes))
+        copies = f"{info.replicas:,} replicas of each, along {along}."
+    if info.unreduced:
+        copies += f" Devices along {', '.join(map(repr, info.unreduced))} hold partial sums."
+    tiles = count(math.prod(info.shard_counts), "tile")
     return [
-        f"{tiles} of {layout.tile_shape}, {size(layout.shard_bytes)} each, "
-        f"on {layout.holder.roster}.",
+        f"{tiles} of {info.shard_shape}, {size(info.shard_bytes)} each, on {info.holder.roster}.",
         f"Split: {'; '.join(splits)}." if splits else "Not split.",
         copies,
-        layout.note,
+        info.note,
     ]
 
 
-def _spans(layout: Layout, tile: Sequence[int]) -> list[str]:
+def _spans(info: LeafInfo, tile: Sequence[int]) -> list[str]:
     return [
         f"{number * length}:{(number + 1) * length}"
-        for number, length in zip(tile, layout.tile_shape, strict=True)
+        for number, length in zip(tile, info.shard_shape, strict=True)
     ]
 
 
-def _tile_numbers(layout: Layout, positions: np.ndarray) -> np.ndarray:
+def _tile_numbers(info: LeafInfo, positions: np.ndarray) -> np.ndarray:
     """The row-major number of the tile at each mesh position."""
-    strides = [math.prod(layout.tile_counts[d + 1 :]) for d in range(len(layout.shape))]
-    return layout.tiles_at(positions) @ np.array(strides, dtype=np.int64)
+    strides = [math.prod(info.shard_counts[d + 1 :]) for d in range(len(info.shape))]
+    return info.shards_at(positions) @ np.array(strides, dtype=np.int64)
 
 
-def _grid_shape(layout: Layout) -> tuple[int, int]:
-    return math.prod(layout.tile_counts[:-1]), math.prod(layout.tile_counts[-1:])
+def _grid_shape(info: LeafInfo) -> tuple[int, int]:
+    return math.prod(info.shard_counts[:-1]), math.prod(info.shard_counts[-1:])
 
 
 def _colour(row: int, column: int, columns: int) -> int:
@@ -93,7 +92,7 @@ def _colour(row: int, column: int, columns: int) -> int:
 
 
 def _tiles(
-    layout: Layout,
+    info: LeafInfo,
     mesh: DeviceMesh,
     lines: list[str],
     most: int,
@@ -101,14 +100,14 @@ def _tiles(
     bare: bool = False,
     marked: Sequence[int] = (),
 ) -> theme.Drawing:
-    rows, columns = _grid_shape(layout)
-    numbers = _tile_numbers(layout, np.arange(mesh.size))
+    rows, columns = _grid_shape(info)
+    numbers = _tile_numbers(info, np.arange(mesh.size))
     holders = np.argsort(numbers, kind="stable").reshape(rows, columns, -1)
     platform = mesh.roster[0].platform
 
     def spans(row: int, column: int) -> list[str]:
-        tile = np.unravel_index(row * columns + column, layout.tile_counts) if layout.shape else ()
-        return _spans(layout, list(map(int, tile)))
+        tile = np.unravel_index(row * columns + column, info.shard_counts) if info.shape else ()
+        return _spans(info, list(map(int, tile)))
 
     def cell(row: int, column: int) -> grid.Cell:
         ids = mesh.roster.ids[holders[row, column]]
@@ -122,26 +121,26 @@ def _tiles(
 
     down = grid.Side(rows, most, lambda row: ", ".join(spans(row, 0)[:-1]))
     across = grid.Side(columns, 8 if compact else most, lambda c: "".join(spans(0, c)[-1:]))
-    if len(layout.shape) > 2:
-        lines = [*lines, f"Down: dims 0–{len(layout.shape) - 2}, nested. Across: the last dim."]
+    if len(info.shape) > 2:
+        lines = [*lines, f"Down: dims 0–{len(info.shape) - 2}, nested. Across: the last dim."]
     return grid.draw_grid(lines, down, across, cell, compact)
 
 
 def _panels(
-    layout: Layout, mesh: DeviceMesh, lines: list[str], most: int, compact: bool
+    info: LeafInfo, mesh: DeviceMesh, lines: list[str], most: int, compact: bool
 ) -> theme.Drawing:
     """A small picture of the whole array for each device, with its tile filled in."""
     positions = np.arange(min(mesh.size, most))
     if len(positions) < mesh.size:
         lines = [*lines, f"The first {len(positions)} of {mesh.size:,} devices."]
-    rows, columns = _grid_shape(layout)
+    rows, columns = _grid_shape(info)
     per_row = min(len(positions), 2 if compact else 4)
     panel_rows = -(-len(positions) // per_row)
     # Each panel fills a unit square but for a margin; the label goes in the top one.
     side, top = 0.05, 0.36
     width, height = 1 - 2 * side, 0.96 - top
     shapes, labels = [], []
-    tiles = zip(layout.tiles_at(positions), _tile_numbers(layout, positions), strict=True)
+    tiles = zip(info.shards_at(positions), _tile_numbers(info, positions), strict=True)
     for position, (tile, number) in enumerate(tiles):
         y, x = divmod(position, per_row)
         row, column = divmod(int(number), columns)
@@ -150,7 +149,7 @@ def _panels(
         down = [y + top + height * (row + end) / rows for end in (0, 1)]
         shapes.append(theme.box(across, down, fillcolor=colour, line={"color": colour, "width": 1}))
         device = theme.escape(str(mesh.roster[position]))
-        index = theme.clip(", ".join(_spans(layout, tile.tolist())), 26 if compact else 36)
+        index = theme.clip(", ".join(_spans(info, tile.tolist())), 26 if compact else 36)
         place = {"x": x + 0.5, "y": y + top, "yanchor": "bottom"}
         labels.append({"text": f"<b>{device}</b><br>[{index}]", "showarrow": False, **place})
     codes: list[list[int | None]] = [[None] * (2 * per_row - 1) for _ in range(2 * panel_rows - 1)]
@@ -166,7 +165,7 @@ def _panels(
         hoverinfo="skip",
     )
     panel_height = 88 if compact else 120
-    frame = theme.base_layout(
+    frame = theme.base_frame(
         lines, panel_height * panel_rows, t=theme.heading_height(lines), b=4, l=0, r=0
     )
     axes = {"xaxis": theme.axis((0, per_row)), "yaxis": theme.axis((panel_rows, 0))}

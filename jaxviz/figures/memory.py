@@ -1,13 +1,13 @@
 """What one device holds, by role, against its capacity."""
 
-from jaxviz._text import size
 from jaxviz.compiler.backends import CUDA
 from jaxviz.compiler.result import DryRun
 from jaxviz.figures import theme
 from jaxviz.figures.bars import Bar, Limit, draw_bars
+from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.records import Placement
 from jaxviz.planning import memory
-from jaxviz.planning.hardware import Hardware
+from jaxviz.text import size
 
 RESULTS, TEMPORARIES = "results", "temporaries"
 COLOURS = {

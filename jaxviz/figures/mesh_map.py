@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from jaxviz.figures import grid, theme
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.hardware.hosts import crossing, hosts_of
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.planning.hardware import Hardware
-from jaxviz.planning.hosts import crossing, hosts_of
 
 
 def draw_mesh_map(

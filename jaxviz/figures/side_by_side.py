@@ -33,17 +33,17 @@ def draw_side_by_side(panels: Sequence[Panel], caption: str, title: str = "") ->
     drawings = [draw_tiles(panel.leaf, panel.marked) for panel in panels]
     margins = [drawing["layout"]["margin"] for drawing in drawings]
     bottom, left = max(40, *(margin["b"] for margin in margins)), max(50, margins[0]["l"])
-    layout = theme.base_layout(lines, _HEIGHT, t=top, b=bottom, l=left, r=6)
-    layout["annotations"] = []
+    frame = theme.base_frame(lines, _HEIGHT, t=top, b=bottom, l=left, r=6)
+    frame["annotations"] = []
     data = []
     for index, (drawing, heading) in enumerate(zip(drawings, headings, strict=True)):
         own, suffix = drawing["layout"], str(index + 1) if index else ""
         x, y = f"x{suffix}", f"y{suffix}"
         domain = [index * step, min(1, (index + 1) * step - _GAP)]
         data += [trace | {"xaxis": x, "yaxis": y} for trace in drawing["data"]]
-        layout[f"xaxis{suffix}"] = own["xaxis"] | {"domain": domain, "anchor": y}
-        layout[f"yaxis{suffix}"] = own["yaxis"] | {"anchor": x}
+        frame[f"xaxis{suffix}"] = own["xaxis"] | {"domain": domain, "anchor": y}
+        frame[f"yaxis{suffix}"] = own["yaxis"] | {"anchor": x}
         place = {"x": domain[0], "y": 1, "xref": "paper", "yref": "paper"}
         anchors = {"xanchor": "left", "yanchor": "bottom", "align": "left", "showarrow": False}
-        layout["annotations"].append({"text": "<br>".join(heading), **place, **anchors})
-    return {"data": data, "layout": layout}
+        frame["annotations"].append({"text": "<br>".join(heading), **place, **anchors})
+    return {"data": data, "layout": frame}

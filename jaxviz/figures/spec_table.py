@@ -2,8 +2,8 @@
 
 from typing import cast
 
+from jaxviz.checks.out_shardings import SpecsReport
 from jaxviz.checks.report import Report
-from jaxviz.checks.spec_tree import SpecsReport
 from jaxviz.figures import cards
 
 

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jaxviz._text import size
 from jaxviz.figures import theme
 from jaxviz.figures.columns import Column
 from jaxviz.figures.theme import Drawing, escape
+from jaxviz.text import size
 
 MOST_FOLDED_ROWS, MOST_ROWS = 300, 4_000
 _LABEL_CHARACTERS = 52
@@ -48,7 +48,7 @@ def draw_table(
     top = theme.heading_height(lines) + _BANDS * any(column.band for column in columns)
     left = round(max(110, 10 + max(map(_pixels, labels), default=0)))
     right = round(14 + 6.05 * max(map(len, facts), default=0))
-    layout = theme.base_layout(lines, height, t=top, b=6, l=left, r=right)
+    frame = theme.base_frame(lines, height, t=top, b=6, l=left, r=right)
 
     def marked(texts: Sequence[str]) -> list[str]:
         return [
@@ -63,7 +63,7 @@ def draw_table(
     ticks = [escape(c.label) if i % step == 0 else "" for i, c in enumerate(columns)]
     font = min(11, row_height - 1)
     unit, scale = _unit(max(totals, default=0))
-    layout |= {
+    frame |= {
         "xaxis": theme.axis(
             across, ticks, domain=[0, _GRID_END], side="top", tickfont={"size": 10}
         ),
@@ -98,7 +98,7 @@ def draw_table(
         ],
         "meta": {"rows": len(rows), "top": top + _TOTALS + _TICKS, "rowHeight": row_height},
     }
-    _add_bands(layout, columns)
+    _add_bands(frame, columns)
     bar = {"type": "bar", "orientation": "h", "y": list(range(len(rows)))}
     return {
         "data": [
@@ -143,7 +143,7 @@ def draw_table(
                 "hoverinfo": "text",
             },
         ],
-        "layout": layout,
+        "layout": frame,
     }
 
 
@@ -224,7 +224,7 @@ def _caption(text: str, y: float) -> Drawing:
     return {"text": f"<i>{text}</i>", "showarrow": False, "xshift": -4, **place}
 
 
-def _add_bands(layout: Drawing, columns: Sequence[Column]) -> None:
+def _add_bands(frame: Drawing, columns: Sequence[Column]) -> None:
     """Name each run of columns on one host or platform, and rule a line between runs."""
     runs = [(band, len(list(run))) for band, run in itertools.groupby(c.band for c in columns)]
     edge = -0.5
@@ -232,10 +232,10 @@ def _add_bands(layout: Drawing, columns: Sequence[Column]) -> None:
         if band:
             text = escape(band if len(runs) <= 4 else band.replace("host ", "h"))
             place = {"x": edge + length / 2, "y": 1, "yref": "paper", "yanchor": "bottom"}
-            layout["annotations"].append({"text": text, "showarrow": False, **place})
+            frame["annotations"].append({"text": text, "showarrow": False, **place})
         if edge > 0:
             line = {"color": theme.INK, "width": 1.5}
-            layout["shapes"].append(
+            frame["shapes"].append(
                 theme.box((edge, edge), (0, 1), type="line", yref="paper", line=line)
             )
         edge += length

@@ -97,7 +97,7 @@ def heading_height(lines: Sequence[str]) -> int:
     return LINE_HEIGHT * len(lines) + 14
 
 
-def base_layout(lines: Sequence[str], height: int, **margin: int) -> Drawing:
+def base_frame(lines: Sequence[str], height: int, **margin: int) -> Drawing:
     """A layout headed by `lines` of markup, whose plot area is `height` pixels tall."""
     return {
         "template": {"layout": {}},

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable
 
-from jaxviz._text import duration, size
-from jaxviz.compiler.collectives import KINDS, Collective
+from jaxviz.compiler.hlo.collectives import KINDS, Collective
 from jaxviz.compiler.result import DryRun
 from jaxviz.figures import theme
 from jaxviz.figures.bars import Bar, draw_bars
+from jaxviz.text import duration, size
 
 _COLOURS = dict(
     zip(KINDS, (theme.BLUE, theme.YELLOW, theme.TEAL, theme.PLUM, theme.GREY), strict=True)

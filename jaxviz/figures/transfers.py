@@ -1,9 +1,9 @@
 """Source by destination: which copies arrived intact, and how fast."""
 
-from jaxviz._text import count, size
 from jaxviz.checks.transfers import SIZES, TransferReport
 from jaxviz.figures import grid, theme
 from jaxviz.placement.devices import Roster
+from jaxviz.text import count, size
 
 
 def draw_transfers(report: TransferReport) -> theme.Drawing:

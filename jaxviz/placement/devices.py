@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxviz import _limits
-from jaxviz._text import count
+from jaxviz import limits
+from jaxviz.text import count
 
 PLANNED, SAVED = "planned", "saved"
 _NOUNS = {PLANNED: "planned device", SAVED: "saved device", "cpu": "simulated CPU device"}
@@ -101,7 +101,7 @@ class DeviceMesh:
     real_devices: tuple[Device, ...] | None = None
 
     def __post_init__(self) -> None:
-        _limits.require(self.size, _limits.DEVICES, "devices", "Use a smaller mesh.")
+        limits.require(self.size, limits.DEVICES, "devices", "Use a smaller mesh.")
 
     @property
     def size(self) -> int:

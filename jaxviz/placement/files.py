@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from jaxviz import _limits
+from jaxviz import limits
 
 SNAPSHOT, PLAN = "jaxviz-placement", "jaxviz-plan"
 VERSIONS = {SNAPSHOT: 1, PLAN: 1}
@@ -29,7 +29,7 @@ def write(path: str | PathLike[str], kind: str, body: Record, indent: int | None
     """Replace `path` in one step, so that a failure leaves the old file whole."""
     document = {"format": kind, "version": VERSIONS[kind], **msgspec.to_builtins(body)}
     text = json.dumps(document, indent=indent) + "\n"
-    _limits.require(len(text), _limits.FILE_BYTES, "bytes", "Save a part of the tree.")
+    limits.require(len(text), limits.FILE_BYTES, "bytes", "Save a part of the tree.")
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"The folder {target.parent} does not exist. Create it first.")
@@ -46,7 +46,7 @@ def write(path: str | PathLike[str], kind: str, body: Record, indent: int | None
 def read(path: str | PathLike[str]) -> tuple[str, dict[str, Any]]:
     """The kind of a saved document, and its body."""
     source = Path(path).expanduser()
-    _limits.require(source.stat().st_size, _limits.FILE_BYTES, "bytes", "Is it the right file?")
+    limits.require(source.stat().st_size, limits.FILE_BYTES, "bytes", "Is it the right file?")
     try:
         document = json.loads(source.read_bytes(), object_pairs_hook=_without_repeats)
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxviz.placement import folding
 from jaxviz.placement.devices import Device, DeviceMesh, display_order
-from jaxviz.placement.layouts import Layout
+from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Placement
 
 NEITHER, KEPT, CHANGED, GAINED, FREED = range(5)
@@ -20,8 +20,8 @@ class Move:
     """Leaves that move alike. `outcomes` and `received` (bytes a leaf) run over the devices."""
 
     paths: tuple[str, ...]
-    before: Layout | None
-    after: Layout | None
+    before: LeafInfo | None
+    after: LeafInfo | None
     outcomes: np.ndarray
     received: np.ndarray
     tied: bool
@@ -38,22 +38,22 @@ def moves(before: Placement, after: Placement) -> tuple[list[Device], list[Move]
     def columns(mesh: DeviceMesh) -> np.ndarray:
         return np.array([numbers[stand_ins.get(device, device)] for device in mesh.devices])
 
-    def boxes(layout: Layout | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def boxes(info: LeafInfo | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Whether each device holds a tile, and that tile's first and last corner."""
         holds = np.zeros(len(devices), dtype=bool)
-        extent = np.array(layout.tile_shape if layout else (), dtype=np.int64)
+        extent = np.array(info.shard_shape if info else (), dtype=np.int64)
         starts = np.zeros((len(devices), len(extent)), dtype=np.int64)
-        if layout and layout.holder:
-            where = columns(layout.holder)
+        if info and info.holder:
+            where = columns(info.holder)
             holds[where] = True
-            starts[where] = layout.tiles_at(np.arange(len(where))) * extent
+            starts[where] = info.shards_at(np.arange(len(where))) * extent
         return holds, starts, starts + extent
 
     @cache
-    def compare(old: Layout | None, new: Layout | None) -> tuple[np.ndarray, np.ndarray]:
+    def compare(old: LeafInfo | None, new: LeafInfo | None) -> tuple[np.ndarray, np.ndarray]:
         (had, old_start, old_stop), (has, new_start, new_stop) = boxes(old), boxes(new)
         same = np.zeros(len(devices), dtype=bool)
-        missing = has * (math.prod(new.tile_shape) if new else 0)
+        missing = has * (math.prod(new.shard_shape) if new else 0)
         if old and new and _contents(old) == _contents(new):
             overlap = np.minimum(old_stop, new_stop) - np.maximum(old_start, new_start)
             missing = missing - (had & has) * overlap.clip(0).prod(axis=1)
@@ -63,8 +63,8 @@ def moves(before: Placement, after: Placement) -> tuple[list[Device], list[Move]
         )
         return outcomes, -(-missing * (new.item_bits if new else 0) // 8)
 
-    old = {leaf.path: leaf._layout for leaf in before}
-    new = {leaf.path: leaf._layout for leaf in after}
+    old = {leaf.path: leaf.info for leaf in before}
+    new = {leaf.path: leaf.info for leaf in after}
     ties = {leaf.path for leaf in after if leaf.tied_to}
     paths = tuple(new | old)
     keys = [(old.get(path), new.get(path), path in ties) for path in paths]
@@ -77,22 +77,22 @@ def moves(before: Placement, after: Placement) -> tuple[list[Device], list[Move]
     return devices, found
 
 
-def _contents(layout: Layout) -> tuple[object, ...]:
-    return (layout.shape, layout.dtype, layout.memory, layout.unreduced)
+def _contents(info: LeafInfo) -> tuple[object, ...]:
+    return (info.shape, info.dtype, info.memory, info.unreduced)
 
 
-def _state(layout: Layout | None) -> tuple[object, ...] | None:
-    return (*_contents(layout), layout.status, layout.committed) if layout else None
+def _state(info: LeafInfo | None) -> tuple[object, ...] | None:
+    return (*_contents(info), info.status, info.committed) if info else None
 
 
 def _stand_ins(before: Placement, after: Placement) -> dict[Device, Device]:
     """The real device that each planned one is taken to be, when only one side is a preview."""
-    planned, real = (before, after) if before._planned else (after, before)
-    if real._planned or not planned._planned or not real.devices:
+    planned, real = (before, after) if before.planned else (after, before)
+    if real.planned or not planned.planned or not real.devices:
         return {}
     [(platform, _)] = Counter(device.platform for device in real.devices).most_common(1)
     pool = [device for device in real.devices if device.platform == platform]
     # Ids have gaps across processes, so with no device to spare they pair off in order.
-    in_order = real._roster.host_count > 1 and len(pool) == len(planned.devices)
+    in_order = real.roster.host_count > 1 and len(pool) == len(planned.devices)
     by_id = dict(enumerate(pool)) if in_order else {device.id: device for device in pool}
     return {device: by_id.get(device.id, device) for device in planned.devices}

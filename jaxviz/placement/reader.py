@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxviz._display import Shown
+from jaxviz.display import Shown
 from jaxviz.placement import trees
 from jaxviz.placement.devices import DeviceMesh, as_device
-from jaxviz.placement.layouts import Layout
+from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.placement.specs import padded, partitions, problems
 
@@ -40,15 +40,15 @@ def read_items(items: Sequence[trees.Item]) -> Placement:
     paths = cache(lambda: {item.path for item in items})
     leaves = []
     for item in items:
-        layout = reader.layout(item)
+        info = reader.info(item)
         first = item.path
         # One struct or number used twice stands for two arrays, so only buffers tie.
-        if not layout.abstract and isinstance(item.value, jax.Array | jax.Ref | np.ndarray):
+        if not info.abstract and isinstance(item.value, jax.Array | jax.Ref | np.ndarray):
             first = first_paths.setdefault(id(item.value), item.path)
         elif isinstance(item.value, Leaf) and item.value.tied_to:
             twin = item.path.removesuffix(item.value.path) + item.value.tied_to
             first = twin if twin in paths() else first
-        leaves.append(Leaf(item.path, layout, None if first == item.path else first))
+        leaves.append(Leaf(item.path, info, None if first == item.path else first))
     return Placement(tuple(leaves))
 
 
@@ -75,11 +75,11 @@ class _Reader:
         self._mesh = cache(read_mesh)
         self._array = cache(self._read_array)
 
-    def layout(self, item: trees.Item) -> Layout:
+    def info(self, item: trees.Item) -> LeafInfo:
         value, context = item.value, item.context
         if isinstance(value, Leaf):
-            is_optimizer = context.optimizer or value._layout.optimizer
-            return dataclasses.replace(value._layout, optimizer=is_optimizer)
+            is_optimizer = context.optimizer or value.info.optimizer
+            return dataclasses.replace(value.info, optimizer=is_optimizer)
         if isinstance(value, jax.ShapeDtypeStruct):
             try:
                 sharding = value.sharding
@@ -123,11 +123,11 @@ class _Reader:
         committed: bool = True,
         deleted: bool = False,
         abstract: bool = False,
-    ) -> Layout:
+    ) -> LeafInfo:
         if not all(isinstance(length, int | np.integer) for length in shape):
             note = f"Shape {shape} is symbolic, so its size is unknown."
-            return Layout((), "ShapeDtypeStruct", 0, "not-array", note=note)
-        layout = Layout(
+            return LeafInfo((), "ShapeDtypeStruct", 0, "not-array", note=note)
+        info = LeafInfo(
             tuple(map(int, shape)),
             str(dtype),
             item_bits(dtype),
@@ -140,46 +140,46 @@ class _Reader:
         if sharding is None or (
             isinstance(sharding, NamedSharding) and sharding.mesh.empty and abstract
         ):
-            return layout
+            return info
         on_device = sharding.memory_kind in (None, "device")
         memory = "device" if on_device else sharding.memory_kind
-        layout = dataclasses.replace(layout, status="placed", committed=committed, memory=memory)
+        info = dataclasses.replace(info, status="placed", committed=committed, memory=memory)
         if isinstance(sharding, NamedSharding):
-            layout = on_named_mesh(layout, self._mesh(sharding.mesh), sharding.spec)
+            info = on_named_mesh(info, self._mesh(sharding.mesh), sharding.spec)
         else:
-            layout = _on_unnamed_devices(layout, sharding)
+            info = _on_unnamed_devices(info, sharding)
         if deleted:
             note = "Deleted or donated: its buffers are gone."
-            return dataclasses.replace(layout, status="deleted", note=note)
-        return layout
+            return dataclasses.replace(info, status="deleted", note=note)
+        return info
 
 
-def on_named_mesh(layout: Layout, mesh: DeviceMesh, spec: Any) -> Layout:
+def on_named_mesh(info: LeafInfo, mesh: DeviceMesh, spec: Any) -> LeafInfo:
     """`spec` is a `PartitionSpec`, or its entries as a checkpoint keeps them."""
     entries = trees.plain_entries(spec)
-    notes = [problem.message for problem in problems(layout.shape, entries, mesh.sizes)]
+    notes = [problem.message for problem in problems(info.shape, entries, mesh.sizes)]
     if any(entry is PartitionSpec.UNCONSTRAINED for entry in partitions(spec)):
         notes.append(
             "An UNCONSTRAINED dimension is the compiler's to choose, so tiles are unknown."
         )
     return dataclasses.replace(
-        layout,
+        info,
         status="invalid" if notes else "placed",
         mesh=mesh,
-        spec=padded(entries, len(layout.shape)),
+        spec=padded(entries, len(info.shape)),
         unreduced=tuple(sorted(map(str, getattr(spec, "unreduced", ())))),
         note=" ".join(notes),
     )
 
 
-def _on_unnamed_devices(layout: Layout, sharding: Any) -> Layout:
+def _on_unnamed_devices(info: LeafInfo, sharding: Any) -> LeafInfo:
     """A sharding without axis names gets a mesh with one made-up axis per split dimension."""
     if len(sharding.device_set) == 1:
         lone = DeviceMesh((), (), (), tuple(map(as_device, sharding.device_set)))
-        return dataclasses.replace(layout, mesh=lone)
+        return dataclasses.replace(info, mesh=lone)
     starts = {
         as_device(device): tuple(getattr(part, "start", part) or 0 for part in index)
-        for device, index in sharding.devices_indices_map(layout.shape).items()
+        for device, index in sharding.devices_indices_map(info.shape).items()
     }
     tiles = [len(set(column)) for column in zip(*starts.values(), strict=True)]
     spec = tuple(f"dim{number}" if n > 1 else None for number, n in enumerate(tiles))
@@ -188,7 +188,7 @@ def _on_unnamed_devices(layout: Layout, sharding: Any) -> Layout:
     devices = tuple(sorted(starts, key=lambda device: (starts[device], device)))
     mesh = DeviceMesh(tuple(sizes), tuple(sizes.values()), ("Auto",) * len(sizes), devices)
     note = f"A {type(sharding).__name__} has no axis names; these are made up."
-    return dataclasses.replace(layout, mesh=mesh, spec=spec, note=note)
+    return dataclasses.replace(info, mesh=mesh, spec=spec, note=note)
 
 
 @cache
@@ -198,5 +198,5 @@ def _jax_can_hold(dtype: np.dtype) -> bool:
     return dtype in (np.bool_, jax.dtypes.float0) or jax.dtypes.issubdtype(dtype, np.number)
 
 
-def _not_array(value: Any, note: str) -> Layout:
-    return Layout((), type(value).__name__, 0, "not-array", note=note)
+def _not_array(value: Any, note: str) -> LeafInfo:
+    return LeafInfo((), type(value).__name__, 0, "not-array", note=note)

@@ -1,4 +1,4 @@
-"""The snapshot format. Each mesh and layout is written once and referred to by number."""
+"""The snapshot format. Each mesh and info is written once and referred to by number."""
 
 from collections.abc import Sequence
 from os import PathLike
@@ -7,13 +7,13 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec.structs import asdict
 
-from jaxviz import _limits
+from jaxviz import limits
 from jaxviz.placement import files
 from jaxviz.placement.devices import Device, DeviceMesh
-from jaxviz.placement.layouts import Layout, Status
+from jaxviz.placement.info import LeafInfo, Status
 from jaxviz.placement.specs import Entries, problems
 
-LeafFields = tuple[str, Layout, str | None]
+LeafFields = tuple[str, LeafInfo, str | None]
 _Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _T = TypeVar("_T")
 
@@ -23,7 +23,7 @@ class _Mesh(files.Record):
     devices: tuple[Device, ...] | None
 
 
-class _Layout(files.Record):
+class _Info(files.Record):
     shape: tuple[_Natural, ...]
     dtype: str
     item_bits: _Natural
@@ -42,19 +42,19 @@ class _Layout(files.Record):
 
 class _Snapshot(files.Record):
     meshes: list[_Mesh]
-    layouts: list[_Layout]
+    infos: list[_Info] = msgspec.field(name="layouts")
     leaves: list[tuple[str, _Natural, str | None]]
 
 
 def write(path: str | PathLike[str], leaves: Sequence[LeafFields]) -> None:
-    layouts: dict[Layout, int] = {}
-    rows = [(name, layouts.setdefault(layout, len(layouts)), tie) for name, layout, tie in leaves]
+    infos: dict[LeafInfo, int] = {}
+    rows = [(name, infos.setdefault(info, len(infos)), tie) for name, info, tie in leaves]
     meshes: dict[DeviceMesh, int] = {}
     saved_layouts = []
-    for layout in layouts:
-        fields = {name: getattr(layout, name) for name in _Layout.__struct_fields__}
-        fields["mesh"] = layout.mesh and meshes.setdefault(layout.mesh, len(meshes))
-        saved_layouts.append(_Layout(**fields))
+    for info in infos:
+        fields = {name: getattr(info, name) for name in _Info.__struct_fields__}
+        fields["mesh"] = info.mesh and meshes.setdefault(info.mesh, len(meshes))
+        saved_layouts.append(_Info(**fields))
     saved_meshes = [
         _Mesh(list(map(files.Axis, m.axis_names, m.axis_sizes, m.axis_types)), m.real_devices)
         for m in meshes
@@ -64,18 +64,18 @@ def write(path: str | PathLike[str], leaves: Sequence[LeafFields]) -> None:
 
 def read(document: dict[str, Any]) -> list[LeafFields]:
     saved = msgspec.convert(document, _Snapshot)
-    _limits.require(len(saved.leaves), _limits.LEAVES, "leaves", "Save a part of the tree.")
+    limits.require(len(saved.leaves), limits.LEAVES, "leaves", "Save a part of the tree.")
     meshes = [_mesh(mesh) for mesh in saved.meshes]
-    layouts = [_layout(layout, meshes) for layout in saved.layouts]
+    infos = [_info(info, meshes) for info in saved.infos]
     seen: dict[str, LeafFields] = {}
     for path, number, tie in saved.leaves:
-        layout = _numbered(layouts, number, "layout")
+        info = _numbered(infos, number, "layout")
         _require(path not in seen, f"two leaves have the path {path!r}")
         _require(
-            tie is None or (tie in seen and seen[tie][1].mesh == layout.mesh),
+            tie is None or (tie in seen and seen[tie][1].mesh == info.mesh),
             f"{path!r} is tied to {tie!r}, which is no earlier leaf on the same mesh",
         )
-        seen[path] = (path, layout, tie)
+        seen[path] = (path, info, tie)
     return list(seen.values())
 
 
@@ -94,13 +94,13 @@ def _mesh(saved: _Mesh) -> DeviceMesh:
     return mesh
 
 
-def _layout(saved: _Layout, meshes: Sequence[DeviceMesh]) -> Layout:
+def _info(saved: _Info, meshes: Sequence[DeviceMesh]) -> LeafInfo:
     mesh = None if saved.mesh is None else _numbered(meshes, saved.mesh, "mesh")
     if saved.status == "placed":
         _require(mesh is not None, "a placed leaf has no mesh")
         for problem in problems(saved.shape, saved.spec or (), mesh.sizes if mesh else {}):
             _require(False, problem.message.rstrip("."))
-    return Layout(**{**asdict(saved), "mesh": mesh})
+    return LeafInfo(**{**asdict(saved), "mesh": mesh})
 
 
 def _numbered(items: Sequence[_T], number: int, noun: str) -> _T:

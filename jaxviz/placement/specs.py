@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxviz._text import count
+from jaxviz.text import count
 
 Entry = str | tuple[str, ...] | None
 Entries = tuple[Entry, ...]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxviz import _limits
+from jaxviz import limits
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import Entries, Entry, entry_of, partitions
 
@@ -42,7 +42,7 @@ def flatten(tree: Any) -> tuple[list[Item], Callable[[Sequence[Any]], Any]]:
     outer, outer_structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, kinds))
     _require_few(len(outer))
     if any(isinstance(node, Placement) for node in outer):  # Such as a checkpoint beside a batch.
-        by_path = (x._by_path if isinstance(x, Placement) else x for x in outer)
+        by_path = (x.by_path if isinstance(x, Placement) else x for x in outer)
         return flatten(outer_structure.unflatten(by_path))
     graphs = {i: node for i, node in enumerate(outer) if isinstance(node, kinds)}
     if graphs:
@@ -69,7 +69,7 @@ def names_optimizer(path: str) -> bool:
 
 
 def _require_few(leaves: int) -> None:
-    _limits.require(leaves, _limits.LEAVES, "leaves", "Pass a part of the tree.")
+    limits.require(leaves, limits.LEAVES, "leaves", "Pass a part of the tree.")
 
 
 def _loaded(*names: tuple[str, str]) -> tuple[type, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxviz.placement import globs
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.layouts import Layout
+from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.reader import item_bits
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.placement.specs import Entries, Entry, axes_of, entry_of, padded, problems
@@ -20,21 +20,21 @@ class Group:
     """Placeable leaves that are alike and take their spec from the same source."""
 
     members: list[int]
-    layout: Layout
+    info: LeafInfo
     rule: int | None
     spec: Entries
 
 
 def assign(scheme: Scheme, placement: Placement) -> list[Group]:
     patterns = tuple(pattern for pattern, _ in scheme.rules)
-    winners = globs.first_matches(patterns, placement._paths)
+    winners = globs.first_matches(patterns, placement.paths)
     members = defaultdict(list)
     for index, (leaf, rule) in enumerate(zip(placement.leaves, winners, strict=True)):
-        members[leaf._layout, rule].append(index)
+        members[leaf.info, rule].append(index)
     return [
-        Group(indices, layout, rule, _spec(scheme, layout, rule))
-        for (layout, rule), indices in members.items()
-        if layout.placeable
+        Group(indices, info, rule, _spec(scheme, info, rule))
+        for (info, rule), indices in members.items()
+        if info.placeable
     ]
 
 
@@ -42,17 +42,17 @@ def specs_by_leaf(scheme: Scheme, placement: Placement) -> dict[int, Entries]:
     return {index: group.spec for group in assign(scheme, placement) for index in group.members}
 
 
-def _spec(scheme: Scheme, layout: Layout, rule: int | None) -> Entries:
-    if not layout.shape:
+def _spec(scheme: Scheme, info: LeafInfo, rule: int | None) -> Entries:
+    if not info.shape:
         return ()
     if rule is not None:
         return scheme.rules[rule][1]
-    if layout.annotation is None:
+    if info.annotation is None:
         return ()
-    chosen = choose_logical(scheme, layout.annotation)
+    chosen = choose_logical(scheme, info.annotation)
     return tuple(
         entry_of(axis for name in axes_of(entry) for axis in axes_of(chosen.get((dimension, name))))
-        for dimension, entry in enumerate(layout.annotation)
+        for dimension, entry in enumerate(info.annotation)
     )
 
 
@@ -78,8 +78,8 @@ def choose_logical(scheme: Scheme, annotation: Entries) -> dict[tuple[int, str],
 
 def annotation_gaps(scheme: Scheme, group: Group) -> list[tuple[int, str]]:
     """The dimensions and annotated names that get no mesh axis, which Flax allows in silence."""
-    annotation = group.layout.annotation
-    if group.rule is not None or annotation is None or not group.layout.shape:
+    annotation = group.info.annotation
+    if group.rule is not None or annotation is None or not group.info.shape:
         return []
     chosen = choose_logical(scheme, annotation)
     named = [(d, name) for d, entry in enumerate(annotation) for name in axes_of(entry)]
@@ -89,9 +89,9 @@ def annotation_gaps(scheme: Scheme, group: Group) -> list[tuple[int, str]]:
 def preview(scheme: Scheme, placement: Placement) -> Placement:
     """As with `jax.device_put`, an array that is at two paths becomes two arrays."""
     leaves = list(placement.leaves)
-    distinct: dict[Layout, Layout] = {}  # Equal layouts that are one object compare at once.
+    distinct: dict[LeafInfo, LeafInfo] = {}  # Equal infos that are one object compare at once.
     for group in assign(scheme, placement):
-        planned = _planned(group.layout, scheme.mesh, group.spec)
+        planned = _planned(group.info, scheme.mesh, group.spec)
         if planned.eager and group.rule is not None:
             planned = replace(planned, annotation=planned.spec)
         planned = distinct.setdefault(planned, planned)
@@ -100,16 +100,16 @@ def preview(scheme: Scheme, placement: Placement) -> Placement:
     return Placement(tuple(leaves))
 
 
-def _planned(layout: Layout, mesh: DeviceMesh, spec: Entries) -> Layout:
-    if layout.status == "host":  # JAX narrows 64-bit values on their way to a device.
-        dtype = jax.dtypes.canonicalize_dtype(np.dtype(layout.dtype))
-        layout = replace(layout, dtype=str(dtype), item_bits=item_bits(dtype))
-    note = " ".join(problem.message for problem in problems(layout.shape, spec, mesh.sizes))
+def _planned(info: LeafInfo, mesh: DeviceMesh, spec: Entries) -> LeafInfo:
+    if info.status == "host":  # JAX narrows 64-bit values on their way to a device.
+        dtype = jax.dtypes.canonicalize_dtype(np.dtype(info.dtype))
+        info = replace(info, dtype=str(dtype), item_bits=item_bits(dtype))
+    note = " ".join(problem.message for problem in problems(info.shape, spec, mesh.sizes))
     return replace(
-        layout,
+        info,
         status="invalid" if note else "placed",
         mesh=mesh,
-        spec=padded(spec, len(layout.shape)),
+        spec=padded(spec, len(info.shape)),
         unreduced=(),
         committed=True,
         memory="device",

@@ -24,7 +24,7 @@ class _Wish(NamedTuple):
 
 def with_specs(scheme: Scheme, placement: Placement, wanted: Mapping[int, Entries]) -> Scheme:
     """`scheme` with rules put in front so that leaf i gets `wanted[i]`, and no rule is idle."""
-    paths, leaves = placement._paths, placement.leaves
+    paths, leaves = placement.paths, placement.leaves
     wanted = {index: spec for index, spec in wanted.items() if leaves[index].shape}
     present = specs_by_leaf(scheme, placement)
     keys = [(len(leaf.shape), wanted.get(i), present.get(i)) for i, leaf in enumerate(leaves)]
@@ -49,7 +49,7 @@ def with_specs(scheme: Scheme, placement: Placement, wanted: Mapping[int, Entrie
             index
             for group in groups
             for index in group.members
-            if index in wanted and not _gives(group.spec, wanted[index], len(group.layout.shape))
+            if index in wanted and not _gives(group.spec, wanted[index], len(group.info.shape))
         ]
         if not wrong:
             used = {group.rule for group in groups}

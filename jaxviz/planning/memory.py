@@ -4,12 +4,12 @@ import re
 from collections import Counter
 from functools import lru_cache
 
-from jaxviz._text import count, size
 from jaxviz.checks.report import Finding, Severity
+from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement import folding
-from jaxviz.placement.layouts import Layout
+from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Placement
-from jaxviz.planning.hardware import Hardware
+from jaxviz.text import count, size
 
 PARAMETERS, OPTIMIZER, OTHER = "parameters", "optimizer state", "other"
 _OTHER_PATH = re.compile(
@@ -21,10 +21,10 @@ _OTHER_DTYPE = re.compile(r"u?int(32|64)|bool|key<.*")
 def by_role(preview: Placement) -> dict[str, int]:
     """Bytes on each device of a placement that lies on one mesh."""
     totals = dict.fromkeys((PARAMETERS, OPTIMIZER, OTHER), 0)
-    layouts = (leaf._layout for leaf in preview.leaves)
-    uses = Counter(zip(layouts, _named_other(preview._paths), strict=True))
-    for (layout, is_other), number in uses.items():
-        totals[_role(layout, is_other)] += number * layout.device_bytes
+    infos = (leaf.info for leaf in preview.leaves)
+    uses = Counter(zip(infos, _named_other(preview.paths), strict=True))
+    for (info, is_other), number in uses.items():
+        totals[_role(info, is_other)] += number * info.device_bytes
     return totals
 
 
@@ -33,30 +33,30 @@ def _named_other(paths: tuple[str, ...]) -> list[bool]:
     return [bool(_OTHER_PATH.search(path)) for path in paths]
 
 
-def _role(layout: Layout, is_other: bool) -> str:
-    if layout.optimizer:
+def _role(info: LeafInfo, is_other: bool) -> str:
+    if info.optimizer:
         return OPTIMIZER
-    is_other = is_other or not layout.shape or bool(_OTHER_DTYPE.fullmatch(layout.dtype))
+    is_other = is_other or not info.shape or bool(_OTHER_DTYPE.fullmatch(info.dtype))
     return OTHER if is_other else PARAMETERS
 
 
 def state_findings(preview: Placement, hardware: Hardware | None) -> list[Finding]:
-    if hardware is None or (held := sum(preview._bytes_per_mesh.values())) <= hardware.memory_bytes:
+    if hardware is None or (held := sum(preview.bytes_per_mesh.values())) <= hardware.memory_bytes:
         return []
-    layouts = [leaf._layout for leaf in preview.leaves]
-    groups = folding.fold(preview._paths, layouts)
-    largest = max(groups, key=lambda group: len(group) * layouts[group[0]].device_bytes)
-    whole = preview._whole_bytes
+    infos = [leaf.info for leaf in preview.leaves]
+    groups = folding.fold(preview.paths, infos)
+    largest = max(groups, key=lambda group: len(group) * infos[group[0]].device_bytes)
+    whole = preview.whole_bytes
     fewest = -(-whole // hardware.memory_bytes)
-    if fewest > len(preview._roster):
+    if fewest > len(preview.roster):
         fix = f"use more devices: split evenly, {size(whole)} takes {count(fewest, 'device')}."
     else:
         idle = Counter[str]()
-        for layout in layouts:
-            idle.update(dict.fromkeys(layout.replica_axes, layout.device_bytes))
+        for info in infos:
+            idle.update(dict.fromkeys(info.replica_axes, info.device_bytes))
         axis = max(idle, key=idle.__getitem__, default="another axis")
         fix = f"shard the largest leaves over {axis!r} too; the 'fsdp' preset does so."
-    paths = tuple(preview._paths[index] for index in largest)
+    paths = tuple(preview.paths[index] for index in largest)
     what = f"The arrays alone take {size(held)} a device, before any activation"
     return [over_memory(what, hardware, fix, paths=paths)]
 

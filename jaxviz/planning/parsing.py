@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from jaxviz import _limits
+from jaxviz import limits
 from jaxviz.placement.specs import Entries, Entry, entry_of
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[‘“][^’”]*[’”]"""
@@ -114,11 +114,11 @@ def spare_names(taken: Iterable[str]) -> list[str]:
 
 
 def require_few_axes(number: int) -> None:
-    _limits.require(number, _limits.MESH_AXES, "mesh axes", "Merge or remove some.")
+    limits.require(number, limits.MESH_AXES, "mesh axes", "Merge or remove some.")
 
 
 def _cleaned(text: str) -> str:
-    _limits.require(len(text), _limits.TYPED_CHARACTERS, "characters", "Shorten it.")
+    limits.require(len(text), limits.TYPED_CHARACTERS, "characters", "Shorten it.")
     return text.strip()
 
 

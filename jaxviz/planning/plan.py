@@ -8,13 +8,13 @@ from typing import Any
 
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jaxviz._display import Shown
 from jaxviz.checks.report import Report
+from jaxviz.display import Shown
+from jaxviz.hardware.accelerators import HardwareLike, as_hardware
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import Entry, format_spec
-from jaxviz.planning import assignment, checking, export, placing, plan_file, presets, recovery
-from jaxviz.planning.hardware import HardwareLike, as_hardware
+from jaxviz.planning import assignment, execution, export, plan_file, presets, recovery, validation
 from jaxviz.planning.repair import repair
 from jaxviz.planning.scheme import Scheme, as_logical_axes, as_mesh, as_rules
 
@@ -134,7 +134,7 @@ class Plan(Shown):
 
         With `hardware`, arrays that exceed a device's memory are one.
         """
-        return checking.check(self._scheme, inspect(tree), as_hardware(hardware))
+        return validation.check(self._scheme, inspect(tree), as_hardware(hardware))
 
     def repair(self, tree: Any) -> "Plan":
         """The nearest plan that passes `check`, on the same mesh. See its `changes`."""
@@ -142,11 +142,11 @@ class Plan(Shown):
 
     def shardings(self, tree: Any, *, devices: Sequence[Any] | None = None) -> Any:
         """A tree like `tree` with a `NamedSharding` for each array; for a Placement, a dict."""
-        return placing.shardings(self._scheme, tree, devices)
+        return execution.shardings(self._scheme, tree, devices)
 
     def place(self, tree: Any, *, devices: Sequence[Any] | None = None) -> Any:
         """A copy of `tree` on real devices: accelerators if there are enough, else simulated."""
-        return placing.place(self._scheme, tree, devices)
+        return execution.place(self._scheme, tree, devices)
 
     def to_code(self) -> str:
         """Source that defines `mesh` and `shardings(tree)` without importing jaxviz."""

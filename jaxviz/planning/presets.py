@@ -64,7 +64,7 @@ def preset(name: str, placement: Placement, mesh: Any) -> Scheme:
     wanted = {
         index: spec(leaf.shape, names)
         for index, (leaf, names) in enumerate(zip(placement, _last_names(placement), strict=True))
-        if leaf._layout.placeable
+        if leaf.info.placeable
     }
     batch_axes = tuple(axis for axis in chosen.axis_names if axis != _model_axis(chosen, tensor))
     for index in wanted:
@@ -73,7 +73,7 @@ def preset(name: str, placement: Placement, mesh: Any) -> Scheme:
             divides = leaf.shape and leaf.shape[0] % ways(batch_axes, chosen.sizes) == 0
             wanted[index] = (entry_of(batch_axes),) if divides and batch_axes else ()
     # Annotations must not leak into a preset, even where they would give the same specs.
-    annotated = any(leaf._layout.annotation for leaf in placement.leaves)
+    annotated = any(leaf.info.annotation for leaf in placement.leaves)
     return with_specs(Scheme(chosen, (("*", ()),) if annotated else ()), placement, wanted)
 
 
@@ -120,7 +120,7 @@ def _model_axis(mesh: DeviceMesh, tensor: bool) -> str | None:
 
 def _last_names(placement: Placement) -> list[tuple[str, ...]]:
     """Each leaf's module and parameter, renamed where the names would mislead."""
-    paths = (_CLOSING_DENSE.sub("/output/weight", path.lower()) for path in placement._paths)
+    paths = (_CLOSING_DENSE.sub("/output/weight", path.lower()) for path in placement.paths)
     names = [tuple(re.split(r"[/.]", path)[-2:]) for path in paths]
     # GPT-2's Conv1D stores (in, out), like a kernel. nanoGPT and StarCoder store (out, in) under
     # the same names, so the matrices that are known to widen decide.

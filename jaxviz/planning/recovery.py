@@ -3,28 +3,28 @@
 from collections import Counter
 from dataclasses import replace
 
-from jaxviz._text import count, listed
 from jaxviz.placement import folding
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.layouts import Layout
+from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import Entries, Entry, trimmed, used_axes
 from jaxviz.planning.assignment import specs_by_leaf
 from jaxviz.planning.compression import with_specs
 from jaxviz.planning.scheme import Scheme, as_mesh
+from jaxviz.text import count, listed
 
 LogicalAxes = tuple[tuple[str, Entry], ...]
 
 
 def main_mesh(placement: Placement) -> DeviceMesh | None:
     """The named mesh that most leaves are on."""
-    layouts = (leaf._layout for leaf in placement.leaves)
-    meshes = Counter(layout.mesh for layout in layouts if layout.mesh and layout.mesh.axis_names)
+    infos = (leaf.info for leaf in placement.leaves)
+    meshes = Counter(info.mesh for info in infos if info.mesh and info.mesh.axis_names)
     return meshes.most_common(1)[0][0] if meshes else None
 
 
 def annotated_axes(placement: Placement) -> list[str]:
-    annotations = dict.fromkeys(leaf._layout.annotation or () for leaf in placement.leaves)
+    annotations = dict.fromkeys(leaf.info.annotation or () for leaf in placement.leaves)
     return list(dict.fromkeys(axis for names in annotations for axis in used_axes(names)))
 
 
@@ -37,11 +37,11 @@ def recover(
     wanted = specs_by_leaf(scheme, placement)
     strays = []
     for index in wanted:
-        layout = placement.leaves[index]._layout
-        if (spec := _spec_on(layout, found)) is not None:
+        info = placement.leaves[index].info
+        if (spec := _spec_on(info, found)) is not None:
             wanted[index] = spec
-        elif found and layout.holder and layout.shape:
-            strays.append(placement._paths[index])
+        elif found and info.holder and info.shape:
+            strays.append(placement.paths[index])
     note = (
         f"{count(len(strays), 'leaf')} outside the main mesh would move onto it: "
         f"{listed(folding.labels(strays))}."
@@ -51,12 +51,12 @@ def recover(
     return with_specs(scheme, placement, wanted), (note,) if strays else ()
 
 
-def _spec_on(layout: Layout, mesh: DeviceMesh | None) -> Entries | None:
-    if mesh is None or layout.mesh is None or layout.spec is None:
+def _spec_on(info: LeafInfo, mesh: DeviceMesh | None) -> Entries | None:
+    if mesh is None or info.mesh is None or info.spec is None:
         return None
-    if layout.mesh.sizes != mesh.sizes:
+    if info.mesh.sizes != mesh.sizes:
         return None
-    return layout.spec if trimmed(layout.spec) else ()
+    return info.spec if trimmed(info.spec) else ()
 
 
 def _mesh_for(found: DeviceMesh | None, placement: Placement, logical: LogicalAxes) -> DeviceMesh:

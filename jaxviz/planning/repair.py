@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from jaxviz.checks.specs import nearest_spec
+from jaxviz.checks.fit import nearest_spec
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import Entries, format_spec
 from jaxviz.planning.assignment import annotation_gaps, assign
@@ -17,9 +17,9 @@ def repair(scheme: Scheme, placement: Placement) -> tuple[Scheme, tuple[str, ...
     votes: defaultdict[int, Counter[Entries]] = defaultdict(Counter)
     silenced: dict[str, None] = {}
     for group in assign(scheme, placement):
-        nearest = nearest_spec(group.layout.shape, group.spec, scheme.mesh.sizes)
+        nearest = nearest_spec(group.info.shape, group.spec, scheme.mesh.sizes)
         wanted.update(dict.fromkeys(group.members, nearest))
-        if group.rule is not None and group.layout.shape:
+        if group.rule is not None and group.info.shape:
             votes[group.rule][nearest] += len(group.members)
         silenced.update({name: None for _, name in annotation_gaps(scheme, group)})
 

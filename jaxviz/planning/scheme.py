@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jaxviz import _limits
+from jaxviz import limits
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.specs import Entries, Entry, partitions
 from jaxviz.planning import parsing
@@ -46,7 +46,7 @@ def as_mesh(mesh: Any, axis_types: Any = None) -> DeviceMesh:
 
 def as_rules(rules: Any) -> tuple[Rule, ...]:
     pairs = _pairs(rules, "rules={'kernel': P(None, 'model')}")
-    _limits.require(len(pairs), _limits.RULES, "rules", "Cover repeated layers with a *.")
+    limits.require(len(pairs), limits.RULES, "rules", "Cover repeated layers with a *.")
     specs: dict[str, Entries] = {}
     for text, spec in pairs:
         if not (pattern := text.strip()):

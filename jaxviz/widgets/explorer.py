@@ -8,11 +8,11 @@ from typing import Any
 import ipywidgets as w
 
 from jaxviz.compiler.result import DryRun
-from jaxviz.compiler.sweep import Sweep, progress_bar
 from jaxviz.figures import cards
+from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
 from jaxviz.placement.records import Placement
-from jaxviz.planning.hardware import Hardware, HardwareLike, as_hardware
 from jaxviz.planning.plan import Plan
+from jaxviz.search.sweep import Sweep, progress_bar
 from jaxviz.widgets import lifetime
 from jaxviz.widgets.controls import Controller, column, row
 from jaxviz.widgets.exports import CodePanel, FilePanel

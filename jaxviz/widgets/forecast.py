@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable
 
-from jaxviz.compiler import sweep
 from jaxviz.compiler.dry_run import as_compiler, compile_step
 from jaxviz.compiler.result import DryRun
 from jaxviz.compiler.step import Step
-from jaxviz.compiler.sweep import Candidate, Sweep
+from jaxviz.hardware.accelerators import HardwareLike, as_hardware
 from jaxviz.placement.records import Placement
-from jaxviz.planning.hardware import HardwareLike, as_hardware
 from jaxviz.planning.plan import Plan
+from jaxviz.search import sweep
+from jaxviz.search.sweep import Candidate, Sweep
 
 MEMORY, TRAFFIC, SOURCES, MESHES = "Memory", "Traffic", "Source lines", "Meshes"
 NO_STEP = "A dry run needs your step: jv.explore((state, batch), plan, step=step)."

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 import ipywidgets as w
 
 from jaxviz.compiler.result import DryRun
-from jaxviz.compiler.sweep import Candidate, shape_text
 from jaxviz.figures import cards
 from jaxviz.figures.candidates import draw_candidates
 from jaxviz.figures.memory import draw_memory
 from jaxviz.figures.traffic import draw_sources, draw_traffic
-from jaxviz.planning import hardware, hosts
+from jaxviz.hardware import accelerators as hardware
+from jaxviz.hardware import hosts
+from jaxviz.search.sweep import Candidate, shape_text
 from jaxviz.widgets.controls import Controller, Panel, column, row, show_choices, show_if
 from jaxviz.widgets.forecast import MEMORY, MESHES, NO_STEP, SOURCES, TRAFFIC
 from jaxviz.widgets.plot import Plot

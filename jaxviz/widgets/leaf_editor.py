@@ -1,15 +1,16 @@
-"""The selected row: its spec, a choice of axes for each dimension, and its layout."""
+"""The selected row: its spec, a choice of axes for each dimension, and its info."""
 
 from functools import lru_cache, partial
 
 import ipywidgets as w
 
-from jaxviz._text import count
 from jaxviz.figures.layout import draw_layout
 from jaxviz.figures.mesh_map import draw_mesh_map
 from jaxviz.figures.table import shortened
 from jaxviz.placement.specs import Entries, Entry, axes_of, format_spec
-from jaxviz.planning import edits, parsing
+from jaxviz.planning import parsing
+from jaxviz.text import count
+from jaxviz.widgets import edits
 from jaxviz.widgets.controls import Controller, Panel, column, row, show_choices, show_if
 from jaxviz.widgets.map_view import MapView
 from jaxviz.widgets.plot import Plot
@@ -43,13 +44,13 @@ class LeafEditor(Panel):
         session, compact = self.session, bool(self.map_view)
         if self.map_view:
             self._show_row(self.map_view)
-        layout = session.preview[session.selected]._layout
-        self.show_text(self.shape, " × ".join(map(str, layout.shape)))
-        self.show_text(self.spec, format_spec(layout.spec or ()))
-        self.spec.disabled = not (layout.shape and layout.placeable)
-        self._show_dimensions(layout.shape if layout.placeable else (), layout.entries)
+        info = session.preview[session.selected].info
+        self.show_text(self.shape, " × ".join(map(str, info.shape)))
+        self.show_text(self.spec, format_spec(info.spec or ()))
+        self.spec.disabled = not (info.shape and info.placeable)
+        self._show_dimensions(info.shape if info.placeable else (), info.entries)
         if self.picture.value == "Mesh":
-            mesh = session.leaf._layout.mesh or session.plan._scheme.mesh
+            mesh = session.leaf.info.mesh or session.plan._scheme.mesh
             self.plot.draw(draw_mesh_map(mesh, session.forecast.hardware, compact=compact))
         else:
             view, most = self.picture.value.lower(), 8 if compact else 32
@@ -94,8 +95,8 @@ class LeafEditor(Panel):
         self._apply(parsing.parse_spec(text))
 
     def _pick(self, dimension: int, entry: Entry) -> None:
-        layout = self.session.preview[self.session.selected]._layout
-        self._apply(edits.with_entry(layout.entries, len(layout.shape), dimension, entry))
+        info = self.session.preview[self.session.selected].info
+        self._apply(edits.with_entry(info.entries, len(info.shape), dimension, entry))
 
     def _select(self, path: str) -> None:
         self.session.selected = path

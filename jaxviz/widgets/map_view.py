@@ -42,7 +42,7 @@ class MapView(Panel):
     def selected_row(self) -> LeafRow:
         """The row of the selected leaf, or one of its own if a filter hides it."""
         leaf = self.session.leaf
-        alone = LeafRow(folding.escape(leaf.path), (leaf.path,), leaf._layout, leaf.tied_to, "")
+        alone = LeafRow(folding.escape(leaf.path), (leaf.path,), leaf.info, leaf.tied_to, "")
         return next((row for row in self.rows if leaf.path in row.paths), alone)
 
     def refresh(self) -> None:

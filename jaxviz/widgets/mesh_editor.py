@@ -2,8 +2,9 @@
 
 import ipywidgets as w
 
-from jaxviz.planning import edits, parsing
+from jaxviz.planning import parsing
 from jaxviz.planning.scheme import AXIS_TYPES
+from jaxviz.widgets import edits
 from jaxviz.widgets.controls import Controller, Panel, row, show_choices, show_if
 
 

@@ -4,10 +4,11 @@ from collections import Counter
 
 import ipywidgets as w
 
-from jaxviz._text import count
 from jaxviz.placement import globs
 from jaxviz.placement.specs import format_spec
-from jaxviz.planning import edits, parsing
+from jaxviz.planning import parsing
+from jaxviz.text import count
+from jaxviz.widgets import edits
 from jaxviz.widgets.controls import Controller, Panel, row, show_choices, show_if
 
 _PAGE = 12
@@ -40,7 +41,7 @@ class RuleEditor(Panel):
         self.rows += map(self._rule_controls, range(len(self.rows), len(page)))
         self.list.children = tuple(self.rows)
         patterns = tuple(pattern for pattern, _ in rules)
-        wins = Counter(globs.first_matches(patterns, self.session.source._paths))
+        wins = Counter(globs.first_matches(patterns, self.session.source.paths))
         for slot, controls in enumerate(self.rows):
             pattern, spec, up, down, _, reach = controls.children
             exists, index = slot < len(page), self.first + slot

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxviz import machine
+from jaxviz.hardware import machine
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.placement.trees import LONE_LEAF
-from jaxviz.planning import edits
 from jaxviz.planning.plan import Plan, require_plan
+from jaxviz.widgets import edits
 from jaxviz.widgets.forecast import Forecast
 
 NOW, PLAN, MOVES = "Now", "Plan", "Moves"
@@ -32,7 +32,7 @@ class Session:
             raise TypeError("The tree comes first and the plan second: jv.explore(tree, plan).")
         tree = _zeros(tree) if _is_shape(tree) else tree
         source = inspect(tree)
-        if not any(leaf._layout.placeable for leaf in source):
+        if not any(leaf.info.placeable for leaf in source):
             cause = f" {source.leaves[0]}" if source.leaves else ""
             raise ValueError(f"There is no array in this tree to explore.{cause}")
         first_plan = plan or edits.starting_plan(source, lambda: len(machine.attached().devices()))
@@ -40,8 +40,8 @@ class Session:
         self.forecast.forget()
         self.result: Any = None
         self._preview: Callable[[Plan], Placement] = lru_cache(1)(lambda p: p.preview(source))
-        self.selected = max(source, key=lambda leaf: (leaf._layout.placeable, leaf.nbytes)).path
-        self.is_playground = source._paths == (LONE_LEAF,)
+        self.selected = max(source, key=lambda leaf: (leaf.info.placeable, leaf.nbytes)).path
+        self.is_playground = source.paths == (LONE_LEAF,)
         self.edit(first_plan)
         if plan is None and len(source.devices) > self.is_playground:
             self.view = NOW

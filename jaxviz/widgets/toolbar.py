@@ -5,8 +5,9 @@ from typing import Any
 
 import ipywidgets as w
 
-from jaxviz._text import count
-from jaxviz.planning import edits, presets
+from jaxviz.planning import presets
+from jaxviz.text import count
+from jaxviz.widgets import edits
 from jaxviz.widgets.controls import Controller, Panel, row, show_choices, show_if
 
 _PRESETS = [("choose…", ""), *((name.replace("fsdp", "FSDP"), name) for name in presets.PRESETS)]
@@ -75,7 +76,7 @@ class Toolbar(Panel):
         has_rejected = any(panel.rejected for panel in self.controller.panels)
         placed = count(sum(leaf.status == "placed" for leaf in now), "leaf")
         self.say(
-            f"Placed {placed} on {now._roster}. This is what JAX reports; "
+            f"Placed {placed} on {now.roster}. This is what JAX reports; "
             "the explorer's .result holds the tree."
             + " Text outlined in red was not applied."
             * has_rejected,

@@ -1,1 +1,1 @@
-"""Example models."""
+"""The exercises, and the names that the notebooks import."""

@@ -11,8 +11,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxviz import _limits, machine
-from jaxviz._text import count
+from jaxviz import limits
+from jaxviz.cluster import environment
+from jaxviz.text import count
 
 # docs/cluster.md states the same numbers.
 PROCESSES = 8
@@ -61,10 +62,10 @@ def run(
     """
     sizes = {"nodes": nodes, "tasks_per_node": tasks_per_node, "gpus_per_node": gpus_per_node}
     for name, size in sizes.items():
-        machine._require_positive(size, name)
+        limits.require_positive(size, name)
     fix = "jv.check_launch predicts larger jobs without running them."
-    _limits.require(nodes * tasks_per_node, PROCESSES, "local processes", fix)
-    _limits.require(gpus_per_node, DEVICES_PER_NODE, "simulated GPUs on a node", fix)
+    limits.require(nodes * tasks_per_node, PROCESSES, "local processes", fix)
+    limits.require(gpus_per_node, DEVICES_PER_NODE, "simulated GPUs on a node", fix)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as cleanup:
@@ -96,7 +97,7 @@ def _environment(rank: int, nodes: int, tasks: int, gpus: int, port: int) -> dic
     }
     return {
         **inherited,
-        **machine.task_variables(rank % tasks, tasks, gpus, range(gpus)),
+        **environment.task_variables(rank % tasks, tasks, gpus, range(gpus)),
         "SLURM_JOB_ID": "1",
         "SLURM_NTASKS": str(nodes * tasks),
         "SLURM_PROCID": str(rank),

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxviz import machine
+from jaxviz.cluster import environment
 from jaxviz.placement.reader import inspect
 
 
@@ -19,10 +19,12 @@ def main(answer: str, pass_ids: bool, snapshot: str | None, timeout: float) -> N
     faulthandler.dump_traceback_later(timeout, exit=True)  # In case the notebook dies first.
     # Nothing here communicates, and gloo would listen on the machine's public address.
     jax.config.update("jax_cpu_collectives_implementation", None)
-    jax.distributed.initialize(local_device_ids=machine.local_device_ids() if pass_ids else None)
+    jax.distributed.initialize(
+        local_device_ids=environment.local_device_ids() if pass_ids else None
+    )
 
     # JAX applies its choice to GPUs alone, so make as many CPU devices as it chose GPUs.
-    seen = machine.visible_gpus(os.environ) or 0
+    seen = environment.visible_gpus(os.environ) or 0
     chosen = jax.config.values["jax_cuda_visible_devices"]
     ids = list(range(seen) if chosen == "all" else map(int, chosen.split(",")))
     if max(ids) >= seen:

@@ -1,10 +1,10 @@
 """The picture of notebook 06: a product's three layouts, and what XLA sent to get there."""
 
-from jaxviz._text import size
 from jaxviz.compiler.result import DryRun
 from jaxviz.figures.side_by_side import Panel, draw_side_by_side
 from jaxviz.figures.theme import Figure
 from jaxviz.placement.records import Placement
+from jaxviz.text import size
 
 
 def layouts(arrays: Placement, run: DryRun) -> Figure:
@@ -12,8 +12,8 @@ def layouts(arrays: Placement, run: DryRun) -> Figure:
     panels = [
         Panel(
             leaf,
-            f"{leaf.path.upper()}  {leaf._layout.place_text}",
-            f"{leaf._layout.type_text}, {size(leaf.shard_bytes)} each",
+            f"{leaf.path.upper()}  {leaf.info.place_text}",
+            f"{leaf.info.type_text}, {size(leaf.shard_bytes)} each",
         )
         for leaf in arrays
     ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from jaxviz import machine
+from jaxviz.hardware import machine
 from jaxviz.workshop.exercises import (
     launch,
     layouts,

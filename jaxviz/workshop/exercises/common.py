@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxviz import machine
-from jaxviz._text import size
 from jaxviz.checks.report import Finding
 from jaxviz.compiler import dry_run as compiled
 from jaxviz.compiler.result import DryRun
 from jaxviz.figures.device_map import draw_device_map
 from jaxviz.figures.side_by_side import Panel, draw_side_by_side
 from jaxviz.figures.theme import Figure
+from jaxviz.hardware import machine
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning.plan import Plan
+from jaxviz.text import size
 from jaxviz.workshop.exercises.exercise import WrongAnswer, require
 
 MESH = {"data": 4, "model": 2}
@@ -36,7 +36,7 @@ def side_by_side(*panels: Panel) -> Figure:
 
 
 def described(leaf: Leaf) -> Panel:
-    return Panel(leaf, leaf.path, f"{leaf._layout.type_text} {leaf.spec}")
+    return Panel(leaf, leaf.path, f"{leaf.info.type_text} {leaf.spec}")
 
 
 def dry_run(fn: Any, *args: Any, **options: Any) -> DryRun:
@@ -50,7 +50,7 @@ def dry_run(fn: Any, *args: Any, **options: Any) -> DryRun:
 
 def problem(finding: Finding) -> str:
     """A finding without its fix, which is the learner's to find."""
-    return f"{finding._where}: {finding.message}" if finding.paths else finding.message
+    return f"{finding.where}: {finding.message}" if finding.paths else finding.message
 
 
 def plan_on(devices: int, mesh: Any, rules: Any) -> Plan:
@@ -79,7 +79,7 @@ def preview_within(budget: int, plan: Plan, tree: Any, only: str | None = None) 
         raise WrongAnswer(
             f"Each device would hold {size(fullest(placement))}, and the budget is {size(budget)}. "
             f"Start with {worst.path}: as {worst.spec} it takes {size(worst.shard_bytes)} a "
-            f"device, and each tile exists {worst._layout.replicas:,} times.",
+            f"device, and each tile exists {worst.info.replicas:,} times.",
             device_map(placement, only),
         )
     return placement

@@ -6,9 +6,9 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from jaxviz import machine
-from jaxviz._display import Illustrated
+from jaxviz.display import Illustrated
 from jaxviz.figures import cards
+from jaxviz.hardware import machine
 
 _LABELS = {True: ("✓ Right.", "ok"), False: ("✗ Not right yet.", "error")}
 _UNTRIED = ("○ Not yet tried.", "note")

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jaxviz.checks import sbatch, shell
-from jaxviz.checks.launch import check_launch
+from jaxviz.cluster import sbatch, shell
+from jaxviz.cluster.launch import check_launch
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict, require
 
 _GPUS_PER_NODE, _GPUS = 4, 16

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec as P
 
-from jaxviz._text import count
 from jaxviz.figures.side_by_side import Panel
 from jaxviz.placement.records import Leaf
 from jaxviz.planning.plan import Plan
+from jaxviz.text import count
 from jaxviz.workshop.exercises import common
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict, require
 
@@ -40,7 +40,7 @@ def _on_the_usual_mesh(wanted: P) -> Exercise:
 
 def _target(mesh: Mapping[str, int], spec: P) -> Panel:
     [leaf] = Plan(mesh, {"*": spec}).preview(_ARRAY)
-    return Panel(leaf, "Target", leaf._layout.type_text)
+    return Panel(leaf, "Target", leaf.info.type_text)
 
 
 def _judge(target: Panel, mesh: Any, spec: Any) -> Verdict:
@@ -65,7 +65,7 @@ def _tiles(leaf: Leaf) -> list[str]:
 
 
 def _hint(target: Leaf, leaf: Leaf, device: int) -> str:
-    counts = zip(target._layout.tile_counts, leaf._layout.tile_counts, strict=True)
+    counts = zip(target.info.shard_counts, leaf.info.shard_counts, strict=True)
     for dimension, (wanted, got) in enumerate(counts):
         if wanted != got:
             return (

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from jaxviz._text import size
 from jaxviz.checks.function import check_function
 from jaxviz.checks.report import Report
 from jaxviz.planning.plan import Plan
+from jaxviz.text import size
 from jaxviz.workshop.exercises import common
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict, WrongAnswer, require
 

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec as P
 
-from jaxviz._text import size
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning.plan import Plan
+from jaxviz.text import size
 from jaxviz.workshop.exercises import common
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict, require
 
 
 def _elements(leaf: Leaf) -> int:
-    return math.prod(leaf._layout.tile_shape)
+    return math.prod(leaf.info.shard_shape)
 
 
 # What each slip counts for one leaf.

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec as P
 
-from jaxviz._text import count, size
-from jaxviz.checks.spec_tree import check_specs
+from jaxviz.checks.out_shardings import check_specs
 from jaxviz.figures.spec_table import SpecTable
 from jaxviz.placement.reader import inspect
 from jaxviz.planning.plan import Plan
+from jaxviz.text import count, size
 from jaxviz.workshop.exercises import common
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict, require
 
@@ -54,7 +54,7 @@ def _judge(specs: Any) -> Verdict:
 
     prefix = jax.tree.map(filled, specs, is_leaf=lambda spec: spec is None)
     each = jax.tree.leaves(jax.tree.broadcast(prefix, params))
-    plan = Plan(common.MESH, zip(inspect(params)._paths, each, strict=True))
+    plan = Plan(common.MESH, zip(inspect(params).paths, each, strict=True))
     placement = common.preview_within(BUDGET, plan, params)
     held = common.fullest(placement)
     hint = f"JAX would accept these specs, and each device holds {size(held)} of {size(BUDGET)}."

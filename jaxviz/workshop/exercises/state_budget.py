@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from jaxviz._text import size
+from jaxviz.models.examples import example
 from jaxviz.placement.reader import inspect
 from jaxviz.planning.plan import Plan
-from jaxviz.workshop.examples import example
+from jaxviz.text import size
 from jaxviz.workshop.exercises import common
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict
 

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec as P
 
-from jaxviz._text import size
 from jaxviz.compiler.result import DryRun
+from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.specs import axes_of, problems, used_axes
 from jaxviz.placement.trees import plain_entries
-from jaxviz.planning.hardware import Hardware
 from jaxviz.planning.plan import Plan
+from jaxviz.text import size
 from jaxviz.workshop.exercises import common
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict, require
 
@@ -33,14 +33,14 @@ def llama_70b() -> Exercise:
 
 @cache
 def _arguments() -> dict[str, Any]:
-    from jaxviz.workshop import training  # It needs flax, which most exercises do not.
+    from jaxviz.models import training  # It needs flax, which most exercises do not.
 
     batch = jax.ShapeDtypeStruct(_BATCH, "int32")
     return {"state": training.abstract_state(_MODEL), "batch": batch}
 
 
 def _judge(mesh: Any, rules: Any, activations: Any) -> Verdict:
-    from jaxviz.workshop import training, transformer
+    from jaxviz.models import training, transformer
 
     plan = common.plan_on(_DEVICES, mesh, rules)
     require(activations, P | None, "the activations' spec, such as P('data'), or None")

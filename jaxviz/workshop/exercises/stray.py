@@ -6,12 +6,12 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from jaxviz._text import count
 from jaxviz.checks.tree import check
 from jaxviz.placement import globs
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning.plan import Plan
+from jaxviz.text import count
 from jaxviz.workshop.exercises import common
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict, require
 
@@ -23,7 +23,7 @@ def stray_leaf() -> Exercise:
     def judge(path: Any) -> Verdict:
         require(path, str, "a path as text, such as 'layers/0/up/kernel'")
         path = path.strip()
-        named = [placement.leaves[index] for index in globs.matching(path, placement._paths)]
+        named = [placement.leaves[index] for index in globs.matching(path, placement.paths)]
         if not named:
             hint = "No leaf has that path. The picture shows those of the first layer."
             return Verdict(False, hint, common.device_map(placement, only="layers/0"))

@@ -1,0 +1,1 @@
+"""Reading what a checkpoint holds from its headers: Orbax, safetensors and the hub."""

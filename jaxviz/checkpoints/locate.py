@@ -1,0 +1,97 @@
+"""`read_checkpoint`: telling which kind of checkpoint a path or an id names."""
+
+import glob
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+
+from jaxviz import limits
+from jaxviz.checkpoints import kinds
+from jaxviz.placement import folding
+from jaxviz.placement.records import Leaf, Placement
+from jaxviz.text import closest, listed
+
+_HUB = "hf://"
+_MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_STEP = re.compile(r"((step|ckpt|checkpoint)[_-]?)?[0-9]+")
+
+
+def read_checkpoint(path: str | PathLike[str]) -> Placement:
+    """The leaves of a checkpoint, from its headers alone. No value is read.
+
+    `path` is an Orbax folder, a safetensors file, index or folder, or a model's id on the
+    Hugging Face Hub, such as "openai-community/gpt2". This needs no devices and starts no backend.
+    """
+    if not isinstance(path, str | PathLike):
+        raise TypeError(
+            f"read_checkpoint takes a path or a model id, not a {type(path).__name__}. "
+            "For a tree that is in memory, use jv.inspect(tree)."
+        )
+    if path == "":
+        raise ValueError("The path is empty. Give a checkpoint's file or folder, or a model id.")
+    if isinstance(path, str) and (path.startswith(_HUB) or _is_model_id(path)):
+        with _extra("hub", f"{path!r} is no local path, and reading it from the hub"):
+            from jaxviz.checkpoints import hub
+        leaves = hub.read(path.removeprefix(_HUB))
+    elif isinstance(path, str) and re.match(r"\w+://", path):
+        raise ValueError(
+            f"{path} is a URL, and only local paths and model ids are read. "
+            "Mount or copy the checkpoint, or give a hub model as 'owner/name'."
+        )
+    else:
+        # Links stay unresolved: in the hub's cache they lead away from the other shards.
+        leaves = _read_local(Path(path).expanduser().absolute())
+    if not leaves:
+        raise ValueError(f"{path} holds no arrays. Choose the file or item that has the weights.")
+    limits.require(len(leaves), limits.LEAVES, "leaves", "Read one shard or item of it.")
+    return Placement(tuple(sorted(leaves, key=lambda leaf: folding.natural_order(leaf.path))))
+
+
+def _is_model_id(text: str) -> bool:
+    """Whatever looks more like a mistyped path than like an id stays on this machine."""
+    path = Path(text)
+    return bool(_MODEL_ID.fullmatch(text)) and not (
+        path.parent.exists() or path.suffix in kinds.SUFFIXES or _STEP.fullmatch(path.name)
+    )
+
+
+def _read_local(path: Path) -> list[Leaf]:
+    if not path.exists():
+        raise _absent(path)
+    if path.is_file() or any(path.glob("*.safetensors")) or any(path.glob(kinds.INDEX)):
+        with _extra("checkpoints", "Reading safetensors"):
+            from jaxviz.checkpoints import safetensors
+        return safetensors.read(path)
+    if kinds.holds_orbax(path):
+        with _extra("checkpoints", "Reading an Orbax checkpoint"):
+            from jaxviz.checkpoints import orbax
+        return orbax.read(path)
+    raise kinds.no_checkpoint(path)
+
+
+def _absent(path: Path) -> Exception:
+    if draft := next(path.parent.glob(f"{glob.escape(path.name)}{kinds.UNFINISHED}*"), None):
+        return kinds.unfinished(draft)
+    gap = next(part for part in (path, *path.parents) if part.parent.exists())
+    names = sorted(entry.name for entry in gap.parent.glob("*"))
+    if near := closest(gap.name, names[:2000]):
+        hint = f"Did you mean {gap.with_name(near) / path.relative_to(gap)}?"
+    else:
+        hint = f"{gap.parent} holds {listed(names) or 'nothing'}."
+    return FileNotFoundError(
+        f"{path} does not exist. {hint} For a model on the hub, write '{_HUB}owner/name'."
+    )
+
+
+@contextmanager
+def _extra(name: str, task: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{task} needs {error.name}, which is not installed. "
+            f"Install the extra: pip install 'jaxviz-explorer[{name}]'.",
+            name=error.name,
+        ) from error

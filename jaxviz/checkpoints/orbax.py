@@ -1,0 +1,159 @@
+"""Reading the metadata of an Orbax checkpoint, with the shardings that it was saved under."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from jaxviz.checkpoints import kinds
+from jaxviz.placement import reader, trees
+from jaxviz.placement.devices import SAVED, Device, DeviceMesh
+from jaxviz.placement.info import LeafInfo
+from jaxviz.placement.records import Leaf
+from jaxviz.text import listed
+
+_STEP = re.compile(r"(.+_)?([0-9]+)")
+
+
+def read(folder: Path) -> list[Leaf]:
+    folder = folder.resolve()
+    if not _is_save(folder):
+        folder = _latest_step(folder)
+    if not _is_finished(folder) or kinds.UNFINISHED in folder.parent.name:
+        raise kinds.unfinished(folder)
+    tree = _tree(folder) if _is_tree(folder) else _items(folder)
+    distinct: dict[LeafInfo, LeafInfo] = {}
+    infos = ((item.path, _info(item)) for item in trees.flatten(_unboxed(tree))[0])
+    return [Leaf(path, distinct.setdefault(info, info)) for path, info in infos]
+
+
+def _is_save(folder: Path) -> bool:
+    if (folder / kinds.TREE).exists() or (folder / kinds.SAVE).exists():
+        return True
+    # Older releases mark only the items of a step.
+    items = [file.parent for file in folder.glob(f"*/{kinds.TREE}")]
+    stand_alone = any(_STEP.fullmatch(x.name) or (x / kinds.SAVE).exists() for x in items)
+    return kinds.UNFINISHED in folder.name or (bool(items) and not stand_alone)
+
+
+def _is_tree(folder: Path) -> bool:
+    """A tree that lost its metadata counts, so that it raises and does not drop out unseen."""
+    return any((folder / mark).exists() for mark in (kinds.TREE, "_sharding", "manifest.ocdbt"))
+
+
+def _is_finished(save: Path) -> bool:
+    if kinds.UNFINISHED in save.name:
+        return False
+    if (save / "commit_success.txt").exists() or not (save / kinds.SAVE).exists():
+        return True
+    # A save to a bucket has its final name from the start.
+    with _reading(save):
+        return ocp.metadata.get_step_metadata(save).commit_timestamp_nsecs is not None
+
+
+def _latest_step(root: Path) -> Path:
+    saves = [entry for entry in sorted(root.iterdir()) if kinds.holds_orbax(entry)]
+    steps = {save: match for save in saves if (match := _STEP.fullmatch(save.name))}
+    if len({match[1] for match in steps.values()}) == 1:
+        latest_first = sorted(steps, key=lambda step: -int(steps[step][2]))
+        latest = next(filter(_is_finished, latest_first), latest_first[0])
+        if _is_save(latest):
+            return latest
+    if not saves:
+        raise kinds.no_checkpoint(root)
+    if all(kinds.UNFINISHED in save.name for save in saves):
+        raise kinds.unfinished(saves[-1])
+    names = listed([save.name for save in saves])
+    raise ValueError(f"{root} has its checkpoints in folders: {names}. Choose one.")
+
+
+def _items(step: Path) -> Any:
+    """Items that are not trees, such as JSON or a data iterator, have no leaves to show."""
+    items = {folder.name: _tree(folder) for folder in sorted(step.iterdir()) if _is_tree(folder)}
+    # Orbax makes up a name for a tree that was given none, and drops it on restoring.
+    made_up = ("state", "pytree") if (step / "orbax.checkpoint").exists() else ("default",)
+    return items.popitem()[1] if len(items) == 1 and next(iter(items)) in made_up else items
+
+
+def _tree(folder: Path) -> Any:
+    # A Checkpointer would log the handler's error and return None. It would also start JAX's
+    # backend, after which jv.setup() is too late; so would leaving this option to be chosen.
+    handler = ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=False)
+    with _reading(folder), closing(handler):
+        return handler.metadata(epath.Path(folder)).tree
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError:
+        raise
+    except Exception as error:  # Orbax lets through whatever its parsers raise.
+        cause = str(error).partition(" [")[0]  # TensorStore appends pages of context.
+        raise ValueError(
+            f"The Orbax checkpoint {folder} is truncated, corrupt or missing files "
+            f"({type(error).__name__}: {cause}). Copy the whole folder again, or read another step."
+        ) from error
+
+
+def _unboxed(node: Any) -> Any:
+    """Orbax saves a Flax variable as a dict of one "value", which paths leave out."""
+
+    def child(x: Any) -> Any:
+        is_box = isinstance(x, dict) and list(x) == ["value"]
+        return (
+            x["value"] if is_box and isinstance(x["value"], ocp.metadata.Metadata) else _unboxed(x)
+        )
+
+    if isinstance(node, dict):
+        return {key: child(x) for key, x in node.items()}
+    return [child(x) for x in node] if isinstance(node, list | tuple) else node
+
+
+def _info(item: trees.Item) -> LeafInfo:
+    saved = item.value
+    if getattr(saved, "dtype", None) is None:
+        kind = "str" if isinstance(saved, ocp.metadata.StringMetadata) else "object"
+        return LeafInfo((), kind, 0, "not-array", note="The checkpoint holds no array here.")
+    info = LeafInfo(
+        tuple(saved.shape),
+        str(saved.dtype),
+        reader.item_bits(saved.dtype),
+        "unplaced",
+        abstract=True,
+        optimizer=item.context.optimizer,
+    )
+    sharding = saved.sharding
+    if isinstance(sharding, ocp.metadata.NamedShardingMetadata):
+        info = replace(info, committed=True)
+        return reader.on_named_mesh(info, _mesh(sharding), sharding.partition_spec)
+    if isinstance(sharding, ocp.metadata.SingleDeviceShardingMetadata):
+        # Such as "cuda:1" or "TPU_1(process=0,(1,0,0,0))".
+        number = re.search(r"[0-9]+", sharding.device_str)
+        lone = DeviceMesh((), (), (), _devices((int(number[0]) if number else 0,)))
+        # Commitment is not saved. Assuming it would make an error of every optax counter.
+        note = f"Saved from {sharding.device_str}."
+        return replace(info, status="placed", mesh=lone, note=note)
+    return info
+
+
+def _mesh(sharding: Any) -> DeviceMesh:
+    names, sizes = tuple(sharding.axis_names), tuple(map(int, sharding.shape))
+    types = tuple(kind.name for kind in getattr(sharding, "axis_types", None) or ())
+    mesh = DeviceMesh(names, sizes, types or ("Auto",) * len(names))
+    grid = sharding.device_mesh
+    ids = (device.id for device in np.ravel(grid.mesh)) if grid else range(mesh.size)
+    return replace(mesh, real_devices=_devices(tuple(ids)))
+
+
+@lru_cache(maxsize=4)  # Orbax repeats the whole mesh for every leaf.
+def _devices(ids: tuple[int, ...]) -> tuple[Device, ...]:
+    return tuple(Device(id, SAVED) for id in ids)

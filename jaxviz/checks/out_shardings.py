@@ -1,0 +1,232 @@
+"""`check_specs`: would `jit` accept this tree of specs for this tree?"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from jaxviz.checks.fit import spec_findings
+from jaxviz.checks.report import Finding, Report, Severity, merged
+from jaxviz.placement import trees
+from jaxviz.placement.devices import Device, as_device
+from jaxviz.placement.reader import inspect, read_mesh
+from jaxviz.placement.records import Leaf, Placement
+from jaxviz.placement.specs import format_spec, partitions
+from jaxviz.text import listed
+
+
+class Pair(NamedTuple):
+    """One row of the side-by-side view."""
+
+    path: str
+    in_tree: str
+    in_specs: str
+    faulty: bool
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class SpecsReport(Report):
+    _pairs: tuple[Pair, ...]
+
+    def __init__(self, findings: list[Finding], pairs: list[Pair]) -> None:
+        super().__init__(merged(findings))
+        object.__setattr__(self, "_pairs", tuple(pairs))
+
+
+def check_specs(tree: Any, specs: Any, mesh: Any) -> Report:
+    """Every reason that `jit(..., out_shardings=specs)` would refuse to return `tree`.
+
+    `specs` is a prefix of `tree` whose leaves are specs, shardings or None. `mesh` gives bare
+    specs their axes: a JAX mesh, or a mapping of names to sizes; None if there are only shardings.
+    """
+    if not isinstance(mesh, Mapping | None) and not hasattr(mesh, "axis_sizes"):
+        raise TypeError(
+            f"mesh must be a JAX mesh or a mapping such as {{'data': 8}}, not {mesh!r}."
+        )
+    placement = inspect(tree)  # This refuses tracers and oversized trees.
+    is_record = tree is placement
+    walk = _Walk(mesh, compares_types=not is_record)
+    walk.visit("", _nested(placement) if is_record else tree, specs)
+    if len(walk.orders) > 1:
+        fewest = min(walk.orders.values(), key=len)
+        message = "This sharding's devices, or their order, differ from the other shardings'."
+        fix = "build every sharding on one mesh."
+        walk.findings.append(Finding("mixed-devices", "error", tuple(fewest), message, fix))
+    return SpecsReport(walk.findings, walk.pairs)
+
+
+class _Walk:
+    """Goes down both trees together, and past a mismatch wherever keys still pair up."""
+
+    def __init__(self, mesh: Any, compares_types: bool) -> None:
+        self.mesh, self.compares_types = mesh, compares_types
+        self.findings: list[Finding] = []
+        self.pairs: list[Pair] = []
+        self.orders: dict[tuple[Device, ...], list[str]] = {}
+        self._orders_by_mesh: dict[int, list[str]] = {}
+
+    def visit(self, path: str, node: Any, spec: Any) -> None:
+        if spec is None or isinstance(spec, PartitionSpec | Sharding):
+            self._apply(path, node, spec)
+            return
+        (kind, children), (spec_kind, specs) = _open(node), _open(spec)
+        if kind is None or spec_kind is None:
+            self._structure(path, node, spec, *_not_a_spec(node, spec, kind is None))
+            return
+        if self.compares_types and type(node) is not type(spec):
+            message = f"The tree has a {_name(node)} here, and the specs have a {_name(spec)}."
+            fix = f"use a {_name(node)}; building the specs with jax.tree.map keeps every type."
+            self._structure(path, node, spec, message, fix)
+        elif self.compares_types and kind != spec_kind and children.keys() == specs.keys():
+            message = f"The two {_name(node)}s differ in their keys' types or in static fields."
+            fix = "build the specs from this very tree, with jax.tree.map."
+            self._structure(path, node, spec, message, fix)
+        missing = [key for key in children if key not in specs]
+        # A record keeps no empty containers, so there only keys with specs under them count.
+        extra = [
+            k
+            for k in specs
+            if k not in children and (self.compares_types or jax.tree.leaves(specs[k]))
+        ]
+        for keys, side, fix in (
+            (missing, "tree", "give it a spec, or None to leave it to the compiler."),
+            (extra, "specs", "remove it from the specs, or correct its name."),
+        ):
+            for key in keys:
+                sides = (children.get(key, _ABSENT), specs.get(key, _ABSENT))
+                self._structure(
+                    _join(path, key), *sides, f"Only the {side} side has this key.", fix
+                )
+        for key in children:
+            if key in specs:
+                self.visit(_child_path(path, node, key), children[key], specs[key])
+
+    def _apply(self, path: str, node: Any, spec: Any) -> None:
+        """One spec covers every leaf under `node`."""
+        mesh = getattr(spec, "mesh", self.mesh)
+        bare = spec.spec if isinstance(spec, NamedSharding) else spec
+        entries = trees.plain_entries(bare) if isinstance(bare, PartitionSpec) else ()
+        text = format_spec(entries) if isinstance(bare, PartitionSpec) else _name(spec)
+        if spec is not None:
+            self._note_devices(path, spec, mesh)
+        if (
+            isinstance(bare, PartitionSpec)
+            and _UNCONSTRAINED_IS_REFUSED
+            and PartitionSpec.UNCONSTRAINED in partitions(bare)
+        ):
+            message = "UNCONSTRAINED is not allowed in out_shardings."
+            self._structure(
+                path, node, spec, message, "use None for that dimension, or for the leaf."
+            )
+        if mesh is None and entries:
+            raise ValueError(f"{text} at {path!r} is a bare spec, so a mesh must be given.")
+        sizes = getattr(mesh, "shape", mesh) or {}
+        subtrees, _ = jax.tree.flatten_with_path(node, is_leaf=_stops_descent)
+        if not subtrees:  # With no array to fit, a spec must still name real axes, once each.
+            self.findings += spec_findings((path,), (0,) * len(entries), entries, sizes)
+        for keys, subtree in subtrees:
+            where = _join(path, jax.tree_util.keystr(keys, simple=True, separator="/"))
+            if _is_shape_tuple(subtree) and (entries or not isinstance(subtree[0], int)):
+                self._shape_tuple(where, subtree, text, "error" if entries else "warning")
+                continue
+            for leaf in inspect(subtree):
+                is_lone = leaf.path == trees.LONE_LEAF or isinstance(subtree, Leaf)
+                name = (where or trees.LONE_LEAF) if is_lone else _join(where, leaf.path)
+                found = spec_findings((name,), leaf.shape, entries, sizes)
+                self.findings += found
+                self.pairs.append(Pair(name, leaf.info.type_text, text, bool(found)))
+
+    def _note_devices(self, path: str, spec: Any, mesh: Any) -> None:
+        if isinstance(spec, PartitionSpec | NamedSharding) and isinstance(mesh, jax.sharding.Mesh):
+            if id(mesh) not in self._orders_by_mesh:
+                self._orders_by_mesh[id(mesh)] = self.orders.setdefault(read_mesh(mesh).devices, [])
+            self._orders_by_mesh[id(mesh)].append(path)
+        elif (
+            isinstance(spec, Sharding)
+            and not isinstance(spec, NamedSharding)
+            and spec.num_devices == 1
+        ):
+            self.orders.setdefault(tuple(map(as_device, spec.device_set)), []).append(path)
+
+    def _shape_tuple(self, path: str, node: tuple, spec: str, severity: Severity) -> None:
+        message = (
+            "A tuple of integer scalars stands where an array should. jax.eval_shape reads a "
+            "shape tuple as that many scalars, without complaint."
+        )
+        fix = "describe the array with jax.ShapeDtypeStruct(shape, dtype)."
+        self.findings.append(Finding("shape-tuple", severity, (path,), message, fix))
+        self.pairs.append(Pair(path, f"tuple of {len(node)} scalars", spec, True))
+
+    def _structure(self, path: str, node: Any, spec: Any, message: str, fix: str) -> None:
+        self.findings.append(Finding("structure", "error", (path or "(root)",), message, fix))
+        self.pairs.append(Pair(path, _cell(node), _cell(spec), True))
+
+
+_ABSENT = object()
+_UNCONSTRAINED_IS_REFUSED = jax.__version_info__ >= (0, 10)
+
+
+def _open(node: Any) -> tuple[Any, dict[str, Any]]:
+    """A container's own structure and its children by key; for a leaf, None and nothing."""
+    children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
+    if children and not children[0][0]:
+        return None, {}
+    return structure, {jax.tree_util.keystr(keys, simple=True): child for keys, child in children}
+
+
+def _not_a_spec(node: Any, spec: Any, node_is_leaf: bool) -> tuple[str, str]:
+    message = f"A {_name(spec)} stands where a spec, a sharding or None should."
+    names = spec if isinstance(spec, tuple | list) else (spec,)
+    if names and all(name is None or isinstance(name, str) for name in names):
+        return message, f"write {format_spec(names)}."
+    if node_is_leaf and (keys := list(_open(spec)[1])):
+        message = f"The tree ends here, but the specs go on to {listed(keys)}."
+    return message, "give one PartitionSpec here."
+
+
+def _stops_descent(node: Any) -> bool:
+    """Shape tuples are judged whole, and Flax's objects are left to the reader."""
+    return _is_shape_tuple(node) or isinstance(node, trees.box_types() + trees.graph_types())
+
+
+def _is_shape_tuple(node: Any) -> bool:
+    def was_python_int(x: Any) -> bool:
+        return type(x) is int or (
+            getattr(x, "weak_type", False) and x.shape == () and x.dtype.kind == "i"
+        )
+
+    return type(node) is tuple and bool(node) and all(map(was_python_int, node))
+
+
+def _nested(placement: Placement) -> Any:
+    if placement.paths == (trees.LONE_LEAF,):
+        return placement.leaves[0]
+    root: dict[str, Any] = {}
+    for leaf in placement:
+        *folders, name = leaf.path.split("/")
+        node = root
+        for folder in folders:
+            node = node.setdefault(folder, {})
+        node[name] = leaf
+    return root
+
+
+def _child_path(path: str, node: Any, key: str) -> str:
+    return path if isinstance(node, trees.box_types()) else _join(path, key)
+
+
+def _join(path: str, key: str) -> str:
+    return "/".join(filter(None, (path, key)))
+
+
+def _cell(node: Any) -> str:
+    if isinstance(node, PartitionSpec):
+        return format_spec(trees.plain_entries(node))
+    is_array = isinstance(node, jax.Array | jax.ShapeDtypeStruct | Leaf)
+    return inspect(node).leaves[0].info.type_text if is_array else _name(node)
+
+
+def _name(node: Any) -> str:
+    return "nothing" if node is _ABSENT else "None" if node is None else type(node).__name__

@@ -1,0 +1,1 @@
+"""Slurm scripts, a task's environment, and the launch check."""

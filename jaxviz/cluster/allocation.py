@@ -1,0 +1,169 @@
+"""How Slurm may lay a script's tasks and GPUs over nodes, and which GPUs each task then sees."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxviz import limits
+from jaxviz.cluster.sbatch import NODES, TASKS_OR_GPUS, TASKS_OR_GPUS_PER_NODE, Request
+from jaxviz.text import count
+
+# Only chooses which spread is drawn when the node count is open. No count rests on it.
+_USUAL_GPUS = 8
+
+
+class Share(NamedTuple):
+    """One node's part of a job: its GPUs, how many of them the step gets, and its tasks."""
+
+    gpus: int
+    granted: int
+    tasks: int
+
+
+Spread = tuple[Share, ...]
+
+
+class OpenQuestion(Exception):
+    """The script does not say enough. The message says what is missing."""
+
+
+def job_spreads(job: Request, hardware: int | None) -> list[Spread]:
+    """The even spread first, then the extremes that the directives also allow."""
+    if job.unknown:
+        raise OpenQuestion(" ".join(dict.fromkeys(job.unknown)))
+    asked = job.counts.get
+    per_node, per_task, per_gpu = map(asked, ("gpus-per-node", "gpus-per-task", "ntasks-per-gpu"))
+    tasks, gpus, crowd = asked("ntasks"), asked("gpus"), asked("ntasks-per-node")
+    if per_gpu and tasks and not (gpus or per_node):
+        gpus = _ceil(tasks, per_gpu)
+    if not (per_node or per_task or gpus or (per_node := hardware)):
+        raise OpenQuestion("The script asks for no GPUs, so their number is up to the cluster.")
+    if gpus and not (tasks or crowd):
+        tasks = gpus * per_gpu if per_gpu else _ceil(gpus, per_task) if per_task else None
+    if per_node and (per_gpu or per_task) and not (tasks or crowd):
+        crowd = per_node * per_gpu if per_gpu else _ceil(per_node, per_task or 1)
+    if tasks and per_task and not per_node:
+        gpus = gpus or tasks * per_task
+    room = hardware or TASKS_OR_GPUS_PER_NODE
+    most_tasks = crowd or max(1, room // per_task if per_task else TASKS_OR_GPUS_PER_NODE)
+
+    if (fewest := asked("nodes")) is not None:
+        most = job.most_nodes or fewest
+        sizes = [min(max(fewest, _ceil(gpus or 1, room)), most), most]
+    elif gpus and per_node:
+        sizes = [_ceil(gpus, per_node)]
+    elif tasks and crowd:
+        sizes = [_ceil(tasks, crowd)]
+    elif gpus:
+        usual = hardware or max(_USUAL_GPUS, per_task or 1)
+        sizes = [_ceil(gpus, usual), _ceil(gpus, room), min(gpus, NODES)]
+    elif tasks and per_node:
+        usual = max(1, per_node // (per_task or 1))
+        sizes = [_ceil(tasks, usual), _ceil(tasks, most_tasks), min(tasks, NODES)]
+    else:
+        sizes = [1]
+
+    spreads = []
+    for nodes in dict.fromkeys(min(size, tasks or size) for size in sizes):
+        limits.require(nodes, NODES, "nodes", "Check the numbers.")
+        for task_counts in _splits(tasks or nodes * (crowd or 1), nodes, most_tasks):
+            if per_node:
+                choices = [[per_node] * nodes]
+            elif per_task:
+                choices = [[per_task * number for number in task_counts]]
+            elif per_gpu:
+                choices = [[_ceil(number, per_gpu) for number in task_counts]]
+            else:
+                choices = _splits(gpus or 0, nodes, room)
+            spreads += [tuple(map(Share, each, each, task_counts)) for each in choices]
+    _require_possible(spreads[0], hardware)
+    return [spread for spread in dict.fromkeys(spreads) if spread[0].gpus <= room]
+
+
+def step_spreads(spreads: list[Spread], job: Request, step: Request) -> list[Spread]:
+    """The same spreads as srun's own options leave them."""
+    if step.unknown:
+        raise OpenQuestion(" ".join(dict.fromkeys(step.unknown)))
+    narrowed = [each for spread in spreads for each in _narrowed(spread, job, step)]
+    _require_possible(narrowed[0], None)
+    return list(dict.fromkeys(narrowed))
+
+
+def binding(job: Request, step: Request) -> str:
+    """The --gpu-bind in force, which --gpus-per-task and --ntasks-per-gpu imply."""
+    bind, counts = step.bind or job.bind, job.counts | step.counts
+    if not bind and counts.get("gpus-per-task"):
+        return f"per_task:{counts['gpus-per-task']}"
+    if not bind and "ntasks-per-gpu" in counts:
+        return f"single:{counts['ntasks-per-gpu']}"
+    if re.fullmatch(r"|none|(per_task|single):[1-9]\d{0,5}|map_gpu:\d{1,6}(,\d{1,6})*", bind):
+        return bind or "none"
+    raise OpenQuestion(f"What --gpu-bind={bind[:40]} shows each task depends on the node.")
+
+
+def visible(share: Share, bind: str) -> list[Sequence[int]]:
+    """For each task on the node, the node's GPUs that it can see."""
+    kind, _, value = bind.partition(":")
+    granted, tasks = range(share.granted), range(share.tasks)
+    if kind == "none" or not granted:
+        return [granted] * share.tasks
+    numbers = list(map(int, value.split(",")))
+    if kind == "per_task":
+        return [granted[task * numbers[0] : (task + 1) * numbers[0]] for task in tasks]
+    if kind == "single":
+        return [[task // numbers[0] % share.granted] for task in tasks]
+    return [granted[numbers[task % len(numbers)] :][:1] for task in tasks]
+
+
+def _narrowed(spread: Spread, job: Request, step: Request) -> list[Spread]:
+    asked = step.counts.get
+    tasks, crowd = asked("ntasks"), asked("ntasks-per-node")
+    nodes = min(asked("nodes", len(spread)), tasks or len(spread))
+    if asked("nodes", 1) > len(spread) and "nodes" in job.counts:
+        raise OpenQuestion("srun asks for more nodes than the directives guarantee.")
+    nodes = min(nodes, len(spread))
+    inherited = [share.tasks for share in spread]
+    if per_gpu := asked("ntasks-per-gpu"):
+        crowd = crowd or per_gpu * spread[0].gpus
+    total = tasks or (nodes * crowd if crowd else sum(inherited[:nodes]))
+    if not tasks and total != sum(inherited) and {"ntasks", "ntasks-per-node"} & job.counts.keys():
+        raise OpenQuestion(
+            f"srun's options suggest {count(total, 'task')}, but it inherits "
+            f"SLURM_NTASKS={sum(inherited)} from the directives. Give it --ntasks too."
+        )
+    if nodes == len(spread) and total == sum(inherited) and not crowd:
+        task_choices = [inherited]
+    else:
+        task_choices = _splits(total, nodes, crowd or TASKS_OR_GPUS_PER_NODE)
+    gpus = [share.gpus for share in spread]
+    granted = [min(number, asked("gpus-per-node", number)) for number in gpus[:nodes]]
+    if (wanted := asked("gpus", sum(granted))) < sum(granted):
+        granted = list(map(min, granted, _splits(wanted, nodes, max(granted))[0]))
+    unused = [0] * (len(spread) - nodes)
+    return [tuple(map(Share, gpus, granted + unused, each + unused)) for each in task_choices]
+
+
+def _splits(total: int, nodes: int, most: int) -> list[list[int]]:
+    """`total` split evenly, and with the first nodes as full as they can be."""
+    even = [total // nodes + (node < total % nodes) for node in range(nodes)]
+    if not nodes <= total <= nodes * most or most == 1:
+        return [even]
+    full, rest = divmod(total - nodes, most - 1)
+    packed = ([most] * full + [1 + rest] + [1] * nodes)[:nodes]
+    return [even] if packed == even else [even, packed]
+
+
+def _require_possible(spread: Spread, hardware: int | None) -> None:
+    fix = "Check the numbers."
+    for what, numbers in ("GPUs", [s.gpus for s in spread]), ("tasks", [s.tasks for s in spread]):
+        limits.require(sum(numbers), TASKS_OR_GPUS, what, fix)
+        limits.require(max(numbers), TASKS_OR_GPUS_PER_NODE, f"{what} on a node", fix)
+    if hardware and spread[0].gpus > hardware:
+        raise ValueError(
+            f"The script needs {spread[0].gpus} GPUs on a node, but gpus_per_node={hardware}, "
+            "so Slurm would refuse it. Ask for more nodes or fewer GPUs."
+        )
+
+
+def _ceil(total: int, each: int) -> int:
+    return -(-total // each)

@@ -1,0 +1,1 @@
+"""Reading XLA's HLO text into records."""

@@ -1,0 +1,1 @@
+"""This machine, the accelerators that a mesh is designed for, and how long their links take."""

@@ -1,0 +1,166 @@
+"""Accelerators that a mesh is designed for: their memory and their links."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import Literal, NamedTuple
+
+import jax
+import psutil
+
+from jaxviz.display import Shown
+from jaxviz.hardware import cuda_plugin
+from jaxviz.text import size
+
+ATTACHED = "attached"
+
+
+class Torus(NamedTuple):
+    """Chips wired to their neighbours, across hosts, up to the size of a pod."""
+
+    rank: int
+    pod: int
+    wrap_side: int  # A side closes into a ring at multiples of this,
+    wrap_slice: int  # in a slice of at least this many chips.
+
+
+@dataclass(frozen=True, repr=False)
+class Hardware(Shown):
+    """One kind of device, and how devices of that kind are joined.
+
+    Bandwidths are bytes a second, one way, for one device: `link_bandwidth` inside a host and
+    `network_bandwidth` between hosts. On a TPU they are one link of the torus, and the network
+    between pods. A time that needs a missing bandwidth is None.
+    """
+
+    name: str
+    memory_bytes: int
+    devices_per_host: int = 8
+    link_bandwidth: float | None = None
+    network_bandwidth: float | None = None
+    _platform: Literal["gpu", "tpu", "cpu"] = field(default="gpu", kw_only=True)
+    _torus: Torus | None = field(default=None, kw_only=True)
+    # Left out of __init__, so that an altered copy of a preset claims no source.
+    _sources: Mapping[str, str] = field(default_factory=dict, init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        examples = {"memory_bytes": "80e9", "devices_per_host": "8"}
+        bandwidths = {"link_bandwidth": "450e9", "network_bandwidth": "50e9"}
+        for name, example in (examples | bandwidths).items():
+            value = getattr(self, name)
+            least = 1 if name == "devices_per_host" else 1e6  # Catches gigabytes given as bytes.
+            if value is None and name in bandwidths:
+                continue
+            if not isinstance(value, Real) or not least <= float(value) < math.inf:
+                raise ValueError(
+                    f"{name} is {value!r}. Give a number of at least {least:,.0f}, "
+                    f"as in {name}={example}."
+                )
+            if name in examples:
+                object.__setattr__(self, name, round(float(value)))
+
+    @classmethod
+    def preset(cls, name: str) -> "Hardware":
+        """One of "h100", "a100", "tpu-v5e", "tpu-v5p", or "attached" for this machine."""
+        key = re.sub(r"[\W_]|nvidia|tpu", "", str(name).lower())
+        if key == ATTACHED:
+            return _attached()
+        for known, hardware in PRESETS.items():
+            if key == known.removeprefix("tpu-"):
+                return hardware
+        raise ValueError(
+            f"There is no hardware {name!r}. Choose from {', '.join([*PRESETS, ATTACHED])}, or "
+            "describe your own: jv.Hardware('name', memory_bytes=48e9, devices_per_host=4)."
+        )
+
+    @property
+    def _capacity(self) -> str:
+        return f"{size(self.memory_bytes)} ({self.memory_bytes / 1e9:.3g} GB)"
+
+    def _facts(self) -> list[tuple[str, str]]:
+        def speed(bandwidth: float | None) -> str:
+            return f"{bandwidth / 1e9:g} GB/s a device, one way" if bandwidth else "not known"
+
+        link, network = ("Inside a host", "Between hosts")
+        if self._torus:
+            link, network = f"Each link of a {self._torus.rank}-D torus", "Between pods"
+        facts = [
+            ("memory", "Memory", self._capacity),
+            ("host", "Devices a host", str(self.devices_per_host)),
+            ("link", link, speed(self.link_bandwidth)),
+            ("network", network, speed(self.network_bandwidth)),
+        ]
+        sources = {key: f". Source: {source}." for key, source in self._sources.items()}
+        return [
+            ("Hardware", self.name),
+            *((name, value + sources.get(key, "")) for key, name, value in facts),
+        ]
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name}: {fact}" for name, fact in self._facts())
+
+
+HardwareLike = Hardware | str | None
+
+
+def as_hardware(given: HardwareLike) -> Hardware | None:
+    return given if isinstance(given, Hardware | None) else Hardware.preset(given)
+
+
+def _sourced(hardware: Hardware, source: str, **others: str) -> Hardware:
+    sources = dict.fromkeys(("memory", "host", "link", "network"), source) | others
+    object.__setattr__(hardware, "_sources", sources)
+    return hardware
+
+
+_GPU_CHAPTER, _TPU_CHAPTER = (f"How to Scale Your Model, chapter {n}" for n in (12, 2))
+PRESETS = {
+    "h100": _sourced(Hardware("H100", 80 * 10**9, 8, 450e9, 50e9), _GPU_CHAPTER),
+    "a100": _sourced(
+        Hardware("A100", 80 * 10**9, 8, 300e9, 25e9),
+        _GPU_CHAPTER,
+        network="Azure's ND A100 v4 documentation, a 200 Gb/s adapter for each GPU",
+    ),
+    "tpu-v5e": _sourced(
+        Hardware(
+            "TPU v5e", 16 * 10**9, 8, 45e9, 3.125e9, _platform="tpu", _torus=Torus(2, 256, 16, 16)
+        ),
+        _TPU_CHAPTER,
+    ),
+    "tpu-v5p": _sourced(
+        Hardware(
+            "TPU v5p", 96 * 10**9, 4, 90e9, 6.25e9, _platform="tpu", _torus=Torus(3, 8960, 4, 64)
+        ),
+        _TPU_CHAPTER,
+    ),
+}
+# PCIe cards of the same name have other links, so they match no preset.
+_DEVICE_KINDS = {
+    "h100": "H100.*HBM3",
+    "a100": "A100-SXM",
+    "tpu-v5e": "v5 ?(lite|e)",
+    "tpu-v5p": "v5",
+}
+
+
+def _attached() -> Hardware:
+    with cuda_plugin.quietly():
+        devices = jax.local_devices()
+    first, read = devices[0], "read from this machine"
+    if first.platform == "cpu":
+        share = psutil.virtual_memory().total // len(devices)
+        simulated = Hardware("simulated CPU device", share, len(devices), _platform="cpu")
+        return _sourced(simulated, "no hardware", memory="a share of the host's", host=read)
+    limit = min(device.memory_stats()["bytes_limit"] for device in devices)
+    found = Hardware(f"attached {first.device_kind}", limit, len(devices))
+    links = "no preset describes this device"
+    for name, pattern in _DEVICE_KINDS.items():
+        if re.search(pattern, first.device_kind):
+            found = replace(
+                PRESETS[name], name=found.name, memory_bytes=limit, devices_per_host=len(devices)
+            )
+            links = f"assumed from the {name} preset, not measured"
+            break
+    return _sourced(found, links, memory="the most that JAX may allocate here", host=read)

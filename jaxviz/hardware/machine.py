@@ -1,0 +1,149 @@
+"""Which devices there are."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+from jaxviz import limits
+from jaxviz.display import Shown
+from jaxviz.hardware import cuda_plugin
+from jaxviz.text import count, size
+
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_MEMORY_CHOICES = (_PREALLOCATE, "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+
+
+@dataclass(frozen=True, repr=False)
+class Machine(Shown):
+    """The attached accelerators, and the CPU devices that stand in for more."""
+
+    accelerators: tuple[Any, ...]
+    simulated: tuple[Any, ...]
+    notes: tuple[str, ...] = ()
+
+    def devices(self, number: int | None = None) -> list[Any]:
+        """`number` accelerators if that many are attached, else that many simulated devices.
+
+        Without a number: all the accelerators if there are several, else all the simulated.
+        """
+        if number is None:
+            return list(self.accelerators if len(self.accelerators) > 1 else self.simulated)
+        limits.require_positive(number, "The number of devices")
+        for pool in (self.accelerators, self.simulated):
+            if number <= len(pool):
+                return list(pool[:number])
+        fix = "Use fewer devices; a preview needs none."
+        if number <= limits.SIMULATED_DEVICES:
+            fix += f" Or restart the kernel and call jv.setup(cpu_devices={number}) first."
+        raise ValueError(
+            f"{number:,} devices are needed, but this machine has "
+            f"{count(len(self.accelerators), 'accelerator')} and "
+            f"{count(len(self.simulated), 'simulated CPU device')}. {fix}"
+        )
+
+    def _facts(self) -> list[tuple[str, str]]:
+        kinds = Counter(f"{d.device_kind} ({d.platform})" for d in self.accelerators)
+        real = ", ".join(f"{number} × {kind}" for kind, number in kinds.items())
+        simulated = count(len(self.simulated), "CPU device")
+        return [
+            ("Real", real or "no accelerator is attached"),
+            ("Simulated", f"{simulated}: placement is exact, speed and memory are the host's"),
+            ("JAX", jax.__version__),
+            *(("Note", note) for note in self.notes),
+        ]
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name}: {fact}" for name, fact in self._facts())
+
+
+def setup(cpu_devices: int | None = None) -> Machine:
+    """Start JAX with the attached accelerators and `cpu_devices` simulated devices.
+
+    The default is 8, or the number already chosen through JAX's flags or an earlier call.
+    Call this before anything creates an array. Calling it again is safe.
+    """
+    wanted = (_chosen_cpu_devices() or 8) if cpu_devices is None else cpu_devices
+    limits.require_positive(wanted, "cpu_devices")
+    limits.require(
+        wanted,
+        limits.SIMULATED_DEVICES,
+        "simulated devices",
+        "Each costs threads and memory; plan.preview(tree) needs none.",
+    )
+    try:
+        jax.config.update("jax_num_cpu_devices", wanted)
+    except RuntimeError:  # JAX refuses once a backend has started.
+        return _already_started(wanted)
+    if not _memory_is_configured():
+        os.environ[_PREALLOCATE] = "false"
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")
+    return attached()
+
+
+def attached() -> Machine:
+    """The devices of the running backends, which this starts if need be."""
+    with cuda_plugin.quietly():
+        accelerators = tuple(d for d in jax.devices() if d.platform != "cpu")
+    platforms = jax.config.values["jax_platforms"] or "cpu"
+    return Machine(accelerators, tuple(jax.devices("cpu")) if "cpu" in platforms else ())
+
+
+def under_mesh(mesh: Any) -> AbstractContextManager[None]:
+    """`jax.set_mesh`, where None means no mesh. JAX 0.9 does not accept None."""
+    return jax.set_mesh(mesh or jax.sharding.Mesh(np.empty((), dtype=object), ()))
+
+
+def require_memory(needs: Mapping[Any, int]) -> None:
+    """Raise MemoryError unless each JAX device has room for that many more bytes."""
+    local = {d: nbytes for d, nbytes in needs.items() if d.process_index == jax.process_index()}
+    on_host = sum(nbytes for d, nbytes in local.items() if d.platform == "cpu")
+    budgets = [
+        ("host memory, which simulated devices share", on_host, psutil.virtual_memory().available)
+    ]
+    for device, nbytes in local.items():
+        stats = device.memory_stats() or {}
+        if "bytes_limit" in stats:
+            free = stats["bytes_limit"] - stats["bytes_in_use"]
+            budgets.append((f"{device.platform}:{device.id}", nbytes, free))
+    for where, needed, free in budgets:
+        if needed > free:
+            raise MemoryError(
+                f"This would not fit: it needs {size(needed)} of {where}, and {size(free)} is "
+                "free. Nothing was placed. Shard the largest leaves over more axes, or delete "
+                "arrays you no longer need."
+            )
+
+
+def _already_started(wanted: int) -> Machine:
+    machine = attached()
+    fix = "Restart the kernel and call jv.setup() before anything creates an array."
+    if len(machine.simulated) < wanted:
+        raise RuntimeError(
+            f"jv.setup() came too late: JAX has already started with "
+            f"{count(len(machine.simulated), 'CPU device')}, and {wanted} are wanted. {fix}"
+        )
+    if any(d.platform == "gpu" for d in machine.accelerators) and not _memory_is_configured():
+        note = f"JAX had already started, so it reserves 75% of each GPU's memory. {fix}"
+        return Machine(machine.accelerators, machine.simulated, (note,))
+    return machine
+
+
+def _memory_is_configured() -> bool:
+    return any(name in os.environ for name in _MEMORY_CHOICES)
+
+
+def _chosen_cpu_devices() -> int | None:
+    if (configured := jax.config.values["jax_num_cpu_devices"]) > 0:
+        return configured
+    flag = re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    return int(flag[1]) if flag else None

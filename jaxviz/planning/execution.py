@@ -1,0 +1,135 @@
+"""Carrying a plan out on real devices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxviz.checks.report import Report
+from jaxviz.hardware import machine
+from jaxviz.placement import folding, trees
+from jaxviz.placement.devices import DeviceMesh
+from jaxviz.placement.reader import read_items
+from jaxviz.placement.records import Leaf, Placement
+from jaxviz.planning import assignment, validation
+from jaxviz.planning.scheme import Scheme
+from jaxviz.text import count, listed
+
+_ABSTRACT_FIX = (
+    "The preview is exact without them. To create the arrays already sharded, "
+    "use jax.jit(init, out_shardings=plan.shardings(tree))."
+)
+
+
+def jax_mesh(mesh: DeviceMesh, devices: Sequence[Any] | None) -> Mesh:
+    """Row-major, like a preview; `jax.make_mesh` may reorder devices."""
+    given = getattr(devices, "devices", devices)
+    pool = machine.attached().devices(mesh.size) if given is None else list(np.ravel(given))
+    if not all(isinstance(device, jax.Device) for device in pool):
+        raise TypeError("devices= takes JAX devices, such as jax.devices()[:4], or a mesh.")
+    if not len(pool) == len(set(pool)) == mesh.size:
+        raise ValueError(
+            f"The mesh needs {count(mesh.size, 'device')}, each once, "
+            f"but devices= has {count(len(set(pool)), 'different one')} in a list of {len(pool)}."
+        )
+    return mesh_on(mesh, pool)
+
+
+def mesh_on(mesh: DeviceMesh, devices: Sequence[Any]) -> Mesh:
+    types = tuple(AxisType[kind] for kind in mesh.axis_types)
+    return Mesh(np.array(devices).reshape(mesh.axis_sizes), mesh.axis_names, axis_types=types)
+
+
+def shardings(scheme: Scheme, tree: Any, devices: Sequence[Any] | None) -> Any:
+    if isinstance(tree, Placement):
+        placement = tree
+        rebuild: Any = lambda values: dict(zip(tree.paths, values, strict=True))  # noqa: E731
+    else:
+        items, rebuild = trees.flatten(tree)
+        placement = read_items(items)
+    require_valid(scheme, placement)
+    return rebuild(_sharding_list(scheme, placement, jax_mesh(scheme.mesh, devices)))
+
+
+def place(scheme: Scheme, tree: Any, devices: Sequence[Any] | None) -> Any:
+    items, rebuild = trees.flatten(tree)
+    if any(isinstance(item.value, Leaf) for item in items):
+        raise ValueError(
+            "A Placement is abstract: it records where arrays were, not their values. "
+            "Pass the tree itself."
+        )
+    placement = read_items(items)
+    _require_values(placement)
+    require_valid(scheme, placement)
+    mesh = jax_mesh(scheme.mesh, devices)
+    planned = assignment.preview(scheme, placement)
+    machine.require_memory(dict.fromkeys(mesh.devices.flat, sum(planned.bytes_per_mesh.values())))
+    pairs = zip(items, _sharding_list(scheme, placement, mesh), strict=True)
+    with machine.under_mesh(mesh):  # Whatever mesh the caller has set may have other devices.
+        placed = rebuild([_put(item.value, to) if to else item.value for item, to in pairs])
+    # nnx shards new optimizer state by annotation, so one that a rule overrode must follow it.
+    if any(item.context.eager and item.context.annotation is not None for item in items):
+        for item, leaf in zip(trees.flatten(placed)[0], planned, strict=True):
+            if item.context.annotation != leaf.info.annotation:
+                item.box.set_metadata(out_sharding=leaf.info.annotation, mesh=None)
+    return placed
+
+
+def _put(value: Any, sharding: NamedSharding) -> Any:
+    source: Any = getattr(value, "sharding", None)
+    named = isinstance(source, NamedSharding)
+    if isinstance(value, jax.Ref):
+        with machine.under_mesh(source.mesh if named else None):
+            contents = value[...]
+        return jax.new_ref(_put(contents, sharding))
+    if named and source.spec.unreduced:
+        with machine.under_mesh(source.mesh):
+            value = jax.reshard(value, PartitionSpec(*trees.plain_entries(source.spec)))
+    placed = jax.device_put(value, sharding)
+    # Even with may_alias=False, a tile that is already on its device shares its buffer,
+    # and donating the result would then delete the input.
+    if source and source.shard_shape(value.shape) == sharding.shard_shape(value.shape):
+        placed = jax.device_put(placed, sharding, may_alias=False)
+    return jax.block_until_ready(placed)
+
+
+def _sharding_list(scheme: Scheme, placement: Placement, mesh: Mesh) -> list[NamedSharding | None]:
+    result: list[NamedSharding | None] = [None] * len(placement)
+    for group in assignment.assign(scheme, placement):
+        sharding = NamedSharding(mesh, PartitionSpec(*group.spec))
+        for index in group.members:
+            result[index] = sharding
+    return result
+
+
+def _require_values(placement: Placement) -> None:
+    if placement.leaves and all(leaf.status == "not-array" for leaf in placement):
+        raise ValueError(
+            f"There is no array to place: {placement.leaves[0]} "
+            "For a linen module, pass the variables that its init returns."
+        )
+    abstract = [leaf.path for leaf in placement if leaf.info.abstract]
+    if abstract:
+        raise ValueError(
+            f"The tree is abstract: there are no values to place for {count(len(abstract), 'leaf')}"
+            f" ({listed(folding.labels(abstract), 1)}). {_ABSTRACT_FIX}"
+        )
+    if deleted := [leaf.path for leaf in placement if leaf.status == "deleted"]:
+        raise ValueError(
+            f"Deleted or donated arrays cannot be placed: {listed(folding.labels(deleted))}. "
+            "Pass the tree that the donating call returned."
+        )
+
+
+def require_valid(scheme: Scheme, placement: Placement) -> Report:
+    """Raise on the plan's errors, and return its warnings."""
+    report = validation.check(scheme, placement)
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    if errors:
+        raise ValueError(
+            "JAX would refuse this plan for this tree. Correct the following, "
+            f"or use plan.repair(tree).\n\n{Report(errors)}"
+        )
+    return report

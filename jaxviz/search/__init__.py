@@ -1,0 +1,1 @@
+"""Trying many meshes, and ranking them."""
