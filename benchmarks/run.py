@@ -34,7 +34,7 @@ class Result(NamedTuple):
 
 def forget() -> None:
     """A repeat must not profit from what the last one cached."""
-    for cached in (folding.templates, folding.label, globs.first_matches, devices._planned_devices):
+    for cached in (folding.templates, folding.label, globs.first_matches, devices.planned_devices):
         cached.cache_clear()
     gc.collect()
 

@@ -61,7 +61,7 @@ def mesh_map(mesh_or_plan: Any, *, hardware: HardwareLike = None) -> Figure:
     `hardware` gives planned devices their hosts.
     """
     if isinstance(mesh_or_plan, Plan):
-        return Figure(draw_mesh_map(mesh_or_plan._scheme.mesh, as_hardware(hardware)))
+        return Figure(draw_mesh_map(mesh_or_plan.device_mesh, as_hardware(hardware)))
     is_mesh = isinstance(mesh_or_plan, Mesh | AbstractMesh)
     mesh = read_mesh(mesh_or_plan) if is_mesh else main_mesh(inspect(mesh_or_plan))
     if mesh is None:

@@ -1,7 +1,12 @@
-"""The one hook through which records show themselves; `figures` registers the pictures."""
+"""How records show themselves. `figures/hooks.py` registers their words and pictures here."""
 
 from functools import singledispatch
 from typing import Any
+
+
+@singledispatch
+def wording(record: object) -> str:
+    return object.__repr__(record)
 
 
 @singledispatch
@@ -10,15 +15,18 @@ def mimebundle(record: object) -> dict[str, Any]:
 
 
 @singledispatch
-def picture(result: object, *view: str) -> Any:
-    """The figure that goes with a result, if it has one."""
-    return None
+def pictures(result: object, *views: str) -> list[Any]:
+    """The figures that go with a result: all of them, or those of the named views."""
+    return []
 
 
 class Shown:
-    """A picture at the end of a notebook cell, and `str(self)` in a terminal."""
+    """A picture at the end of a notebook cell, and text in a terminal."""
 
     __slots__ = ()
+
+    def __repr__(self) -> str:
+        return wording(self)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         return {"text/plain": str(self), **mimebundle(self)}
@@ -29,13 +37,10 @@ class Illustrated(Shown):
 
     __slots__ = ()
 
-    def _figures(self) -> list[Any]:
-        return [] if (figure := picture(self)) is None else [figure]
-
     def _ipython_display_(self) -> None:
         from IPython import get_ipython
         from IPython.display import display
 
         display(self._repr_mimebundle_(), raw=True)
         if hasattr(get_ipython(), "kernel"):
-            display(*self._figures())
+            display(*pictures(self))

@@ -164,7 +164,8 @@ def running_lab(home: Path):
     try:
         deadline = time.monotonic() + PATIENCE_MS / 1000
         while "is running at" not in (text := (home / "server.log").read_text()):
-            assert server.poll() is None and time.monotonic() < deadline, text
+            assert server.poll() is None, text
+            assert time.monotonic() < deadline, text
             time.sleep(0.1)
         info = json.loads((home / "runtime" / f"jpserver-{server.pid}.json").read_text())
         with sync_playwright() as playwright:

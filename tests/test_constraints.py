@@ -48,7 +48,8 @@ def test_the_pins_satisfy_every_extra(python, system):
     for wanted in applying(line for group in groups for line in group):
         if wanted.name != project["name"]:
             pin = pins.get(canonicalize_name(wanted.name))
-            assert pin and pin in wanted.specifier, f"{wanted} has pin {pin}. Run: make constraints"
+            assert pin, f"{wanted} has no pin. Run: make constraints"
+            assert pin in wanted.specifier, f"{wanted} has pin {pin}. Run: make constraints"
 
 
 @pytest.mark.parametrize(("pinned", "installs"), [("1", [True, True]), ("0", [False])])
@@ -77,7 +78,8 @@ def test_a_cached_release_is_run_without_asking_the_index(monkeypatch, capsys):
     with pytest.raises(SystemExit, match=r"^0$"):
         cli.main(["prepare"])
     [command] = commands
-    assert "--offline" in command and Path(command[-1]).is_file()
+    assert "--offline" in command
+    assert Path(command[-1]).is_file()
     assert "Ready" in capsys.readouterr().out
 
 

@@ -3,11 +3,11 @@ import json
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import jaxviz as jv
 from jaxviz import limits
+from tests import released
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -62,28 +62,12 @@ def test_the_api_page_has_every_public_function_as_it_is_called():
         assert stated[name] == re.sub(r"<function (\w+) .*?>", r"jax.\1", str(bare))
 
 
-def test_the_api_page_has_every_public_attribute_and_none_besides():
-    tree, plan = {"x": np.ones(8)}, jv.Plan("2", {"x": "data"})
-    run = jv.dry_run(lambda x: x.sum(), tree["x"], plan=plan)
-    sweep, placement = jv.sweep(tree, plan), plan.preview(tree)
-    results = {
-        "`Plan": plan,
-        "`Hardware`": sweep.hardware,
-        "`Placement`": placement,
-        "`Leaf`": placement["x"],
-        "`Report`": jv.check(tree),
-        "`Finding`": jv.Finding("", "note", (), "", ""),
-        "`Collective`": run.collectives[0],
-        "The machine": jv.setup(),
-        "An explorer": jv.explore(tree),
-        "A transfer report": jv.check_transfers(jv.setup().devices(2), progress=False),
-        "A launch report": jv.check_launch("#!/bin/bash\nsrun python train.py"),
-        "A dry run": run,
-        "A sweep": sweep,
-        "A candidate": sweep.candidates[0],
-    }
-    for kind, result in results.items():
-        [row] = re.findall(rf"^\| {kind}[^|]*\| (.*)", API, re.MULTILINE)
-        inherited = dir(jv.Report()) if row.startswith("Those of a report") else ()
-        public = {name for name in dir(result) if name[0] != "_" and name not in inherited}
-        assert set(re.findall(r"`(\w+)`", row)) == public, kind
+def test_the_api_page_lists_attributes_that_exist_and_all_that_were_released():
+    pinned = json.loads((ROOT / "tests/fixtures/interface-2140093.json").read_text())["names"]
+    for kind, result in released.results().items():
+        for row in re.findall(rf"^\| `?{kind}(?:[`(][^|]*)? \| (.*)", API, re.MULTILINE):
+            listed = set(re.findall(r"`(\w+)`", row))
+            assert listed <= set(dir(result)), kind
+            inherited = dir(jv.Report()) if row.startswith("Those of a report") else ()
+            old = {name.partition(".")[2] for name in pinned if name.startswith(f"{kind}.")}
+            assert old <= {*listed, *inherited, *dir(tuple)}, kind

@@ -83,12 +83,15 @@ def test_figures_and_widgets_show_without_a_network(lab, tmp_path):
         assert links == ["next", "script"]
         page.get_by_role("link", name="next").click()
         expect(page).to_have_title("Second")
-    assert blocked == [] and errors == []
+    assert blocked == []
+    assert errors == []
 
 
 def test_an_error_caught_by_a_widget_fails_that_handout_alone(tmp_path):
     write(tmp_path / "a.ipynb", "# Bad", "import ipywidgets\nipywidgets.interact(lambda: 1 / 0)")
     write(tmp_path / "b.ipynb", "# Good")
     done = make_handouts(tmp_path)
-    assert done.returncode == 1 and "ZeroDivisionError" in done.stderr and "a.ipynb" in done.stderr
+    assert done.returncode == 1
+    assert "ZeroDivisionError" in done.stderr
+    assert "a.ipynb" in done.stderr
     assert {file.name for file in tmp_path.glob("out/*.html")} == {"b.html", "index.html"}

@@ -27,8 +27,10 @@ def test_lab_never_overwrites_an_edit(tmp_path, monkeypatch, capsys):
     assert tour.read_bytes() == NOTEBOOKS[0].read_bytes()
     tour.write_text("mine")
     cli.main(["lab", str(tour.parent)])
-    assert tour.read_text() == "mine" and "Kept your" in capsys.readouterr().out
-    assert "--port=8890" in started[0] and "token" not in " ".join(started[0][3:]).lower()
+    assert tour.read_text() == "mine"
+    assert "Kept your" in capsys.readouterr().out
+    assert "--port=8890" in started[0]
+    assert "token" not in " ".join(started[0][3:]).lower()
     with pytest.raises(SystemExit, match="Choose another folder"):
         cli.main(["lab", str(tour)])
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
+from msgspec.structs import replace
 
 from jaxviz.checkpoints import kinds
 from jaxviz.placement import reader, trees

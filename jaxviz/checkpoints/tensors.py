@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf
-from jaxviz.placement.trees import names_optimizer
+from jaxviz.placement.roles import names_optimizer
 
 # JAX's name and the bits of an element. The libraries give only the code without reading values.
 _DTYPES = {

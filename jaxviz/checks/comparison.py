@@ -17,7 +17,7 @@ _FIX = (
 
 
 @dataclass(frozen=True, eq=False)
-class Difference:
+class Mismatch:
     path: str
     got: np.ndarray
     expected: np.ndarray
@@ -40,15 +40,15 @@ def typical_size(values: np.ndarray) -> float:
     return float(np.quantile(sizes, 0.5, method="lower")) if sizes.size else 0.0
 
 
-def mismatches(got: np.ndarray, expected: np.ndarray, rtol: float, atol: float) -> np.ndarray:
+def where_wrong(got: np.ndarray, expected: np.ndarray, rtol: float, atol: float) -> np.ndarray:
     """Where they differ. NaNs equal each other, and two exact types must agree exactly."""
     if not epsilon(got.dtype) and not epsilon(expected.dtype):
         return np.asarray(got != expected)
     return np.asarray(~np.isclose(widened(got), widened(expected), rtol, atol, equal_nan=True))
 
 
-def finding(difference: Difference, sizes: Mapping[str, int]) -> Finding:
-    got, expected, wrong = difference.got, difference.expected, difference.wrong
+def finding(mismatch: Mismatch, sizes: Mapping[str, int]) -> Finding:
+    got, expected, wrong = mismatch.got, mismatch.expected, mismatch.wrong
     first = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
     where = (
         f"{wrong.sum():,} of {wrong.size:,} values differ; at {list(first)} it" if first else "It"
@@ -82,5 +82,5 @@ def finding(difference: Difference, sizes: Mapping[str, int]) -> Finding:
             if number > 1 and np.allclose(ratios, factor, rtol=tolerance, atol=0):
                 times = text if "/" in text else f"{text} times"
                 message += f" Each is {times} the right value, and {number} is {cause}."
-                return Finding("result-differs", "error", (difference.path,), message, fix)
-    return Finding("result-differs", "error", (difference.path,), message, _FIX)
+                return Finding("result-differs", "error", (mismatch.path,), message, fix)
+    return Finding("result-differs", "error", (mismatch.path,), message, _FIX)

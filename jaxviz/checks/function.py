@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxviz.checks import comparison, reruns
-from jaxviz.checks.comparison import Difference, epsilon, widened
+from jaxviz.checks.comparison import Mismatch, epsilon, widened
 from jaxviz.checks.replicas import check_replicas
 from jaxviz.checks.report import Finding, Report, merged
 from jaxviz.checks.values import on_host, require_values
@@ -21,15 +21,10 @@ _TOLERANCE_POWER = 0.6
 _NOISE_RUNS, _NOISE_MARGIN = 3, 16
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class FunctionReport(Report):
-    _differences: tuple[Difference, ...]
+    mismatches: tuple[Mismatch, ...]
     where: str
-
-    def __init__(self, findings: list[Finding], differences: list[Difference], where: str) -> None:
-        super().__init__(merged(findings))
-        object.__setattr__(self, "_differences", tuple(differences))
-        object.__setattr__(self, "where", where)
 
 
 def check_function(
@@ -75,18 +70,18 @@ def check_function(
         comparable = {
             p: x for p, x in got.items() if p in expected and x.shape == expected[p].shape
         }
-        differences = _differences(comparable, expected, one_device, arguments.arrays, rtol, atol)
+        mismatches = _mismatches(comparable, expected, one_device, arguments.arrays, rtol, atol)
 
     used = inspect([arguments.arrays, result]).roster
     mesh = mesh or reruns.named_mesh([item.value for item in trees.flatten(result)[0]])
-    findings += [comparison.finding(found, mesh.shape if mesh else {}) for found in differences]
+    findings += [comparison.finding(found, mesh.shape if mesh else {}) for found in mismatches]
     findings += check_replicas(_named(result)).findings
     if len(used) < 2 and reference is None:
         message = "No argument or result is on more than one device, so this proves little."
         findings.append(
             Finding("partly-checked", "note", (), message, "shard the arguments first.")
         )
-    return FunctionReport(findings, differences, str(used))
+    return FunctionReport(merged(findings), mismatches=tuple(mismatches), where=str(used))
 
 
 def _named(result: Any) -> dict[str, Any]:
@@ -116,14 +111,14 @@ def _shape_findings(got: dict[str, np.ndarray], expected: dict[str, np.ndarray])
     return findings
 
 
-def _differences(
+def _mismatches(
     got: dict[str, np.ndarray],
     expected: dict[str, np.ndarray],
     one_device: reruns.OneDevice,
     inputs: list[Any],
     rtol: float | None,
     atol: float | None,
-) -> list[Difference]:
+) -> list[Mismatch]:
     floats = [array for array in inputs if epsilon(array.dtype)]
     coarsest_input = max((epsilon(array.dtype) for array in floats), default=0.0)
 
@@ -141,15 +136,15 @@ def _differences(
         largest = float(moves[np.isfinite(moves)].max(initial=0))
         return min(_NOISE_MARGIN * largest, step**0.5 * input_size)
 
-    differences = []
+    mismatches = []
     for path, values in got.items():
         step = max(coarsest_input, epsilon(values.dtype), epsilon(expected[path].dtype))
         relative = step**_TOLERANCE_POWER if rtol is None else rtol
         absolute = relative * comparison.typical_size(expected[path]) if atol is None else atol
-        wrong = comparison.mismatches(values, expected[path], relative, absolute)
+        wrong = comparison.where_wrong(values, expected[path], relative, absolute)
         if wrong.any() and floats and atol is None and rtol is None:
             absolute += noise(path, step)
-            wrong = comparison.mismatches(values, expected[path], relative, absolute)
+            wrong = comparison.where_wrong(values, expected[path], relative, absolute)
         if wrong.any():
-            differences.append(Difference(path, values, expected[path], wrong))
-    return differences
+            mismatches.append(Mismatch(path, values, expected[path], wrong))
+    return mismatches

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 
-from jaxviz.checks.optimizer import Owners, is_moment
 from jaxviz.checks.report import Finding
 from jaxviz.placement.devices import Device, DeviceMesh, Roster
 from jaxviz.placement.info import LeafInfo
+from jaxviz.placement.moments import Owners, is_moment
 from jaxviz.text import listed, ranges
 
 Devices = tuple[Device, ...]

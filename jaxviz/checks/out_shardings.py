@@ -26,16 +26,12 @@ class Pair(NamedTuple):
     faulty: bool
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class SpecsReport(Report):
-    _pairs: tuple[Pair, ...]
-
-    def __init__(self, findings: list[Finding], pairs: list[Pair]) -> None:
-        super().__init__(merged(findings))
-        object.__setattr__(self, "_pairs", tuple(pairs))
+    pairs: tuple[Pair, ...]
 
 
-def check_specs(tree: Any, specs: Any, mesh: Any) -> Report:
+def check_specs(tree: Any, specs: Any, mesh: Any) -> SpecsReport:
     """Every reason that `jit(..., out_shardings=specs)` would refuse to return `tree`.
 
     `specs` is a prefix of `tree` whose leaves are specs, shardings or None. `mesh` gives bare
@@ -54,7 +50,7 @@ def check_specs(tree: Any, specs: Any, mesh: Any) -> Report:
         message = "This sharding's devices, or their order, differ from the other shardings'."
         fix = "build every sharding on one mesh."
         walk.findings.append(Finding("mixed-devices", "error", tuple(fewest), message, fix))
-    return SpecsReport(walk.findings, walk.pairs)
+    return SpecsReport(merged(walk.findings), pairs=tuple(walk.pairs))
 
 
 class _Walk:

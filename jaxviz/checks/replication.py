@@ -1,7 +1,6 @@
 """Large leaves that are replicated while their peers are sharded."""
 
 import math
-import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -11,24 +10,27 @@ from jaxviz.checks.report import Finding
 from jaxviz.placement import folding
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.info import LeafInfo
+from jaxviz.placement.records import Placement
+from jaxviz.placement.roles import INPUT
 from jaxviz.placement.specs import format_spec, used_axes
 from jaxviz.text import size
 
 _LARGE, _HUGE = 2**20, 2**27
-_BATCH = re.compile(r"(\A|/)(batch|inputs?|labels?|targets?|x|y)(/|\Z)")
 
 
-def findings(alike: dict[LeafInfo, list[str]]) -> Iterator[Finding]:
+def findings(placement: Placement) -> Iterator[Finding]:
     """Peers are the matrices under the same top-level key, or failing those, all matrices.
 
     That keeps data parallelism, where only the batch or the optimizer state is sharded, quiet.
     """
-    matrices = {
-        x: paths for x, paths in alike.items() if x.holder and len(x.shape) > 1 and not x.optimizer
-    }
+    matrices = {x for x in placement.alike if x.holder and len(x.shape) > 1 and not x.optimizer}
     if not any(map(_is_suspect, matrices)) or not any(map(_is_split, matrices)):
         return
-    infos = {p: x for x, paths in matrices.items() for p in paths if not _BATCH.search(p)}
+    infos = {
+        leaf.path: leaf.info
+        for leaf, role in zip(placement, placement.roles, strict=True)
+        if leaf.info in matrices and role != INPUT
+    }
     templates = dict(zip(infos, folding.templates(tuple(infos)), strict=True))
     split_siblings = {(templates[p], x.shape) for p, x in infos.items() if _is_split(x)}
     everywhere = Counter(infos.values())

@@ -1,11 +1,11 @@
 """What a check returns."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
-from jaxviz.display import Illustrated, picture
+from jaxviz.display import Illustrated, pictures
 from jaxviz.placement import folding
 from jaxviz.text import count, listed
 
@@ -40,14 +40,15 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
     return [replace(finding, paths=tuple(dict.fromkeys(names))) for finding, names in paths.items()]
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, repr=False)
 class Report(Illustrated):
     """Findings, worst first."""
 
-    findings: tuple[Finding, ...]
+    findings: Sequence[Finding] = ()
 
-    def __init__(self, findings: Iterable[Finding] = ()) -> None:
-        ordered = sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
+    def __post_init__(self) -> None:
+        # Any iterable is accepted, in any order. This is how a frozen dataclass converts a field.
+        ordered = sorted(self.findings, key=lambda f: get_args(Severity).index(f.severity))
         object.__setattr__(self, "findings", tuple(ordered))
 
     @property
@@ -62,7 +63,4 @@ class Report(Illustrated):
 
     def figure(self) -> Any:
         """The plotly figure that goes with the findings, or None if this check draws none."""
-        return picture(self)
-
-    def __repr__(self) -> str:
-        return "\n\n".join(map(str, self.findings)) or "ok: no findings"
+        return next(iter(pictures(self)), None)

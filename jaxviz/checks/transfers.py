@@ -13,8 +13,8 @@ import numpy as np
 from jaxviz import limits
 from jaxviz.checks.report import Finding, Report
 from jaxviz.hardware import machine
-from jaxviz.placement.devices import Device, Roster, as_device
-from jaxviz.text import count, listed, size
+from jaxviz.placement.devices import Device, as_device
+from jaxviz.text import listed, size
 
 SIZES = (8, 2**12, 2**18, 2**22)
 _FAULTS = {
@@ -41,28 +41,11 @@ class Transfer(NamedTuple):
     error: str = ""
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class TransferReport(Report):
     devices: tuple[Device, ...]
     transfers: tuple[Transfer, ...]
-    _custom_copy: bool
-
-    def __init__(
-        self,
-        findings: list[Finding],
-        devices: list[Device],
-        transfers: list[Transfer],
-        custom: bool,
-    ) -> None:
-        super().__init__(findings)
-        object.__setattr__(self, "devices", tuple(devices))
-        object.__setattr__(self, "transfers", tuple(transfers))
-        object.__setattr__(self, "_custom_copy", custom)
-
-    def __repr__(self) -> str:
-        intact = sum(transfer.fault is None for transfer in self.transfers)
-        pairs = count(len(self.transfers), "ordered pair")
-        return f"{intact} of {pairs} intact on {Roster.of(self.devices)}\n{super().__repr__()}"
+    custom_copy: bool
 
 
 def check_transfers(
@@ -92,7 +75,12 @@ def check_transfers(
     if not pairs:
         message = "There are fewer than two devices, so no copy was tried."
         findings.append(Finding("partly-checked", "note", (), message, "call jv.setup() first."))
-    return TransferReport(findings, list(map(as_device, chosen)), transfers, custom)
+    return TransferReport(
+        findings,
+        devices=tuple(map(as_device, chosen)),
+        transfers=tuple(transfers),
+        custom_copy=custom,
+    )
 
 
 def default_devices() -> list[Any]:

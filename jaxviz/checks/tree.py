@@ -1,12 +1,12 @@
 """`check`: the mistakes that a tree's placement alone reveals."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from jaxviz.checks import annotations, mixed_devices, optimizer, replication
 from jaxviz.checks.fit import spec_findings
 from jaxviz.checks.report import Finding, Report, merged
+from jaxviz.placement import moments
 from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Placement
@@ -18,17 +18,15 @@ def check(tree: Any) -> Report:
     Reads metadata only, so a snapshot can be checked too.
     """
     placement = inspect(tree)
-    alike: defaultdict[LeafInfo, list[str]] = defaultdict(list)
-    for leaf in placement:
-        alike[leaf.info].append(leaf.path)
-    owners = optimizer.owners(placement)
+    alike = placement.alike
+    owners = moments.owners(placement)
     mismatches = list(optimizer.findings(placement, owners))
     explained = {path for finding in mismatches for path in finding.paths}
     findings = [
         *_unusable(alike),
         *mixed_devices.findings(alike, owners, explained),
         *mismatches,
-        *replication.findings(alike),
+        *replication.findings(placement),
         *annotations.findings(alike),
         *_aliased(placement),
     ]

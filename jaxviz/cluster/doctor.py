@@ -19,7 +19,7 @@ def examine(skip: Collection[str], as_json: bool) -> tuple[str, bool]:
     launch = None if "launch" in skip else check_environment(os.environ)
     found = machine.setup()
     probe = None if "transfers" in skip else check_transfers(progress=False)
-    report = Report(f for part in (launch, probe) if part for f in part.findings)
+    report = Report([f for part in (launch, probe) if part for f in part.findings])
     if not as_json:
         if launch and "SLURM_JOB_ID" not in os.environ:
             launch_text = "Not in a Slurm job."

@@ -33,28 +33,17 @@ class Node(NamedTuple):
         return sum(map(bool, self.owners))
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, repr=False)
 class LaunchReport(Report):
     """Findings, and how many GPUs the job is given and uses: None where the script does not say.
 
     `nodes` is what the figure draws. Unless `exact`, Slurm may also lay the job out otherwise.
     """
 
-    allocated: int | None
-    used: int | None
-    nodes: tuple[Node, ...]
-    exact: bool
-
-    def __init__(
-        self,
-        findings: Iterable[Finding] = (),
-        allocated: int | None = None,
-        used: int | None = None,
-        nodes: tuple[Node, ...] = (),
-        exact: bool = False,
-    ) -> None:
-        super().__init__(findings)
-        vars(self).update(allocated=allocated, used=used, nodes=nodes, exact=exact)
+    allocated: int | None = None
+    used: int | None = None
+    nodes: tuple[Node, ...] = ()
+    exact: bool = False
 
     @property
     def summary(self) -> str:
@@ -64,9 +53,6 @@ class LaunchReport(Report):
         if self.used is None:
             return f"The job gets {count(self.allocated, 'GPU')}; how many JAX uses is left open"
         return f"JAX uses {self.used:,} of {count(self.allocated, 'GPU')}"
-
-    def __repr__(self) -> str:
-        return f"{self.summary}.\n\n{super().__repr__()}"
 
 
 def check_launch(

@@ -1,6 +1,7 @@
 """Where a step's arguments go for a dry run: where a plan puts them, or where they are."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +24,7 @@ class Arrangement:
 
     mesh: DeviceMesh
     places: list[tuple[PartitionSpec, str | None]]
-    findings: tuple[Finding, ...] = ()
+    findings: Sequence[Finding] = ()
 
     def __post_init__(self) -> None:
         if odd := [name for name in self.mesh.axis_names if not _SAFE_NAME.fullmatch(name)]:
@@ -38,11 +39,10 @@ class Arrangement:
 
 
 def as_planned(step: Step, plan: Plan) -> Arrangement:
-    scheme = require_plan(plan)._scheme
-    report = execution.require_valid(scheme, step.placement)
-    specs = assignment.specs_by_leaf(scheme, step.placement)
+    report = execution.require_valid(require_plan(plan), step.placement)
+    specs = assignment.specs_by_leaf(plan, step.placement)
     places = [(PartitionSpec(*specs[slot]), None) for slot in step.slots]
-    return Arrangement(scheme.mesh, list(places), report.findings)
+    return Arrangement(plan.device_mesh, list(places), report.findings)
 
 
 def as_they_are(step: Step) -> Arrangement:

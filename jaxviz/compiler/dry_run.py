@@ -3,6 +3,7 @@
 import re
 import textwrap
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,10 +12,13 @@ from jax.sharding import Mesh
 from jaxviz.compiler import arrangement, backends
 from jaxviz.compiler.arrangement import Arrangement
 from jaxviz.compiler.backends import CPU, CUDA
+from jaxviz.compiler.findings import judge
+from jaxviz.compiler.hlo import collectives
 from jaxviz.compiler.result import DryRun
 from jaxviz.compiler.step import Step
 from jaxviz.hardware import cuda_plugin
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
+from jaxviz.placement.records import Placement
 from jaxviz.planning import execution
 from jaxviz.planning.plan import Plan
 
@@ -57,10 +61,11 @@ def compile_step(
         mesh = execution.mesh_on(where.mesh, devices)
         compiled = backends.compile_lowered(name, _lower(step, where, mesh, name), devices)
         placement = step.placed(where.shardings(mesh.abstract_mesh))
-        return DryRun(compiled, placement, where.mesh, hardware, where.findings, note)
+        run = _read(compiled, placement, where, hardware, note)
+        return replace(run, findings=judge(run))
 
     on_gpus = bool(real) and real[0].platform == "gpu"
-    for_gpus = hardware._platform == "gpu" if hardware else on_gpus
+    for_gpus = hardware.platform == "gpu" if hardware else on_gpus
     if chosen or not for_gpus or not cuda_plugin.installed():
         return using(chosen or CPU)
     try:
@@ -68,6 +73,34 @@ def compile_step(
     except Exception as error:  # Some operations need a real GPU. A fault of the step's recurs.
         reason = str(error).strip().partition("\n")[0][:200]
     return using(CPU, f"The CUDA compiler could not compile this step: {reason}")
+
+
+def _read(
+    compiled: backends.Compiled,
+    placement: Placement,
+    where: Arrangement,
+    hardware: Hardware | None,
+    note: str,
+) -> DryRun:
+    sizes = compiled.memory
+    # The CPU compiler counts arguments in host memory as the device's own.
+    offloaded = sum(leaf.shard_bytes for leaf in placement if leaf.memory_kind != "device")
+    is_final = compiled.compiler == CUDA
+    found, unread = collectives.read(compiled.hlo, where.mesh, hardware, is_final=is_final)
+    return DryRun(
+        where.findings,
+        placement=placement,
+        mesh=where.mesh,
+        hardware=hardware,
+        compiler=compiled.compiler,
+        target=compiled.device_kind,
+        note=note,
+        argument_bytes=sizes.argument_size_in_bytes + sizes.host_argument_size_in_bytes - offloaded,
+        output_bytes=max(0, sizes.output_size_in_bytes - sizes.alias_size_in_bytes),
+        temp_bytes=sizes.temp_size_in_bytes,
+        collectives=tuple(found),
+        unread=tuple(unread),
+    )
 
 
 def as_compiler(given: str | None) -> str | None:

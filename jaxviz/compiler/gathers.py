@@ -25,7 +25,7 @@ def findings(
     room = hardware.memory_bytes * _SHARE_OF_CAPACITY if hardware else math.inf
     seen = set()
     for gather in sorted(collectives, key=lambda collective: -collective.bytes):
-        array = max(gather._arrays, key=lambda array: array.nbytes, default=None)
+        array = max(gather.arrays, key=lambda array: array.nbytes, default=None)
         if gather.kind != "all-gather" or array is None or gather.source in seen:
             continue
         if array.nbytes < max(min(held, room), _SMALLEST):

@@ -4,8 +4,9 @@ import math
 
 from jaxviz.figures import memory, theme
 from jaxviz.figures.bars import Bar, draw_bars
-from jaxviz.search.sweep import Candidate, Sweep, shape_text
-from jaxviz.text import size
+from jaxviz.figures.facts import candidate_text
+from jaxviz.search.sweep import Candidate, Sweep
+from jaxviz.text import shape_text, size
 
 _ARRAYS = "arrays"
 _COLOURS = {_ARRAYS: theme.BLUE} | {
@@ -30,18 +31,18 @@ def draw_candidates(
         candidate.fits for candidate in shown
     ):  # Those that fit must stay legible.
         end = _LONGEST * sweep.hardware.memory_bytes
-    if any(candidate._total_bytes > end for candidate in shown):
+    if any(candidate.total_bytes > end for candidate in shown):
         facts.append(f"Bars are cut off at {size(end)}.")
     bars = [
         Bar(
-            shape_text(candidate._shape),
+            shape_text(candidate.shape),
             {_ARRAYS: candidate.max_bytes} | memory.step_parts(candidate.run),
-            candidate._summary + ", not compiled" * bool(run and not candidate.run),
+            candidate_text(candidate) + ", not compiled" * bool(run and not candidate.run),
             candidate.fits is False,
         )
         for candidate in shown
     ]
-    title = f"Memory on each device for {' × '.join(sweep._axes)}, best first"
+    title = f"Memory on each device for {' × '.join(sweep.axes)}, best first"
     drawing = draw_bars(
         theme.heading(title, [memory.counted(run), " ".join(facts)], 120),
         bars,
@@ -49,6 +50,6 @@ def draw_candidates(
         size,
         end=end,
         limit=memory.capacity(sweep.hardware),
-        selected=next((n for n, c in enumerate(shown) if c._shape == selected), None),
+        selected=next((n for n, c in enumerate(shown) if c.shape == selected), None),
     )
     return drawing, shown

@@ -7,11 +7,9 @@ from importlib.resources import files
 from jaxviz.checks.out_shardings import SpecsReport
 from jaxviz.checks.report import Report
 from jaxviz.compiler.result import DryRun
-from jaxviz.hardware.accelerators import Hardware
-from jaxviz.hardware.machine import Machine
+from jaxviz.figures.facts import facts
 from jaxviz.placement.specs import format_spec
 from jaxviz.planning.plan import Plan
-from jaxviz.search.sweep import Sweep
 
 STYLE = f"<style>{files(__package__).joinpath('style.css').read_text(encoding='utf-8')}</style>"
 _MOST_FINDINGS, _MOST_ROWS = 30, 100
@@ -40,13 +38,23 @@ def report_card(report: Report) -> str:
     return "".join(cards) or notice("No findings.", "ok")
 
 
+class SpecTable:
+    """Shows a report's table with the faulty rows marked, but no word on how to mend them."""
+
+    def __init__(self, report: SpecsReport) -> None:
+        self._report = report
+
+    def _repr_html_(self) -> str:
+        return STYLE + specs_table(self._report)
+
+
 def specs_card(report: SpecsReport) -> str:
     return report_card(report) + specs_table(report)
 
 
 def specs_table(report: SpecsReport) -> str:
     """The tree and its specs side by side. Of a long tree, only the faults."""
-    pairs = report._pairs
+    pairs = report.pairs
     shown = pairs if len(pairs) <= _MOST_ROWS else [p for p in pairs if p.faulty][:_MOST_ROWS]
     cells = ["<b>Path</b><b>In the tree</b><b>In the specs</b>"]
     for pair in shown:
@@ -59,19 +67,18 @@ def specs_table(report: SpecsReport) -> str:
 
 
 def plan_card(plan: Plan) -> str:
-    scheme = plan._scheme
-    rows = [("Mesh", str(scheme.mesh))]
-    rows += [(pattern, format_spec(spec)) for pattern, spec in scheme.rules[:_MOST_ROWS]]
-    if len(scheme.rules) > _MOST_ROWS:
-        rows.append(("…", f"{len(scheme.rules) - _MOST_ROWS:,} more rules"))
-    if scheme.logical_axes:
-        rows.append(("Logical axes", ", ".join(f"{n} → {to}" for n, to in scheme.logical_axes)))
+    rows = [("Mesh", str(plan.device_mesh))]
+    rows += [(pattern, format_spec(spec)) for pattern, spec in plan.rule_list[:_MOST_ROWS]]
+    if len(plan.rule_list) > _MOST_ROWS:
+        rows.append(("…", f"{len(plan.rule_list) - _MOST_ROWS:,} more rules"))
+    if plan.logical_axes:
+        rows.append(("Logical axes", ", ".join(f"{n} → {to}" for n, to in plan.logical_axes)))
     rows.append(("Anything else", "its Flax annotation, or replicated"))
     return _table(rows) + (notice("\n".join(plan.changes)) if plan.changes else "")
 
 
-def facts_card(record: Machine | Hardware | Sweep | DryRun) -> str:
-    return _table(record._facts())
+def facts_card(record: object) -> str:
+    return _table(facts(record))
 
 
 def dry_run_card(run: DryRun) -> str:

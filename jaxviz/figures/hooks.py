@@ -1,4 +1,4 @@
-"""The picture that each record shows when it ends a notebook cell."""
+"""The words, the card and the figures with which each record shows itself."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,14 +9,15 @@ from jaxviz.checks.report import Report
 from jaxviz.checks.transfers import TransferReport
 from jaxviz.cluster.launch import LaunchReport
 from jaxviz.compiler.result import DryRun
-from jaxviz.display import mimebundle, picture
-from jaxviz.figures import cards, theme
+from jaxviz.display import mimebundle, pictures, wording
+from jaxviz.figures import cards, facts, theme
 from jaxviz.figures.candidates import draw_candidates
 from jaxviz.figures.device_map import draw_device_map
 from jaxviz.figures.launch import draw_launch
 from jaxviz.figures.layout import draw_layout
 from jaxviz.figures.memory import draw_memory
-from jaxviz.figures.mismatches import draw_differences
+from jaxviz.figures.mismatches import draw_mismatches
+from jaxviz.figures.theme import Figure
 from jaxviz.figures.traffic import draw_sources, draw_traffic
 from jaxviz.figures.transfers import draw_transfers
 from jaxviz.hardware.accelerators import Hardware
@@ -33,28 +34,39 @@ _DRY_RUN_VIEWS: dict[str, Callable[[DryRun], theme.Drawing]] = {
 
 
 def register() -> None:
-    mimebundle.register(Placement, _as_figure(lambda placement: draw_device_map(placement)[0]))
-    mimebundle.register(Leaf, _as_figure(draw_layout))
+    for record in (Machine, Hardware):
+        wording.register(record, facts.facts_text)
+    wording.register(Report, facts.report_text)
+    wording.register(LaunchReport, lambda r: f"{r.summary}.\n\n{facts.report_text(r)}")
+    wording.register(TransferReport, facts.transfers_text)
+    wording.register(DryRun, facts.dry_run_text)
+    wording.register(Sweep, facts.sweep_text)
+
+    mimebundle.register(Placement, lambda placement: _as_figure(draw_device_map(placement)[0]))
+    mimebundle.register(Leaf, lambda leaf: _as_figure(draw_layout(leaf)))
     mimebundle.register(Report, _as_html(cards.report_card))
     mimebundle.register(Plan, _as_html(cards.plan_card))
-    for record in (Machine, Hardware, Sweep):
-        mimebundle.register(record, _as_html(cards.facts_card))
+    for result in (Machine, Hardware, Sweep):
+        mimebundle.register(result, _as_html(cards.facts_card))
     mimebundle.register(DryRun, _as_html(cards.dry_run_card))
     mimebundle.register(SpecsReport, _as_html(cards.specs_card))
-    picture.register(DryRun, lambda run, view: theme.Figure(_DRY_RUN_VIEWS[view](run)))
-    picture.register(
-        Sweep, lambda sweep: theme.Figure(draw_candidates(sweep)[0]) if sweep.candidates else None
-    )
-    picture.register(LaunchReport, lambda report: theme.Figure(draw_launch(report)))
-    picture.register(TransferReport, lambda report: theme.Figure(draw_transfers(report)))
-    picture.register(
-        FunctionReport,
-        lambda report: theme.Figure(draw_differences(report)) if report._differences else None,
+
+    pictures.register(DryRun, _dry_run_pictures)
+    pictures.register(Sweep, lambda s: [Figure(draw_candidates(s)[0])] if s.candidates else [])
+    pictures.register(LaunchReport, lambda report: [Figure(draw_launch(report))])
+    pictures.register(TransferReport, lambda report: [Figure(draw_transfers(report))])
+    pictures.register(
+        FunctionReport, lambda r: [Figure(draw_mismatches(r))] if r.mismatches else []
     )
 
 
-def _as_figure(draw: Callable[[Any], theme.Drawing]) -> Callable[[Any], dict[str, Any]]:
-    return lambda record: theme.Figure(draw(record))._repr_mimebundle_()
+def _dry_run_pictures(run: DryRun, *views: str) -> list[Figure]:
+    usual = list(_DRY_RUN_VIEWS) if run.collectives else ["memory"]
+    return [Figure(_DRY_RUN_VIEWS[view](run)) for view in views or usual]
+
+
+def _as_figure(drawing: theme.Drawing) -> dict[str, Any]:
+    return Figure(drawing)._repr_mimebundle_()
 
 
 def _as_html(card: Callable[[Any], str]) -> Callable[[Any], dict[str, Any]]:

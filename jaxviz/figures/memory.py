@@ -5,15 +5,17 @@ from jaxviz.compiler.result import DryRun
 from jaxviz.figures import theme
 from jaxviz.figures.bars import Bar, Limit, draw_bars
 from jaxviz.hardware.accelerators import Hardware
+from jaxviz.placement import roles
 from jaxviz.placement.records import Placement
 from jaxviz.planning import memory
 from jaxviz.text import size
 
 RESULTS, TEMPORARIES = "results", "temporaries"
 COLOURS = {
-    memory.PARAMETERS: theme.BLUE,
-    memory.OPTIMIZER: theme.TEAL,
-    memory.OTHER: theme.GREY,
+    roles.PARAMETER: theme.BLUE,
+    roles.OPTIMIZER: theme.TEAL,
+    roles.INPUT: theme.TILE_COLOURS[-1],
+    roles.OTHER: theme.GREY,
     RESULTS: theme.PLUM,
     TEMPORARIES: theme.YELLOW,
 }
@@ -23,7 +25,7 @@ NOT_COUNTED = "Activations, gradients and other temporaries are not counted; a d
 def capacity(hardware: Hardware | None) -> Limit | None:
     if hardware is None:
         return None
-    return Limit(hardware.memory_bytes, f"{hardware.name}: {hardware._capacity}")
+    return Limit(hardware.memory_bytes, f"{hardware.name}: {hardware.capacity}")
 
 
 def step_parts(run: DryRun | None) -> dict[str, int]:

@@ -11,8 +11,8 @@ from jaxviz.text import count
 _MOST_ROWS, _MOST_COLUMNS = 16, 16
 
 
-def draw_differences(report: FunctionReport) -> theme.Drawing:
-    first, *others = report._differences
+def draw_mismatches(report: FunctionReport) -> theme.Drawing:
+    first, *others = report.mismatches
     shape = first.wrong.shape
     flat = (math.prod(shape[:-1]), math.prod(shape[-1:]))
     got, expected, wrong = (x.reshape(flat) for x in (first.got, first.expected, first.wrong))

@@ -7,6 +7,7 @@ from jaxviz.compiler.hlo.collectives import KINDS, Collective
 from jaxviz.compiler.result import DryRun
 from jaxviz.figures import theme
 from jaxviz.figures.bars import Bar, draw_bars
+from jaxviz.figures.facts import traffic
 from jaxviz.text import duration, size
 
 _COLOURS = dict(
@@ -22,20 +23,20 @@ def draw_traffic(run: DryRun) -> theme.Drawing:
 def draw_sources(run: DryRun) -> theme.Drawing:
     def line(collective: Collective) -> str:
         place = re.split(r"[/\\]", collective.source)[-1] or "no line recorded"
-        return f"{place}  {collective._code}".rstrip()
+        return f"{place}  {collective.code}".rstrip()
 
     return _draw(run, "The costliest source lines", line)
 
 
 def _draw(run: DryRun, title: str, label: Callable[[Collective], str]) -> theme.Drawing:
-    groups = list(run._grouped(label).items())
+    groups = list(run.grouped(label).items())
     if rest := groups[_MOST_ROWS + 1 :] and groups[_MOST_ROWS:]:
         groups[_MOST_ROWS:] = [(f"{len(rest)} others", [c for _, group in rest for c in group])]
     bars = [
         Bar(
             name,
-            {kind: run._cost([c for c in group if c.kind == kind]) for kind in KINDS},
-            run._summary(group),
+            {kind: run.cost([c for c in group if c.kind == kind]) for kind in KINDS},
+            traffic(run, group),
         )
         for name, group in groups
     ]

@@ -26,7 +26,7 @@ def draw_transfers(report: TransferReport) -> theme.Drawing:
     facts = [f"Numbers are GB/s, from one timed copy of {size(SIZES[-1])}."]
     if all(device.platform == "cpu" for device in devices):
         facts.append("These devices share the host's memory, so speeds say nothing about hardware.")
-    if report._custom_copy:
+    if report.custom_copy:
         facts.append("Made by a custom copy function: a fault here may be injected, not real.")
     lines = [*theme.heading(title, facts, 120), grid.verdict_legend("intact", "corrupt")]
     number = max(len(devices), 1)

@@ -40,10 +40,10 @@ class Hardware(Shown):
     devices_per_host: int = 8
     link_bandwidth: float | None = None
     network_bandwidth: float | None = None
-    _platform: Literal["gpu", "tpu", "cpu"] = field(default="gpu", kw_only=True)
-    _torus: Torus | None = field(default=None, kw_only=True)
+    platform: Literal["gpu", "tpu", "cpu"] = field(default="gpu", kw_only=True)
+    torus: Torus | None = field(default=None, kw_only=True)
     # Left out of __init__, so that an altered copy of a preset claims no source.
-    _sources: Mapping[str, str] = field(default_factory=dict, init=False, compare=False)
+    sources: Mapping[str, str] = field(default_factory=dict, init=False, compare=False)
 
     def __post_init__(self) -> None:
         examples = {"memory_bytes": "80e9", "devices_per_host": "8"}
@@ -76,30 +76,8 @@ class Hardware(Shown):
         )
 
     @property
-    def _capacity(self) -> str:
+    def capacity(self) -> str:
         return f"{size(self.memory_bytes)} ({self.memory_bytes / 1e9:.3g} GB)"
-
-    def _facts(self) -> list[tuple[str, str]]:
-        def speed(bandwidth: float | None) -> str:
-            return f"{bandwidth / 1e9:g} GB/s a device, one way" if bandwidth else "not known"
-
-        link, network = ("Inside a host", "Between hosts")
-        if self._torus:
-            link, network = f"Each link of a {self._torus.rank}-D torus", "Between pods"
-        facts = [
-            ("memory", "Memory", self._capacity),
-            ("host", "Devices a host", str(self.devices_per_host)),
-            ("link", link, speed(self.link_bandwidth)),
-            ("network", network, speed(self.network_bandwidth)),
-        ]
-        sources = {key: f". Source: {source}." for key, source in self._sources.items()}
-        return [
-            ("Hardware", self.name),
-            *((name, value + sources.get(key, "")) for key, name, value in facts),
-        ]
-
-    def __repr__(self) -> str:
-        return "\n".join(f"{name}: {fact}" for name, fact in self._facts())
 
 
 HardwareLike = Hardware | str | None
@@ -111,7 +89,7 @@ def as_hardware(given: HardwareLike) -> Hardware | None:
 
 def _sourced(hardware: Hardware, source: str, **others: str) -> Hardware:
     sources = dict.fromkeys(("memory", "host", "link", "network"), source) | others
-    object.__setattr__(hardware, "_sources", sources)
+    object.__setattr__(hardware, "sources", sources)
     return hardware
 
 
@@ -125,13 +103,13 @@ PRESETS = {
     ),
     "tpu-v5e": _sourced(
         Hardware(
-            "TPU v5e", 16 * 10**9, 8, 45e9, 3.125e9, _platform="tpu", _torus=Torus(2, 256, 16, 16)
+            "TPU v5e", 16 * 10**9, 8, 45e9, 3.125e9, platform="tpu", torus=Torus(2, 256, 16, 16)
         ),
         _TPU_CHAPTER,
     ),
     "tpu-v5p": _sourced(
         Hardware(
-            "TPU v5p", 96 * 10**9, 4, 90e9, 6.25e9, _platform="tpu", _torus=Torus(3, 8960, 4, 64)
+            "TPU v5p", 96 * 10**9, 4, 90e9, 6.25e9, platform="tpu", torus=Torus(3, 8960, 4, 64)
         ),
         _TPU_CHAPTER,
     ),
@@ -151,7 +129,7 @@ def _attached() -> Hardware:
     first, read = devices[0], "read from this machine"
     if first.platform == "cpu":
         share = psutil.virtual_memory().total // len(devices)
-        simulated = Hardware("simulated CPU device", share, len(devices), _platform="cpu")
+        simulated = Hardware("simulated CPU device", share, len(devices), platform="cpu")
         return _sourced(simulated, "no hardware", memory="a share of the host's", host=read)
     limit = min(device.memory_stats()["bytes_limit"] for device in devices)
     found = Hardware(f"attached {first.device_kind}", limit, len(devices))

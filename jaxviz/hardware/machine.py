@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -28,6 +27,7 @@ class Machine(Shown):
     accelerators: tuple[Any, ...]
     simulated: tuple[Any, ...]
     notes: tuple[str, ...] = ()
+    jax_version = jax.__version__
 
     def devices(self, number: int | None = None) -> list[Any]:
         """`number` accelerators if that many are attached, else that many simulated devices.
@@ -48,20 +48,6 @@ class Machine(Shown):
             f"{count(len(self.accelerators), 'accelerator')} and "
             f"{count(len(self.simulated), 'simulated CPU device')}. {fix}"
         )
-
-    def _facts(self) -> list[tuple[str, str]]:
-        kinds = Counter(f"{d.device_kind} ({d.platform})" for d in self.accelerators)
-        real = ", ".join(f"{number} × {kind}" for kind, number in kinds.items())
-        simulated = count(len(self.simulated), "CPU device")
-        return [
-            ("Real", real or "no accelerator is attached"),
-            ("Simulated", f"{simulated}: placement is exact, speed and memory are the host's"),
-            ("JAX", jax.__version__),
-            *(("Note", note) for note in self.notes),
-        ]
-
-    def __repr__(self) -> str:
-        return "\n".join(f"{name}: {fact}" for name, fact in self._facts())
 
 
 def setup(cpu_devices: int | None = None) -> Machine:

@@ -24,7 +24,7 @@ def seconds(
     """`extents` gives the length of a group along each mesh axis that it spans."""
     if hardware is None:
         return None
-    torus = hardware._torus
+    torus = hardware.torus
     # An island is what the fast links join: one host of GPUs, or one pod of TPUs.
     islands = np.sort(groups // (torus.pod if torus else hardware.devices_per_host))
     spanned = 1 + int(np.count_nonzero(np.diff(islands), axis=1).max())

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from jaxviz import limits
@@ -87,12 +88,11 @@ class Roster:
 
 
 @lru_cache(maxsize=4)
-def _planned_devices(number: int) -> tuple[Device, ...]:
+def planned_devices(number: int) -> tuple[Device, ...]:
     return tuple(Device(id, PLANNED) for id in range(number))
 
 
-@dataclass(frozen=True)
-class DeviceMesh:
+class DeviceMesh(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
     """Named axes over devices in row-major order. A lone device is a mesh with no axes."""
 
     axis_names: tuple[str, ...]
@@ -113,7 +113,7 @@ class DeviceMesh:
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        return self.real_devices or _planned_devices(self.size)
+        return self.real_devices or planned_devices(self.size)
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -129,14 +129,6 @@ class DeviceMesh:
     @cached_property
     def positions(self) -> dict[Device, int]:
         return {device: position for position, device in enumerate(self.devices)}
-
-    @cached_property
-    def _hash(self) -> int:
-        # Integers alone: a hash of strings would go stale in a pickle.
-        return hash((self.axis_sizes, () if self.planned else tuple(d.id for d in self.devices)))
-
-    def __hash__(self) -> int:
-        return self._hash
 
     def __str__(self) -> str:
         axes = zip(self.axis_names, self.axis_sizes, self.axis_types, strict=True)

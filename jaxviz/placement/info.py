@@ -1,10 +1,10 @@
 """How one array is cut into tiles and spread over a mesh."""
 
 import math
-from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Literal
 
+import msgspec
 import numpy as np
 
 from jaxviz.placement.devices import DeviceMesh
@@ -16,8 +16,7 @@ _NOWHERE = {"host": "on the host", "not-array": "not an array"}
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
-@dataclass(frozen=True)
-class LeafInfo:
+class LeafInfo(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
     """All that is known of a leaf but its path. Leaves that are alike share one instance."""
 
     shape: tuple[int, ...]
@@ -34,20 +33,6 @@ class LeafInfo:
     eager: bool = False  # nnx applied the annotation when it made the variable.
     optimizer: bool = False
     note: str = ""
-
-    @property
-    def _fields(self) -> tuple[object, ...]:
-        return tuple(getattr(self, field.name) for field in fields(self))
-
-    @cached_property
-    def _hash(self) -> int:
-        return hash(self._fields)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return LeafInfo, self._fields  # The cached hash would be wrong in another process.
 
     @property
     def holder(self) -> DeviceMesh | None:

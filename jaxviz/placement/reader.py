@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from msgspec.structs import replace
 
 from jaxviz.display import Shown
 from jaxviz.placement import trees
@@ -25,7 +26,7 @@ def inspect(tree: Any) -> Placement:
     if isinstance(tree, Placement):
         return tree
     if isinstance(tree, Leaf):
-        return Placement((dataclasses.replace(tree, tied_to=None),))
+        return Placement((Leaf(tree.path, tree.info),))
     if isinstance(tree, Shown):
         raise TypeError(
             f"Expected a tree of arrays, not a {type(tree).__name__}. "
@@ -79,13 +80,14 @@ class _Reader:
         value, context = item.value, item.context
         if isinstance(value, Leaf):
             is_optimizer = context.optimizer or value.info.optimizer
-            return dataclasses.replace(value.info, optimizer=is_optimizer)
+            return replace(value.info, optimizer=is_optimizer)
         if isinstance(value, jax.ShapeDtypeStruct):
             try:
                 sharding = value.sharding
             except TypeError:  # A bare spec outside a mesh context; no public name holds it.
                 sharding = None
-                context = context._replace(annotation=trees.plain_entries(value._sharding))
+                bare_spec = value._sharding  # noqa: SLF001
+                context = context._replace(annotation=trees.plain_entries(bare_spec))
             return self._array(value.shape, value.dtype, sharding, context, abstract=True)
         if isinstance(value, jax.core.Tracer):
             raise TypeError(
@@ -143,14 +145,14 @@ class _Reader:
             return info
         on_device = sharding.memory_kind in (None, "device")
         memory = "device" if on_device else sharding.memory_kind
-        info = dataclasses.replace(info, status="placed", committed=committed, memory=memory)
+        info = replace(info, status="placed", committed=committed, memory=memory)
         if isinstance(sharding, NamedSharding):
             info = on_named_mesh(info, self._mesh(sharding.mesh), sharding.spec)
         else:
             info = _on_unnamed_devices(info, sharding)
         if deleted:
             note = "Deleted or donated: its buffers are gone."
-            return dataclasses.replace(info, status="deleted", note=note)
+            return replace(info, status="deleted", note=note)
         return info
 
 
@@ -162,7 +164,7 @@ def on_named_mesh(info: LeafInfo, mesh: DeviceMesh, spec: Any) -> LeafInfo:
         notes.append(
             "An UNCONSTRAINED dimension is the compiler's to choose, so tiles are unknown."
         )
-    return dataclasses.replace(
+    return replace(
         info,
         status="invalid" if notes else "placed",
         mesh=mesh,
@@ -176,7 +178,7 @@ def _on_unnamed_devices(info: LeafInfo, sharding: Any) -> LeafInfo:
     """A sharding without axis names gets a mesh with one made-up axis per split dimension."""
     if len(sharding.device_set) == 1:
         lone = DeviceMesh((), (), (), tuple(map(as_device, sharding.device_set)))
-        return dataclasses.replace(info, mesh=lone)
+        return replace(info, mesh=lone)
     starts = {
         as_device(device): tuple(getattr(part, "start", part) or 0 for part in index)
         for device, index in sharding.devices_indices_map(info.shape).items()
@@ -188,7 +190,7 @@ def _on_unnamed_devices(info: LeafInfo, sharding: Any) -> LeafInfo:
     devices = tuple(sorted(starts, key=lambda device: (starts[device], device)))
     mesh = DeviceMesh(tuple(sizes), tuple(sizes.values()), ("Auto",) * len(sizes), devices)
     note = f"A {type(sharding).__name__} has no axis names; these are made up."
-    return dataclasses.replace(info, mesh=mesh, spec=spec, note=note)
+    return replace(info, mesh=mesh, spec=spec, note=note)
 
 
 @cache

@@ -1,19 +1,21 @@
 """`Leaf` and `Placement`: the record that every check, figure and widget reads."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from os import PathLike
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from jaxviz.display import Shown
 from jaxviz.placement import folding, snapshot
 from jaxviz.placement.devices import Device, DeviceMesh, Roster, as_device, display_order
 from jaxviz.placement.info import LeafInfo, Status
+from jaxviz.placement.roles import roles_of
 from jaxviz.placement.specs import Spec
 from jaxviz.text import closest, count, size
 
@@ -148,6 +150,18 @@ class Placement(Shown):
     @cached_property
     def paths(self) -> tuple[str, ...]:
         return tuple(leaf.path for leaf in self.leaves)
+
+    @cached_property
+    def alike(self) -> dict[LeafInfo, list[str]]:
+        """The paths that share each record, so that work is done once for all of them."""
+        paths = defaultdict(list)
+        for leaf in self.leaves:
+            paths[leaf.info].append(leaf.path)
+        return dict(paths)
+
+    @cached_property
+    def roles(self) -> tuple[str, ...]:
+        return roles_of(self.paths, (leaf.info for leaf in self.leaves))
 
     @cached_property
     def by_path(self) -> dict[str, Leaf]:

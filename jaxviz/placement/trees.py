@@ -1,6 +1,5 @@
 """Taking any tree apart into named leaves, and putting it together again."""
 
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -10,11 +9,10 @@ import jax
 
 from jaxviz import limits
 from jaxviz.placement.records import Placement
+from jaxviz.placement.roles import names_optimizer
 from jaxviz.placement.specs import Entries, Entry, entry_of, partitions
 
 LONE_LEAF = "array"
-# A state restored as plain dicts has lost optax's types, but not its names.
-_OPTIMIZER_PATH = re.compile(r"(\A|/)(opt|optim|optimizer|opt_state|optimizer_state)/")
 
 
 class Context(NamedTuple):
@@ -62,10 +60,6 @@ def flatten(tree: Any) -> tuple[list[Item], Callable[[Sequence[Any]], Any]]:
     items = list(_walk(tree))
     _require_few(len(items))
     return _with_unique_paths(items), rebuild
-
-
-def names_optimizer(path: str) -> bool:
-    return _OPTIMIZER_PATH.search(path) is not None
 
 
 def _require_few(leaves: int) -> None:

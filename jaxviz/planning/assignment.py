@@ -1,10 +1,12 @@
 """Which spec a plan gives each leaf, and the placement that follows."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from msgspec.structs import replace
 
 from jaxviz.placement import globs
 from jaxviz.placement.devices import DeviceMesh
@@ -12,7 +14,9 @@ from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.reader import item_bits
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.placement.specs import Entries, Entry, axes_of, entry_of, padded, problems
-from jaxviz.planning.scheme import Scheme
+
+if TYPE_CHECKING:
+    from jaxviz.planning.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -25,49 +29,49 @@ class Group:
     spec: Entries
 
 
-def assign(scheme: Scheme, placement: Placement) -> list[Group]:
-    patterns = tuple(pattern for pattern, _ in scheme.rules)
+def assign(plan: "Plan", placement: Placement) -> list[Group]:
+    patterns = tuple(pattern for pattern, _ in plan.rule_list)
     winners = globs.first_matches(patterns, placement.paths)
     members = defaultdict(list)
     for index, (leaf, rule) in enumerate(zip(placement.leaves, winners, strict=True)):
         members[leaf.info, rule].append(index)
     return [
-        Group(indices, info, rule, _spec(scheme, info, rule))
+        Group(indices, info, rule, _spec(plan, info, rule))
         for (info, rule), indices in members.items()
         if info.placeable
     ]
 
 
-def specs_by_leaf(scheme: Scheme, placement: Placement) -> dict[int, Entries]:
-    return {index: group.spec for group in assign(scheme, placement) for index in group.members}
+def specs_by_leaf(plan: "Plan", placement: Placement) -> dict[int, Entries]:
+    return {index: group.spec for group in assign(plan, placement) for index in group.members}
 
 
-def _spec(scheme: Scheme, info: LeafInfo, rule: int | None) -> Entries:
+def _spec(plan: "Plan", info: LeafInfo, rule: int | None) -> Entries:
     if not info.shape:
         return ()
     if rule is not None:
-        return scheme.rules[rule][1]
+        return plan.rule_list[rule][1]
     if info.annotation is None:
         return ()
-    chosen = choose_logical(scheme, info.annotation)
+    chosen = choose_logical(plan, info.annotation)
     return tuple(
         entry_of(axis for name in axes_of(entry) for axis in axes_of(chosen.get((dimension, name))))
         for dimension, entry in enumerate(info.annotation)
     )
 
 
-def logical_rules(scheme: Scheme) -> list[tuple[str, Entry]]:
+def logical_rules(plan: "Plan") -> list[tuple[str, Entry]]:
     """The plan's logical axes; a mesh axis that they do not mention stands for itself."""
-    mapped = {name for name, _ in scheme.logical_axes}
-    own = [(axis, axis) for axis in scheme.mesh.axis_names if axis not in mapped]
-    return [*own, *scheme.logical_axes]
+    mapped = {name for name, _ in plan.logical_axes}
+    own = [(axis, axis) for axis in plan.device_mesh.axis_names if axis not in mapped]
+    return [*own, *plan.logical_axes]
 
 
-def choose_logical(scheme: Scheme, annotation: Entries) -> dict[tuple[int, str], Entry]:
+def choose_logical(plan: "Plan", annotation: Entries) -> dict[tuple[int, str], Entry]:
     """Mesh axes by dimension and name. As in linen, the first rule whose axes are free wins."""
     chosen: dict[tuple[int, str], Entry] = {}
     taken: set[str] = set()
-    for name, target in logical_rules(scheme):
+    for name, target in logical_rules(plan):
         for dimension, entry in enumerate(annotation):
             is_open = name in axes_of(entry) and (dimension, name) not in chosen
             if is_open and taken.isdisjoint(axes_of(target)):
@@ -76,22 +80,22 @@ def choose_logical(scheme: Scheme, annotation: Entries) -> dict[tuple[int, str],
     return chosen
 
 
-def annotation_gaps(scheme: Scheme, group: Group) -> list[tuple[int, str]]:
+def annotation_gaps(plan: "Plan", group: Group) -> list[tuple[int, str]]:
     """The dimensions and annotated names that get no mesh axis, which Flax allows in silence."""
     annotation = group.info.annotation
     if group.rule is not None or annotation is None or not group.info.shape:
         return []
-    chosen = choose_logical(scheme, annotation)
+    chosen = choose_logical(plan, annotation)
     named = [(d, name) for d, entry in enumerate(annotation) for name in axes_of(entry)]
     return [key for key in named if key not in chosen]
 
 
-def preview(scheme: Scheme, placement: Placement) -> Placement:
+def preview(plan: "Plan", placement: Placement) -> Placement:
     """As with `jax.device_put`, an array that is at two paths becomes two arrays."""
     leaves = list(placement.leaves)
     distinct: dict[LeafInfo, LeafInfo] = {}  # Equal infos that are one object compare at once.
-    for group in assign(scheme, placement):
-        planned = _planned(group.info, scheme.mesh, group.spec)
+    for group in assign(plan, placement):
+        planned = _planned(group.info, plan.device_mesh, group.spec)
         if planned.eager and group.rule is not None:
             planned = replace(planned, annotation=planned.spec)
         planned = distinct.setdefault(planned, planned)

@@ -3,14 +3,16 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jaxviz.placement import folding
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import Entries, trimmed
 from jaxviz.planning.assignment import assign, specs_by_leaf
-from jaxviz.planning.scheme import Rule, Scheme
+from jaxviz.planning.parts import Rule
+
+if TYPE_CHECKING:
+    from jaxviz.planning.plan import Plan
 
 
 class _Wish(NamedTuple):
@@ -22,18 +24,18 @@ class _Wish(NamedTuple):
     present: Entries
 
 
-def with_specs(scheme: Scheme, placement: Placement, wanted: Mapping[int, Entries]) -> Scheme:
-    """`scheme` with rules put in front so that leaf i gets `wanted[i]`, and no rule is idle."""
+def with_specs(plan: "Plan", placement: Placement, wanted: Mapping[int, Entries]) -> "Plan":
+    """`plan` with rules put in front so that leaf i gets `wanted[i]`, and no rule is idle."""
     paths, leaves = placement.paths, placement.leaves
     wanted = {index: spec for index, spec in wanted.items() if leaves[index].shape}
-    present = specs_by_leaf(scheme, placement)
+    present = specs_by_leaf(plan, placement)
     keys = [(len(leaf.shape), wanted.get(i), present.get(i)) for i, leaf in enumerate(leaves)]
     wishes = []
     for members in folding.fold(paths, keys):
         if (first := members[0]) in wanted:
             parts = tuple(folding.label(tuple(paths[member] for member in members)).split("/"))
             wishes.append(_Wish(parts, len(leaves[first].shape), wanted[first], present[first]))
-    general = (*_rules_for(wishes, 0, None), *scheme.rules)
+    general = (*_rules_for(wishes, 0, None), *plan.rule_list)
 
     # A * can reach further than meant, so leaves that end up wrong get their own path as a rule.
     # Longer paths go first, since a path also matches any longer one that ends with it.
@@ -43,7 +45,7 @@ def with_specs(scheme: Scheme, placement: Placement, wanted: Mapping[int, Entrie
         rules: dict[str, Entries] = {}
         for pattern, spec in (*own, *general):
             rules.setdefault(pattern, spec)
-        candidate = replace(scheme, rules=tuple(rules.items()))
+        candidate = plan.replace(rules=tuple(rules.items()))
         groups = assign(candidate, placement)
         wrong = [
             index
@@ -53,7 +55,7 @@ def with_specs(scheme: Scheme, placement: Placement, wanted: Mapping[int, Entrie
         ]
         if not wrong:
             used = {group.rule for group in groups}
-            return replace(scheme, rules=tuple(r for n, r in enumerate(rules.items()) if n in used))
+            return plan.replace(rules=tuple(r for n, r in enumerate(rules.items()) if n in used))
         exact.update({index: (folding.escape(paths[index]), wanted[index]) for index in wrong})
 
 

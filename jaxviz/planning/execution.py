@@ -1,7 +1,7 @@
 """Carrying a plan out on real devices."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -14,8 +14,11 @@ from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import read_items
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning import assignment, validation
-from jaxviz.planning.scheme import Scheme
 from jaxviz.text import count, listed
+
+if TYPE_CHECKING:
+    from jaxviz.planning.plan import Plan
+
 
 _ABSTRACT_FIX = (
     "The preview is exact without them. To create the arrays already sharded, "
@@ -42,18 +45,18 @@ def mesh_on(mesh: DeviceMesh, devices: Sequence[Any]) -> Mesh:
     return Mesh(np.array(devices).reshape(mesh.axis_sizes), mesh.axis_names, axis_types=types)
 
 
-def shardings(scheme: Scheme, tree: Any, devices: Sequence[Any] | None) -> Any:
+def shardings(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
     if isinstance(tree, Placement):
         placement = tree
         rebuild: Any = lambda values: dict(zip(tree.paths, values, strict=True))  # noqa: E731
     else:
         items, rebuild = trees.flatten(tree)
         placement = read_items(items)
-    require_valid(scheme, placement)
-    return rebuild(_sharding_list(scheme, placement, jax_mesh(scheme.mesh, devices)))
+    require_valid(plan, placement)
+    return rebuild(_sharding_list(plan, placement, jax_mesh(plan.device_mesh, devices)))
 
 
-def place(scheme: Scheme, tree: Any, devices: Sequence[Any] | None) -> Any:
+def place(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
     items, rebuild = trees.flatten(tree)
     if any(isinstance(item.value, Leaf) for item in items):
         raise ValueError(
@@ -62,11 +65,11 @@ def place(scheme: Scheme, tree: Any, devices: Sequence[Any] | None) -> Any:
         )
     placement = read_items(items)
     _require_values(placement)
-    require_valid(scheme, placement)
-    mesh = jax_mesh(scheme.mesh, devices)
-    planned = assignment.preview(scheme, placement)
+    require_valid(plan, placement)
+    mesh = jax_mesh(plan.device_mesh, devices)
+    planned = assignment.preview(plan, placement)
     machine.require_memory(dict.fromkeys(mesh.devices.flat, sum(planned.bytes_per_mesh.values())))
-    pairs = zip(items, _sharding_list(scheme, placement, mesh), strict=True)
+    pairs = zip(items, _sharding_list(plan, placement, mesh), strict=True)
     with machine.under_mesh(mesh):  # Whatever mesh the caller has set may have other devices.
         placed = rebuild([_put(item.value, to) if to else item.value for item, to in pairs])
     # nnx shards new optimizer state by annotation, so one that a rule overrode must follow it.
@@ -95,9 +98,9 @@ def _put(value: Any, sharding: NamedSharding) -> Any:
     return jax.block_until_ready(placed)
 
 
-def _sharding_list(scheme: Scheme, placement: Placement, mesh: Mesh) -> list[NamedSharding | None]:
+def _sharding_list(plan: "Plan", placement: Placement, mesh: Mesh) -> list[NamedSharding | None]:
     result: list[NamedSharding | None] = [None] * len(placement)
-    for group in assignment.assign(scheme, placement):
+    for group in assignment.assign(plan, placement):
         sharding = NamedSharding(mesh, PartitionSpec(*group.spec))
         for index in group.members:
             result[index] = sharding
@@ -123,9 +126,9 @@ def _require_values(placement: Placement) -> None:
         )
 
 
-def require_valid(scheme: Scheme, placement: Placement) -> Report:
+def require_valid(plan: "Plan", placement: Placement) -> Report:
     """Raise on the plan's errors, and return its warnings."""
-    report = validation.check(scheme, placement)
+    report = validation.check(plan, placement)
     errors = [finding for finding in report.findings if finding.severity == "error"]
     if errors:
         raise ValueError(

@@ -14,7 +14,7 @@ def load(path: str | PathLike[str]) -> Placement | Plan:
     """Open a file written by `placement.save` or `plan.save`. No device is needed."""
     try:
         kind, document = files.read(path)
-        return Plan._of(plan_file.read(document)) if kind == files.PLAN else load_snapshot(document)
+        return Plan(**plan_file.read(document)) if kind == files.PLAN else load_snapshot(document)
     except msgspec.ValidationError as error:
         raise ValueError(
             f"Cannot open {path}: it is corrupt: {error}. Correct that, or save it again."

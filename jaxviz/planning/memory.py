@@ -1,43 +1,21 @@
 """What one device of a plan holds, by role, and whether that fits."""
 
-import re
 from collections import Counter
-from functools import lru_cache
 
 from jaxviz.checks.report import Finding, Severity
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement import folding
-from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Placement
+from jaxviz.placement.roles import ROLES
 from jaxviz.text import count, size
-
-PARAMETERS, OPTIMIZER, OTHER = "parameters", "optimizer state", "other"
-_OTHER_PATH = re.compile(
-    r"(\A|/)(batch|batch_stats|(kv_)?cache|inputs?|labels|targets|grads|ema\w*|x|y)(/|\Z)"
-)
-_OTHER_DTYPE = re.compile(r"u?int(32|64)|bool|key<.*")
 
 
 def by_role(preview: Placement) -> dict[str, int]:
     """Bytes on each device of a placement that lies on one mesh."""
-    totals = dict.fromkeys((PARAMETERS, OPTIMIZER, OTHER), 0)
-    infos = (leaf.info for leaf in preview.leaves)
-    uses = Counter(zip(infos, _named_other(preview.paths), strict=True))
-    for (info, is_other), number in uses.items():
-        totals[_role(info, is_other)] += number * info.device_bytes
+    totals = dict.fromkeys(ROLES, 0)
+    for leaf, role in zip(preview, preview.roles, strict=True):
+        totals[role] += leaf.info.device_bytes
     return totals
-
-
-@lru_cache(maxsize=2)
-def _named_other(paths: tuple[str, ...]) -> list[bool]:
-    return [bool(_OTHER_PATH.search(path)) for path in paths]
-
-
-def _role(info: LeafInfo, is_other: bool) -> str:
-    if info.optimizer:
-        return OPTIMIZER
-    is_other = is_other or not info.shape or bool(_OTHER_DTYPE.fullmatch(info.dtype))
-    return OTHER if is_other else PARAMETERS
 
 
 def state_findings(preview: Placement, hardware: Hardware | None) -> list[Finding]:
@@ -68,5 +46,5 @@ def over_memory(
     severity: Severity = "error",
     paths: tuple[str, ...] = (),
 ) -> Finding:
-    message = f"{what}; one {hardware.name} has {hardware._capacity}."
+    message = f"{what}; one {hardware.name} has {hardware.capacity}."
     return Finding("over-memory", severity, paths, message, fix)

@@ -1,13 +1,15 @@
 """The plan format. Axes and rules are lists, so that sorting keys cannot reorder them."""
 
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from jaxviz.placement import files
 from jaxviz.placement.specs import Entries, Entry
-from jaxviz.planning.scheme import Scheme, as_logical_axes, as_mesh, as_rules
+
+if TYPE_CHECKING:
+    from jaxviz.planning.plan import Plan
 
 
 class _Rule(files.Record):
@@ -26,23 +28,25 @@ class _Plan(files.Record):
     logical_axes: tuple[_LogicalAxis, ...] = ()
 
 
-def write(path: str | PathLike[str], scheme: Scheme) -> None:
-    mesh = scheme.mesh
+def write(path: str | PathLike[str], plan: "Plan") -> None:
+    mesh = plan.device_mesh
     body = _Plan(
         list(map(files.Axis, mesh.axis_names, mesh.axis_sizes, mesh.axis_types)),
-        [_Rule(*rule) for rule in scheme.rules],
-        tuple(_LogicalAxis(*pair) for pair in scheme.logical_axes),
+        [_Rule(*rule) for rule in plan.rule_list],
+        tuple(_LogicalAxis(*pair) for pair in plan.logical_axes),
     )
     files.write(path, files.PLAN, body, indent=2)
 
 
-def read(document: dict[str, Any]) -> Scheme:
+def read(document: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `Plan`."""
     saved = msgspec.convert(document, _Plan, strict=False)
     sizes = {axis.name: axis.size for axis in saved.mesh}
     if len(sizes) < len(saved.mesh):
         raise msgspec.ValidationError("the mesh repeats an axis name")
-    return Scheme(
-        as_mesh(sizes, [axis.type for axis in saved.mesh]),
-        as_rules([(rule.pattern, rule.spec) for rule in saved.rules]),
-        as_logical_axes([(axis.name, axis.axes) for axis in saved.logical_axes]),
-    )
+    return {
+        "mesh": sizes,
+        "axis_types": [axis.type for axis in saved.mesh],
+        "rules": [(rule.pattern, rule.spec) for rule in saved.rules],
+        "logical_axes": [(axis.name, axis.axes) for axis in saved.logical_axes],
+    }

@@ -4,13 +4,17 @@ import math
 import re
 from functools import cache
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.records import Placement
+from jaxviz.placement.roles import INPUT
 from jaxviz.placement.specs import Entries, entry_of, ways
 from jaxviz.planning.compression import with_specs
-from jaxviz.planning.scheme import Scheme, as_mesh
+
+if TYPE_CHECKING:
+    from jaxviz.planning.plan import Plan
+
 
 # Whether each shards weights over the data axes, and over the model axis.
 PRESETS = {
@@ -20,7 +24,6 @@ PRESETS = {
     "fsdp + tensor parallel": (True, True),
 }
 
-_BATCH = "batch"
 _MODEL_AXES = ("model", "tensor", "tp", "mp")
 _LARGE_VECTOR = 2**16
 _DEVICES_PER_HOST = 8
@@ -33,10 +36,11 @@ _WIDENING = (("c_attn", "weight"), ("c_fc", "weight"))
 _CONV1D = (*_WIDENING, ("q_attn", "weight"), ("c_proj", "weight"))
 
 
-def preset(name: str, placement: Placement, mesh: Any) -> Scheme:
+def with_preset(plan: "Plan", name: str, placement: Placement) -> "Plan":
+    """`plan` with the preset's rules in place of its own."""
     fsdp, tensor = PRESETS[_canonical(name)]
-    chosen = _default_mesh(int(mesh), fsdp, tensor) if isinstance(mesh, Integral) else as_mesh(mesh)
-    data_axes, model_axis = _roles(chosen, fsdp, tensor)
+    chosen = plan.device_mesh
+    data_axes, model_axis = _axis_duties(chosen, fsdp, tensor)
 
     @cache
     def spec(shape: tuple[int, ...], names: tuple[str, ...]) -> Entries:
@@ -69,12 +73,12 @@ def preset(name: str, placement: Placement, mesh: Any) -> Scheme:
     batch_axes = tuple(axis for axis in chosen.axis_names if axis != _model_axis(chosen, tensor))
     for index in wanted:
         leaf = placement.leaves[index]
-        if leaf.path.partition("/")[0] == _BATCH:  # A step's input, split by example.
+        if placement.roles[index] == INPUT:  # Split by example.
             divides = leaf.shape and leaf.shape[0] % ways(batch_axes, chosen.sizes) == 0
             wanted[index] = (entry_of(batch_axes),) if divides and batch_axes else ()
     # Annotations must not leak into a preset, even where they would give the same specs.
     annotated = any(leaf.info.annotation for leaf in placement.leaves)
-    return with_specs(Scheme(chosen, (("*", ()),) if annotated else ()), placement, wanted)
+    return with_specs(plan.replace(rules={"*": ()} if annotated else {}), placement, wanted)
 
 
 def _canonical(name: str) -> str:
@@ -87,10 +91,14 @@ def _canonical(name: str) -> str:
     raise ValueError(f"There is no preset {name!r}. Choose from {', '.join(map(repr, PRESETS))}.")
 
 
-def _default_mesh(devices: int, fsdp: bool, tensor: bool) -> DeviceMesh:
-    if not (fsdp and tensor):
-        return as_mesh({"model" if tensor else "data": devices})
-    return as_mesh(balanced_mesh(devices))
+def mesh_for(name: str, mesh: Any) -> Any:
+    """`mesh` as it is given or, for a number of devices, the preset's usual mesh."""
+    fsdp, tensor = PRESETS[_canonical(name)]
+    if not isinstance(mesh, Integral):
+        return mesh
+    if fsdp and tensor:
+        return balanced_mesh(int(mesh))
+    return {"model" if tensor else "data": int(mesh)}
 
 
 def balanced_mesh(devices: int) -> dict[str, int]:
@@ -100,7 +108,7 @@ def balanced_mesh(devices: int) -> dict[str, int]:
     return {"data": devices // model, "model": model}
 
 
-def _roles(mesh: DeviceMesh, fsdp: bool, tensor: bool) -> tuple[tuple[str, ...], str | None]:
+def _axis_duties(mesh: DeviceMesh, fsdp: bool, tensor: bool) -> tuple[tuple[str, ...], str | None]:
     names = mesh.axis_names
     if fsdp and tensor and len(names) < 2:
         raise ValueError("FSDP + tensor parallel needs two mesh axes. Add one, or give a count.")

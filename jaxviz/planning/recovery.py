@@ -1,7 +1,9 @@
 """The plan that a placed or annotated tree follows now."""
 
 from collections import Counter
-from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from jaxviz.placement import folding
 from jaxviz.placement.devices import DeviceMesh
@@ -10,8 +12,12 @@ from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import Entries, Entry, trimmed, used_axes
 from jaxviz.planning.assignment import specs_by_leaf
 from jaxviz.planning.compression import with_specs
-from jaxviz.planning.scheme import Scheme, as_mesh
+from jaxviz.planning.parts import as_mesh
 from jaxviz.text import count, listed
+
+if TYPE_CHECKING:
+    from jaxviz.planning.plan import Plan
+
 
 LogicalAxes = tuple[tuple[str, Entry], ...]
 
@@ -28,13 +34,10 @@ def annotated_axes(placement: Placement) -> list[str]:
     return list(dict.fromkeys(axis for names in annotations for axis in used_axes(names)))
 
 
-def recover(
-    placement: Placement, mesh: DeviceMesh | None, logical_axes: LogicalAxes
-) -> tuple[Scheme, tuple[str, ...]]:
-    """The scheme, and a sentence on the leaves whose present place it cannot express."""
+def recover(plan: "Plan", placement: Placement) -> tuple["Plan", tuple[str, ...]]:
+    """`plan` with the tree's rules, and a sentence on the leaves that no rule can keep in place."""
     found = main_mesh(placement)
-    scheme = Scheme(mesh or _mesh_for(found, placement, logical_axes), (), logical_axes)
-    wanted = specs_by_leaf(scheme, placement)
+    wanted = specs_by_leaf(plan, placement)
     strays = []
     for index in wanted:
         info = placement.leaves[index].info
@@ -48,7 +51,7 @@ def recover(
     )
     unfit = {i for i, spec in wanted.items() if len(spec) > len(placement.leaves[i].shape)}
     wanted = {index: spec for index, spec in wanted.items() if index not in unfit}
-    return with_specs(scheme, placement, wanted), (note,) if strays else ()
+    return with_specs(plan, placement, wanted), (note,) if strays else ()
 
 
 def _spec_on(info: LeafInfo, mesh: DeviceMesh | None) -> Entries | None:
@@ -59,8 +62,8 @@ def _spec_on(info: LeafInfo, mesh: DeviceMesh | None) -> Entries | None:
     return info.spec if trimmed(info.spec) else ()
 
 
-def _mesh_for(found: DeviceMesh | None, placement: Placement, logical: LogicalAxes) -> DeviceMesh:
-    if found:
+def mesh_of(placement: Placement, logical: LogicalAxes) -> DeviceMesh:
+    if found := main_mesh(placement):
         return replace(found, real_devices=None)
     # Annotations name axes but give them no size.
     axes = used_axes([target for _, target in logical]) if logical else annotated_axes(placement)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from jaxviz.checks.fit import spec_findings
 from jaxviz.checks.report import Finding, Report, merged
@@ -18,47 +19,50 @@ from jaxviz.planning.assignment import (
     preview,
 )
 from jaxviz.planning.memory import state_findings
-from jaxviz.planning.scheme import Scheme
 from jaxviz.text import closest
+
+if TYPE_CHECKING:
+    from jaxviz.planning.plan import Plan
+
 
 # Explaining an unused rule takes a pass over the paths, so only so many get one.
 _EXPLAINED_RULES = 20
 
 
-def check(scheme: Scheme, placement: Placement, hardware: Hardware | None = None) -> Report:
-    groups = assign(scheme, placement)
+def check(plan: "Plan", placement: Placement, hardware: Hardware | None = None) -> Report:
+    groups = assign(plan, placement)
     findings = [
         replace(finding, paths=tuple(placement.paths[index] for index in group.members))
         for group in groups
         for finding in (
-            *spec_findings((), group.info.shape, group.spec, scheme.mesh.sizes),
-            *_annotation_findings(scheme, group),
+            *spec_findings((), group.info.shape, group.spec, plan.device_mesh.sizes),
+            *_annotation_findings(plan, group),
         )
     ]
-    unused = sorted(set(range(len(scheme.rules))) - {group.rule for group in groups})
+    unused = sorted(set(range(len(plan.rule_list))) - {group.rule for group in groups})
     explained = (
-        _unused_rule(scheme, rule, placement.paths if n < _EXPLAINED_RULES else None)
+        _unused_rule(plan, rule, placement.paths if n < _EXPLAINED_RULES else None)
         for n, rule in enumerate(unused)
     )
-    excess = state_findings(preview(scheme, placement), hardware) if hardware else []
+    excess = state_findings(preview(plan, placement), hardware) if hardware else []
     return Report([*merged(findings), *excess, *explained])
 
 
-def _annotation_findings(scheme: Scheme, group: Group) -> Iterator[Finding]:
-    for dimension, name in annotation_gaps(scheme, group):
-        targets = [target for logical, target in logical_rules(scheme) if logical == name]
+def _annotation_findings(plan: "Plan", group: Group) -> Iterator[Finding]:
+    for dimension, name in annotation_gaps(plan, group):
+        targets = [target for logical, target in logical_rules(plan) if logical == name]
         if not targets:
             message = (
                 f"The annotation names {name!r}, which is neither a mesh axis nor in "
                 "logical_axes, so that dimension is replicated."
             )
-            example = {name: scheme.mesh.axis_names[-1]}
+            example = {name: plan.device_mesh.axis_names[-1]}
             fix = f"map it, as in logical_axes={example}, or to None if that is meant."
             yield Finding("unknown-axis", "warning", (), message, fix)
             continue
         winner, axes = next(
             (logical, target)
-            for (_, logical), target in choose_logical(scheme, group.info.annotation or ()).items()
+            for (_, logical), target in choose_logical(plan, group.info.annotation or ()).items()
             if set(axes_of(target)) & set(axes_of(targets[0]))
         )
         message = (
@@ -69,9 +73,9 @@ def _annotation_findings(scheme: Scheme, group: Group) -> Iterator[Finding]:
         yield Finding("repeated-axis", "warning", (), message, fix)
 
 
-def _unused_rule(scheme: Scheme, rule: int, paths: tuple[str, ...] | None) -> Finding:
-    patterns = tuple(pattern for pattern, _ in scheme.rules) if paths is not None else ()
-    pattern = scheme.rules[rule][0]
+def _unused_rule(plan: "Plan", rule: int, paths: tuple[str, ...] | None) -> Finding:
+    patterns = tuple(pattern for pattern, _ in plan.rule_list) if paths is not None else ()
+    pattern = plan.rule_list[rule][0]
     message, fix = f"Rule {pattern!r} gives no array its spec.", "remove it."
     matched: tuple[str, ...] = ()
     if paths is not None and (indices := globs.matching(pattern, paths)):

@@ -24,7 +24,7 @@ def starting_plan(placement: Placement, count_devices: Callable[[], int]) -> Pla
 def with_preset(plan: Plan, name: str, placement: Placement) -> Plan:
     """The preset on the plan's mesh, which gains a second axis if the preset needs one."""
     needs_axis = all(presets.PRESETS[name]) and len(plan.mesh) < 2
-    chosen = Plan.preset(name, placement, plan._scheme.mesh.size if needs_axis else plan.mesh)
+    chosen = Plan.preset(name, placement, plan.device_mesh.size if needs_axis else plan.mesh)
     return plan.replace(mesh=chosen.mesh, rules=chosen.rules)
 
 
@@ -60,7 +60,7 @@ def _substitute(plan: Plan, old: str, new: str | None) -> Plan:
     kept = {name: axis for axis in plan.mesh if isinstance(name := entry(axis), str)}
     return Plan(
         {name: plan.mesh[axis] for name, axis in kept.items()},
-        [(pattern, tuple(map(entry, spec))) for pattern, spec in plan._scheme.rules],
+        [(pattern, tuple(map(entry, spec))) for pattern, spec in plan.rule_list],
         logical_axes=[(name, entry(target)) for name, target in plan.logical_axes],
         axis_types=[plan.axis_types[axis] for axis in kept.values()],
     )
@@ -78,19 +78,19 @@ def with_device_count(plan: Plan, devices: int) -> Plan:
 
 def mesh_shapes(plan: Plan) -> list[tuple[int, ...]]:
     """Shapes of the plan's axes with its device count, its own among them."""
-    mesh = plan._scheme.mesh
+    mesh = plan.device_mesh
     found = itertools.islice(factorings(mesh.size, len(plan.mesh)), _MOST_SHAPES)
     return sorted({*found, mesh.axis_sizes}, reverse=True)
 
 
 def move_rule(plan: Plan, index: int, step: int) -> Plan:
-    rules = list(plan._scheme.rules)
+    rules = list(plan.rule_list)
     rules.insert(max(0, index + step), rules.pop(index))
     return plan.replace(rules=rules)
 
 
 def replace_rule(plan: Plan, index: int, rule: tuple[str, Entries] | None) -> Plan:
-    rules = list(plan._scheme.rules)
+    rules = list(plan.rule_list)
     rules[index : index + 1] = [] if rule is None else [rule]
     return plan.replace(rules=rules)
 
@@ -105,7 +105,7 @@ def with_spec(plan: Plan, pattern: str, spec: Entries, path: str, placement: Pla
         patterns = tuple(rules)
         return {patterns[n] for n in set(globs.first_matches(patterns, paths)) if n is not None}
 
-    old = dict(plan._scheme.rules)
+    old = dict(plan.rule_list)
     if pattern in winners(old, (path,)):
         return plan.replace(rules=old | {pattern: spec})
     new = {pattern: spec} | old | {pattern: spec}

@@ -31,7 +31,7 @@ class Findings(Panel):
         passed = cards.notice("\n".join(["The plan fits every leaf's shape.", *plan.changes]), "ok")
         findings = dict.fromkeys([*report.findings, *self._on_hardware()])
         self.list.value = self._present_faults() + (
-            cards.report_card(Report(findings)) if findings else passed
+            cards.report_card(Report(list(findings))) if findings else passed
         )
         show_if(self.repair, not report.ok)
 

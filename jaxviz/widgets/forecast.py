@@ -39,11 +39,11 @@ class Forecast:
         if self.last_sweep is None:
             return False
         swept, found = self.last_sweep
-        mesh = swept._scheme.mesh
+        mesh = swept.device_mesh
         return (
             found.hardware == self.hardware
-            and (len(plan.mesh), plan._scheme.mesh.size) == (len(mesh.sizes), mesh.size)
-            and plan._reshaped(mesh.axis_sizes) == swept
+            and (len(plan.mesh), plan.device_mesh.size) == (len(mesh.sizes), mesh.size)
+            and plan.reshaped(mesh.axis_sizes) == swept
         )
 
     def dry_run(self, plan: Plan) -> DryRun:

@@ -12,7 +12,8 @@ from jaxviz.figures.memory import draw_memory
 from jaxviz.figures.traffic import draw_sources, draw_traffic
 from jaxviz.hardware import accelerators as hardware
 from jaxviz.hardware import hosts
-from jaxviz.search.sweep import Candidate, shape_text
+from jaxviz.search.sweep import Candidate
+from jaxviz.text import shape_text
 from jaxviz.widgets.controls import Controller, Panel, column, row, show_choices, show_if
 from jaxviz.widgets.forecast import MEMORY, MESHES, NO_STEP, SOURCES, TRAFFIC
 from jaxviz.widgets.plot import Plot
@@ -81,15 +82,15 @@ class HardwarePanel(Panel):
         show_if(self.progress, is_busy and self.progress.max > 1)
         show_if(self.stop, is_busy and self.progress.max > 1)
         if not is_busy:
-            mesh = self.session.plan._scheme.mesh
+            mesh = self.session.plan.device_mesh
             where = hosts.describe(mesh, forecast.hardware) if forecast.hardware else ""
             self.status.value = cards.text(where)
 
     def _draw(self, view: str, run: DryRun | None) -> None:
         session, swept = self.session, self.forecast.last_sweep
         if view == MESHES and swept:
-            drawing, shown = draw_candidates(swept[1], session.plan._scheme.mesh.axis_sizes)
-            self.plot.draw(drawing, [shape_text(candidate._shape) for candidate in shown])
+            drawing, shown = draw_candidates(swept[1], session.plan.device_mesh.axis_sizes)
+            self.plot.draw(drawing, [shape_text(candidate.shape) for candidate in shown])
             self.facts.value = cards.facts_card(swept[1])
             return
         if run and view != MEMORY:
@@ -109,7 +110,7 @@ class HardwarePanel(Panel):
     def _adopt(self, clicked: str) -> None:
         candidates = self.forecast.last_sweep[1].candidates if self.forecast.last_sweep else ()
         for candidate in candidates:
-            if shape_text(candidate._shape) == clicked:
+            if shape_text(candidate.shape) == clicked:
                 self.session.edit(candidate.plan)
 
     def _dry_run(self) -> None:
@@ -153,7 +154,7 @@ class HardwarePanel(Panel):
             with self.controller.lock:
                 self.progress.max, self.progress.value = len(candidates), done
                 self.status.value = (
-                    f"Compiling {shape_text(candidate._shape)}, {done + 1} of {len(candidates)}…"
+                    f"Compiling {shape_text(candidate.shape)}, {done + 1} of {len(candidates)}…"
                 )
                 self._show_controls()
             yield candidate

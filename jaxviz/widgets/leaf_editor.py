@@ -50,7 +50,7 @@ class LeafEditor(Panel):
         self.spec.disabled = not (info.shape and info.placeable)
         self._show_dimensions(info.shape if info.placeable else (), info.entries)
         if self.picture.value == "Mesh":
-            mesh = session.leaf.info.mesh or session.plan._scheme.mesh
+            mesh = session.leaf.info.mesh or session.plan.device_mesh
             self.plot.draw(draw_mesh_map(mesh, session.forecast.hardware, compact=compact))
         else:
             view, most = self.picture.value.lower(), 8 if compact else 32

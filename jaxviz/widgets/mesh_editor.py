@@ -3,7 +3,7 @@
 import ipywidgets as w
 
 from jaxviz.planning import parsing
-from jaxviz.planning.scheme import AXIS_TYPES
+from jaxviz.planning.parts import AXIS_TYPES
 from jaxviz.widgets import edits
 from jaxviz.widgets.controls import Controller, Panel, row, show_choices, show_if
 
@@ -15,14 +15,14 @@ class MeshEditor(Panel):
         self.devices = self.text("devices", self._count, description="Devices")
         self.shapes = self.choice("shapes", self._reshape, description="Shape")
         self.add = self.button("add-axis", "Axis", self._add, icon="plus", tooltip="Add an axis")
-        self._mesh = self.session.plan._scheme.mesh
+        self._mesh = self.session.plan.device_mesh
         self.axes: list[w.HBox] = []
         self.axis_row = row(self.add)
         self.box = w.VBox([row(self.typed, self.devices, self.shapes), self.axis_row, self.message])
 
     def refresh(self) -> None:
         plan = self.session.plan
-        mesh = plan._scheme.mesh
+        mesh = plan.device_mesh
         if mesh != self._mesh:  # All these fields describe one mesh, so a new one outdates them.
             for field in list(self.rejected):
                 self.forgive(field)
@@ -80,7 +80,7 @@ class MeshEditor(Panel):
         self.session.edit(edits.with_device_count(self.session.plan, parsing.parse_count(text)))
 
     def _reshape(self, shape: tuple[int, ...]) -> None:
-        self.session.edit(self.session.plan._reshaped(shape))
+        self.session.edit(self.session.plan.reshaped(shape))
 
     def _add(self) -> None:
         self.session.edit(edits.add_axis(self.session.plan))

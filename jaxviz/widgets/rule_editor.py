@@ -31,7 +31,7 @@ class RuleEditor(Panel):
         self.box = w.VBox([adding, self.list, self.pages, self.message])
 
     def refresh(self) -> None:
-        rules = self.session.plan._scheme.rules
+        rules = self.session.plan.rule_list
         starts = range(0, max(len(rules), 1), _PAGE)
         self.first = min(self.first, starts[-1])
         pages = [(f"{n + 1}–{min(n + _PAGE, len(rules))} of {len(rules)}", n) for n in starts]
@@ -55,7 +55,7 @@ class RuleEditor(Panel):
         session = self.session
 
         def change(pattern: str | None = None, spec: str | None = None) -> None:
-            old_pattern, old_spec = session.plan._scheme.rules[self.first + slot]
+            old_pattern, old_spec = session.plan.rule_list[self.first + slot]
             rule = (
                 old_pattern if pattern is None else parsing.parse_name(pattern),
                 old_spec if spec is None else parsing.parse_spec(spec),
@@ -84,5 +84,5 @@ class RuleEditor(Panel):
     def _add(self) -> None:
         plan = self.session.plan
         rule = (parsing.parse_name(self.new_pattern.value), self.new_spec.value)
-        self.session.edit(plan.replace(rules=[rule, *plan._scheme.rules]))
+        self.session.edit(plan.replace(rules=[rule, *plan.rule_list]))
         self.first, self.new_pattern.value, self.new_spec.value = 0, "", ""

@@ -46,7 +46,7 @@ class Toolbar(Panel):
     def refresh(self) -> None:
         # A preset that a new mesh has broken shows as unchosen, so that it can be chosen again.
         name, rules = self._applied
-        in_force = rules == self.session.plan._scheme.rules and all(
+        in_force = rules == self.session.plan.rule_list and all(
             leaf.status != "invalid" for leaf in self.session.preview
         )
         show_choices(self.preset, _PRESETS, name if in_force else "")
@@ -57,7 +57,7 @@ class Toolbar(Panel):
     def _use_preset(self, name: str) -> None:
         if name:
             self.session.edit(edits.with_preset(self.session.plan, name, self.session.source))
-            self._applied = (name, self.session.plan._scheme.rules)
+            self._applied = (name, self.session.plan.rule_list)
 
     def _open(self, name: str) -> None:
         """Another model on the same mesh, under the preset last chosen."""

@@ -1,6 +1,7 @@
 """The picture of notebook 06: a product's three layouts, and what XLA sent to get there."""
 
 from jaxviz.compiler.result import DryRun
+from jaxviz.figures.facts import traffic
 from jaxviz.figures.side_by_side import Panel, draw_side_by_side
 from jaxviz.figures.theme import Figure
 from jaxviz.placement.records import Placement
@@ -18,7 +19,7 @@ def layouts(arrays: Placement, run: DryRun) -> Figure:
         for leaf in arrays
     ]
     sent = [
-        f"{c.kind} over {', '.join(map(repr, c.axes))} ({run._summary([c])})"
+        f"{c.kind} over {', '.join(map(repr, c.axes))} ({traffic(run, [c])})"
         for c in run.collectives
     ]
     title = f"XLA inserts {', then '.join(sent) or 'no collective'}"

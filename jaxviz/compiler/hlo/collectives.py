@@ -41,16 +41,16 @@ class Collective:
     count: int | None
     seconds: float | None
     source: str
-    _code: str = field(default="", repr=False, compare=False)
-    _arrays: tuple[Array, ...] = field(default=(), repr=False, compare=False)
+    code: str = field(default="", repr=False, compare=False)
+    arrays: tuple[Array, ...] = field(default=(), repr=False, compare=False)
 
     @property
-    def _total_bytes(self) -> int:
+    def total_bytes(self) -> int:
         """An unknown count stands for one execution here, and is marked wherever it shows."""
         return self.bytes * (self.count or 1)
 
     @property
-    def _total_seconds(self) -> float:
+    def total_seconds(self) -> float:
         return (self.seconds or 0) * (self.count or 1)
 
 
@@ -75,7 +75,7 @@ def read(
                 unread.append(f"{instruction.opcode} at {source or 'an unknown line'} ({error})")
                 continue
             if collective:
-                found.append(replace(collective, count=runs, source=source, _code=code))
+                found.append(replace(collective, count=runs, source=source, code=code))
     return found, unread
 
 
@@ -139,7 +139,7 @@ def _collective(
     nbytes = sum(array.nbytes for array in arrays)
     spans = extents(groups, mesh.sizes)
     seconds = timing.seconds(kind, nbytes, groups, spans.values(), mesh.size, hardware)
-    return Collective(kind, tuple(spans), nbytes, 1, seconds, "", _arrays=tuple(arrays))
+    return Collective(kind, tuple(spans), nbytes, 1, seconds, "", arrays=tuple(arrays))
 
 
 def _is_scattered(computation: Computation, reduction: Instruction, groups: np.ndarray) -> bool:

@@ -42,7 +42,7 @@ def described(leaf: Leaf) -> Panel:
 def dry_run(fn: Any, *args: Any, **options: Any) -> DryRun:
     """Always by the CPU compiler, which everyone has. Traffic that is not counted cannot pass."""
     run = compiled.dry_run(fn, *args, compiler="cpu", **options)
-    if run._is_partial:
+    if run.is_partial:
         hint = "Not all of the traffic can be counted. Keep collectives out of while and cond."
         raise WrongAnswer(hint, run.figure("sources"))
     return run
@@ -57,7 +57,7 @@ def plan_on(devices: int, mesh: Any, rules: Any) -> Plan:
     require(mesh, Mapping, "the mesh as a dict of axis sizes, such as {'data': 4, 'model': 2}")
     require(rules, Mapping, "the rules as a dict, such as {'kernel': P(None, 'model')}")
     plan = Plan(mesh, rules)
-    if (number := plan._scheme.mesh.size) != devices:
+    if (number := plan.device_mesh.size) != devices:
         raise WrongAnswer(f"The axis sizes multiply to {number:,}, and must give {devices:,}.")
     return plan
 

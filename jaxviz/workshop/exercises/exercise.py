@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from jaxviz.display import Illustrated
+from jaxviz.display import Illustrated, pictures
 from jaxviz.figures import cards
 from jaxviz.hardware import machine
 
@@ -35,8 +35,8 @@ class Verdict(Illustrated):
         card = cards.STYLE + cards.notice(str(self), self._label[1])
         return {"text/plain": str(self), "text/html": card}
 
-    def _figures(self) -> list[Any]:
-        return [] if self.picture is None else [self.picture]
+
+pictures.register(Verdict, lambda verdict: [] if verdict.picture is None else [verdict.picture])
 
 
 class WrongAnswer(Exception):

@@ -98,12 +98,12 @@ def _judge_mlp(fn: Any) -> Verdict:
         return mapped(x, up, down)
 
     run = common.dry_run(step, *_mlp_inputs(0).values(), plan=Plan(common.MESH, _MLP_SPECS))
-    moved = f"a device moves {size(run._traffic_bytes)}, by the CPU compiler's count"
+    moved = f"a device moves {size(run.traffic_bytes)}, by the CPU compiler's count"
     picture = run.figure("sources")
     if gathers := [c for c in run.collectives if c.kind == "all-gather"]:
         hint = f"The values are right, but an all-gather of {size(gathers[0].bytes)} is left."
         return Verdict(False, f"{hint} What can a device compute from its own tiles?", picture)
-    if run._traffic_bytes > TRAFFIC:
+    if run.traffic_bytes > TRAFFIC:
         hint = f"The values are right, but {moved}. The budget is {size(TRAFFIC)}."
         return Verdict(False, f"{hint} Communicate where the arrays are smallest.", picture)
     return Verdict(True, f"The values are right on simulated devices, and {moved}.", picture)

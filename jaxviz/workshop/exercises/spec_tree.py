@@ -6,7 +6,7 @@ import jax
 from jax.sharding import PartitionSpec as P
 
 from jaxviz.checks.out_shardings import check_specs
-from jaxviz.figures.spec_table import SpecTable
+from jaxviz.figures.cards import SpecTable
 from jaxviz.placement.reader import inspect
 from jaxviz.planning.plan import Plan
 from jaxviz.text import count, size

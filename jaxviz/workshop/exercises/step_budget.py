@@ -64,7 +64,7 @@ def _judge(mesh: Any, rules: Any, activations: Any) -> Verdict:
     )
     facts = (
         f"Estimated by the CPU compiler, for one device and step: {size(run.total_bytes)} of "
-        f"memory (budget {size(_H100.memory_bytes)}) and {size(run._traffic_bytes)} of traffic "
+        f"memory (budget {size(_H100.memory_bytes)}) and {size(run.traffic_bytes)} of traffic "
         f"(budget {size(TRAFFIC)})."
     )
     if not run.fits:
@@ -73,14 +73,14 @@ def _judge(mesh: Any, rules: Any, activations: Any) -> Verdict:
             "Split the activations' sequences over more devices, and every weight over all."
         )
         return Verdict(False, f"{hint}\n{facts}", run.figure("memory"))
-    if run._traffic_bytes > TRAFFIC:
+    if run.traffic_bytes > TRAFFIC:
         return Verdict(False, f"{_traffic_hint(run, activations)}\n{facts}", run.figure("traffic"))
     return Verdict(True, facts, run.figure("traffic"))
 
 
 def _traffic_hint(run: DryRun, activations: P | None) -> str:
-    groups = run._grouped(lambda collective: (collective.kind, collective.axes))
-    totals = {key: sum(c._total_bytes for c in group) for key, group in groups.items()}
+    groups = run.grouped(lambda collective: (collective.kind, collective.axes))
+    totals = {key: sum(c.total_bytes for c in group) for key, group in groups.items()}
     (kind, axes), nbytes = max(totals.items(), key=lambda pair: pair[1])
     largest = f"The most traffic is {size(nbytes)} of {kind} over {', '.join(map(repr, axes))}."
     entries = plain_entries(activations or P())

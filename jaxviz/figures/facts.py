@@ -1,0 +1,171 @@
+"""Results in words: named facts, which a card shows as a table and a terminal as lines."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import singledispatch
+
+from jaxviz.checks.report import Report
+from jaxviz.checks.transfers import TransferReport
+from jaxviz.compiler.backends import CUDA
+from jaxviz.compiler.hlo.collectives import Collective
+from jaxviz.compiler.result import DryRun
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.hardware.machine import Machine
+from jaxviz.placement.devices import Roster
+from jaxviz.search.sweep import Candidate, Sweep, all_timed
+from jaxviz.text import count, duration, shape_text, size
+
+Facts = Iterator[tuple[str, str]]
+_MOST_LISTED = 12
+
+
+@singledispatch
+def facts(record: object) -> Facts:
+    return iter(())
+
+
+@facts.register
+def _machine(machine: Machine) -> Facts:
+    kinds = Counter(f"{d.device_kind} ({d.platform})" for d in machine.accelerators)
+    real = ", ".join(f"{number} × {kind}" for kind, number in kinds.items())
+    yield "Real", real or "no accelerator is attached"
+    simulated = count(len(machine.simulated), "CPU device")
+    yield "Simulated", f"{simulated}: placement is exact, speed and memory are the host's"
+    yield "JAX", machine.jax_version
+    for note in machine.notes:
+        yield "Note", note
+
+
+@facts.register
+def _hardware(hardware: Hardware) -> Facts:
+    def speed(bandwidth: float | None) -> str:
+        return f"{bandwidth / 1e9:g} GB/s a device, one way" if bandwidth else "not known"
+
+    def sourced(value: str, key: str) -> str:
+        return f"{value}. Source: {hardware.sources[key]}." if hardware.sources else value
+
+    link, network = "Inside a host", "Between hosts"
+    if hardware.torus:
+        link, network = f"Each link of a {hardware.torus.rank}-D torus", "Between pods"
+    yield "Hardware", hardware.name
+    yield "Memory", sourced(hardware.capacity, "memory")
+    yield "Devices a host", sourced(str(hardware.devices_per_host), "host")
+    yield link, sourced(speed(hardware.link_bandwidth), "link")
+    yield network, sourced(speed(hardware.network_bandwidth), "network")
+
+
+@facts.register
+def _dry_run(run: DryRun) -> Facts:
+    devices = f"{run.mesh.size:,} × {run.hardware.name}" if run.hardware else run.mesh.roster
+    yield "Dry run", f"{run.mesh} on {devices}. Compiled only: nothing was executed."
+    memory = (
+        f"{size(run.total_bytes)} a device: {size(run.argument_bytes)} of arguments, "
+        f"{size(run.output_bytes)} of results, {size(run.temp_bytes)} of temporaries."
+    )
+    if run.hardware:
+        memory += f" {'Fits' if run.fits else 'Does not fit'} in {run.hardware.capacity}."
+    yield "Memory", memory
+    sent = "No collective that could be read." if run.unread else "No collective."
+    if run.collectives:
+        number = count(len(run.collectives), "collective")
+        sent = f"{number}. In one call, each device moves {traffic(run, run.collectives)}."
+    if run.seconds:
+        sent += " Times are lower-bound estimates from link speeds, not measurements."
+    yield "Traffic", sent
+    yield "Compiler", f"{_trust(run)} {run.note}".rstrip()
+
+
+@facts.register
+def _sweep(sweep: Sweep) -> Facts:
+    runs = [candidate.run for candidate in sweep.candidates if candidate.run]
+    waiting = sum(c.fits is not False and not c.run for c in sweep.candidates) if runs else 0
+    devices, verdict = count(sweep.devices, "device"), f"{len(sweep.candidates)} valid"
+    if sweep.hardware:
+        devices = f"{sweep.devices:,} × {sweep.hardware.name}"
+        verdict += f", {sum(bool(c.fits) for c in sweep.candidates) - waiting} fitting"
+    if waiting:
+        verdict += f", {waiting} not compiled"
+    tried = count(len(sweep.candidates) + len(sweep.rejections), "shape")
+    yield "Sweep", f"{tried} of {' × '.join(sweep.axes)} on {devices}: {verdict}."
+    if not runs:
+        yield "Order", "By the memory of the arrays alone: activations are not counted."
+    elif all_timed(sweep.candidates):
+        yield "Order", "Those that fit come first, by a lower-bound estimate of communication time."
+    else:
+        yield "Order", "Those that fit come first, by bytes sent: a link speed is not known."
+    if runs:
+        yield "Compiler", _trust(runs[0])
+    for warning in sweep.warnings[:_MOST_LISTED]:
+        yield "Warning", f"{warning.message} Fix: {warning.fix}"
+    shapes = defaultdict(list)
+    for shape, reason in sweep.rejections:
+        shapes[reason].append(shape)
+    for reason, (first, *rest) in list(shapes.items())[:_MOST_LISTED]:
+        more = f" or {len(rest)} more" if rest else ""
+        yield f"Not {shape_text(first)}{more}", reason
+    if len(shapes) > _MOST_LISTED:
+        yield "…", "See .rejected for the other invalid shapes."
+
+
+def _trust(run: DryRun) -> str:
+    if run.compiler == CUDA:
+        return (
+            f"XLA's CUDA compiler, for the {run.target}. Argument bytes are exact. "
+            "Temporaries and collectives are its own, after optimisation; on hardware, "
+            "autotuning and communication buffers can add memory."
+        )
+    text = (
+        "XLA's CPU compiler. Argument bytes are exact. Temporaries are rough, and can be "
+        "three times a GPU's. Collectives are read straight after partitioning, before an "
+        "accelerator's compiler would merge some."
+    )
+    if run.hardware and run.hardware.platform == "gpu" and not run.note:
+        text += " The cuda-compiler extra comes closer for GPUs."
+    return text
+
+
+def traffic(run: DryRun, collectives: Sequence[Collective]) -> str:
+    text = size(sum(collective.total_bytes for collective in collectives))
+    if run.seconds is not None:
+        text += f", ≥ {duration(run.cost(collectives))}"
+    if any(collective.count is None for collective in collectives):
+        text += " (count unknown, taken as 1)"
+    return text
+
+
+def candidate_text(candidate: Candidate) -> str:
+    text = size(candidate.total_bytes)
+    if run := candidate.run:
+        sent = f"≥ {duration(run.seconds)}" if run.seconds else size(run.traffic_bytes)
+        text += f", {sent} of traffic"
+        if run.is_partial:
+            text += " (partly counted)"
+    return f"{text}, does not fit" if candidate.fits is False else text
+
+
+def facts_text(record: object) -> str:
+    return "\n".join(f"{name}: {fact}" for name, fact in facts(record))
+
+
+def report_text(report: Report) -> str:
+    return "\n\n".join(map(str, report.findings)) or "ok: no findings"
+
+
+def transfers_text(report: TransferReport) -> str:
+    intact = sum(transfer.fault is None for transfer in report.transfers)
+    pairs = count(len(report.transfers), "ordered pair")
+    return f"{intact} of {pairs} intact on {Roster.of(report.devices)}\n{report_text(report)}"
+
+
+def dry_run_text(run: DryRun) -> str:
+    text = facts_text(run)
+    for (kind, axes), group in run.grouped(lambda c: (c.kind, c.axes)).items():
+        text += f"\n  {kind} over {', '.join(axes)}: {traffic(run, group)}"
+    return "\n\n".join([text, *map(str, run.findings)])
+
+
+def sweep_text(sweep: Sweep) -> str:
+    text = facts_text(sweep)
+    for candidate in sweep.candidates[:_MOST_LISTED]:
+        text += f"\n  {shape_text(candidate.shape)}: {candidate_text(candidate)}"
+    return f"{text}\n  …" if len(sweep.candidates) > _MOST_LISTED else text

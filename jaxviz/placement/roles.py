@@ -1,0 +1,43 @@
+"""What a leaf is for. Presets, checks and figures all go by this one definition."""
+
+import re
+from collections.abc import Iterable
+from functools import cache, lru_cache
+
+from jaxviz.placement.info import LeafInfo
+
+ROLES = PARAMETER, OPTIMIZER, INPUT, OTHER = "parameter", "optimizer state", "input", "other"
+
+# A state restored as plain dicts has lost optax's types, but not its names.
+_OPTIMIZER_PATH = re.compile(r"(\A|/)(opt|optim|optimizer|opt_state|optimizer_state)/")
+_INPUT_PATH = re.compile(r"(\A(inputs?|labels?|targets?|x|y)|(\A|/)batch)(/|\Z)")
+_WEIGHT_PATH = re.compile(r"/(kernel|bias|weight|scale|embedding)\Z")
+_OTHER_PATH = re.compile(r"(\A|/)(batch_stats|(kv_)?cache|grads|ema\w*)(/|\Z)")
+_OTHER_DTYPE = re.compile(r"u?int(32|64)|bool|key<.*")
+
+
+def names_optimizer(path: str) -> bool:
+    return _OPTIMIZER_PATH.search(path) is not None
+
+
+def roles_of(paths: tuple[str, ...], infos: Iterable[LeafInfo]) -> tuple[str, ...]:
+    return tuple(map(cache(_role), infos, _named_roles(paths)))
+
+
+def _role(info: LeafInfo, named: str) -> str:
+    if info.optimizer:
+        return OPTIMIZER
+    if named == PARAMETER and (not info.shape or _OTHER_DTYPE.fullmatch(info.dtype)):
+        return OTHER
+    return named
+
+
+@lru_cache(maxsize=2)  # Every edit in the explorer asks about the same paths.
+def _named_roles(paths: tuple[str, ...]) -> list[str]:
+    return list(map(_named_role, paths))
+
+
+def _named_role(path: str) -> str:
+    if _INPUT_PATH.search(path) and not _WEIGHT_PATH.search(path):
+        return INPUT
+    return OTHER if _OTHER_PATH.search(path) else PARAMETER

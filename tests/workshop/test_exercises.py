@@ -1,0 +1,318 @@
+"""The exercises, against the notebooks' own cells and against other answers, right and wrong."""
+
+import ast
+import json
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxviz as jv
+from jaxviz.text import size
+from jaxviz.workshop import exercises
+from jaxviz.workshop.exercises import (
+    Exercise,
+    Verdict,
+    load,
+    shard_maps,
+    spec_tree,
+    state_budget,
+    step_budget,
+)
+from tests.helpers import HOSTILE, mesh_of
+from tests.workshop.test_notebooks import run_notebook
+
+ROOT = Path(__file__).parents[2]
+LEARNER = ROOT / "notebooks/08_exercises.ipynb"
+SOLUTIONS = ROOT / "notebooks/solutions/08_solutions.ipynb"
+NAMES = list(exercises._COURSE)
+
+
+def code_cells(notebook):
+    cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
+    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+
+
+def answer_cells(notebook):
+    found = ((re.search(r'load\("(.+)"\)\.check', cell), cell) for cell in code_cells(notebook))
+    return {match[1]: cell for match, cell in found if match}
+
+
+def verdict_of(notebook, name):
+    """What the exercise's cell shows when only the notebook's first cell has run before it."""
+    namespace = {}
+    exec(code_cells(notebook)[0], namespace)
+    *body, last = ast.parse(answer_cells(notebook)[name]).body
+    exec(compile(ast.Module(body, []), name, "exec"), namespace)
+    return eval(compile(ast.Expression(last.value), name, "eval"), namespace)
+
+
+def script(options="-N4 --ntasks-per-node=4 --gpus-per-node=4", command="srun python train.py"):
+    return f"#!/bin/bash\n#SBATCH {options}\n{command}\n"
+
+
+def specs(**changed):
+    kernels = {"conv": P(None, None, *BOTH), "dense": P(*BOTH), "head": None} | changed
+    return {name: {"kernel": spec, "bias": P()} for name, spec in kernels.items()}
+
+
+def gathered_mean(loss, mask):
+    loss, mask = (lax.all_gather(x, "data", tiled=True) for x in (loss, mask))
+    return jnp.mean(loss, where=mask > 0)
+
+
+def slow_mlp(x, up, down):
+    hidden = lax.all_gather(jax.nn.relu(x @ up), "model", axis=1, tiled=True)
+    return hidden @ lax.all_gather(down, "model", tiled=True)
+
+
+def swapping_mlp(x, up, down):
+    part = jax.nn.relu(x @ up) @ down
+    return part + lax.ppermute(part, "model", [(0, 1), (1, 0)])
+
+
+def gathering_by_another_name(x, up, down):
+    other_up, other_down = lax.ppermute((up, down), "model", [(0, 1), (1, 0)])
+    return jax.nn.relu(x @ up) @ down + jax.nn.relu(x @ other_up) @ other_down
+
+
+def uncounted_mlp(x, up, down):
+    def add_up(carry):
+        return carry[0] + jnp.inf, lax.psum(carry[1], "model")
+
+    start = (x.sum(), jax.nn.relu(x @ up) @ down)
+    return lax.while_loop(lambda carry: jnp.isfinite(carry[0]), add_up, start)[1]
+
+
+BOTH = ("data", "model")
+LLAMA_MESH = {"data": 16, "model": 8}
+UNCHAINED = {"embedding": P(*BOTH[::-1]), "head/kernel": P(*BOTH), "kernel": P(None, *BOTH)}
+TILES = 250 * 64 + 16 * 128 + 256
+
+ALSO_RIGHT = [
+    ("rows", [P(("data",))]),
+    ("own-mesh", [{"x": 2, "idle": 1, "y": 2, "z": 2}, P(("z", "idle"), "x")]),
+    ("array-bytes", [4096 * 1024 * 4 / 4]),
+    ("array-bytes", [np.prod([4096, 256, 4])]),
+    ("state-bytes", [jnp.asarray(10 * TILES)]),
+    ("stray-leaf", [" 7/down/bias"]),
+    ("spec-tree", [specs(conv=P(None, None, None, BOTH))]),
+    ("spec-tree", [specs() | {"dense": P(BOTH), "head": None}]),
+    ("sbatch", [script("--nodes=4 --gres=gpu:4 --ntasks-per-node=4", "srun python -m train")]),
+    ("sbatch", [script(command="srun --gpus-per-task=1 --gpu-bind=none python ./train.py")]),
+    ("sbatch", [script("-N4 --gres=gpu:4", "JAX_LOCAL_DEVICE_IDS=0,1,2,3 srun python train.py")]),
+    ("gpt-2", [{"tokens/embedding": P(None, BOTH), "*": P(BOTH), "idle": P()}]),
+    ("masked-mean", [gathered_mean]),
+    ("all-gather", [swapping_mlp]),
+]
+
+WRONG = [
+    ("rows", [P("model")], "4 tiles down (dimension 0), and yours has 2"),
+    ("rows", [P("data", "model")], "1 tile across (dimension 1), and yours has 2"),
+    ("rows", [P("batch")], "names axis 'batch'"),
+    ("rows", [P("data", None, None)], "describes 3 dimensions"),
+    ("two-axes", [P(None, BOTH)], "device 1 holds [0:16, 2:4] and should hold [0:16, 8:10]"),
+    ("own-mesh", [{"a": 2, "b": 2, "c": 2}, P("a", "b")], "device 1 holds"),
+    ("own-mesh", [{"a": 2, "b": 2}, P("b", "a")], "multiply to 4, and must give 8"),
+    ("own-mesh", [P("data")], "Call check(mesh, spec)"),
+    ("array-bytes", [4096 * 1024 * 4], "one whole copy"),
+    ("array-bytes", [4096 * 1024 * 4 / 8], "even share"),
+    ("array-bytes", [4096 * 256], "counts elements"),
+    ("array-bytes", [0], "too few"),
+    pytest.param("array-bytes", [1024**4096], "too many", id="a power for a product"),
+    ("state-bytes", [2 * TILES], "leaves out Adam's"),
+    ("state-bytes", [6 * TILES], "one of Adam's two"),
+    ("state-bytes", [12 * TILES], "bfloat16 has 2"),
+    ("state-bytes", [10 * (TILES - 256)], "what is replicated"),
+    ("state-bytes", [10 * TILES + 1], "too many"),
+    ("stray-leaf", ["step"], "uncommitted"),
+    ("stray-leaf", ["layers/7/up/bias"], "on all 8 simulated devices"),
+    ("stray-leaf", ["*"], "names 49 leaves"),
+    ("stray-leaf", ["layers.7"], "No leaf has that path"),
+    ("spec-tree", [P()], "Start with dense/kernel"),
+    ("spec-tree", [specs(conv=None, dense=None)], "the budget is 160 KiB"),
+    ("spec-tree", [specs(conv=P(None, None, None, "model"))], "Start with conv/kernel"),
+    ("spec-tree", [specs(head=P("model", "data"))], "head/kernel: Dimension 1 has size 10"),
+    ("spec-tree", [{"dense": P(BOTH)}], "Only the tree side has this key"),
+    ("spec-tree", [specs(head=NamedSharding(mesh_of(), P()))], "Give bare specs"),
+    ("sbatch", [script("-N4 --ntasks-per-node=1 --gpus-per-node=1")], "yours gets 4"),
+    ("sbatch", [script("-N8 --ntasks-per-node=4 --gpus-per-node=4")], "yours gets 32"),
+    ("sbatch", [script("-N1 --gpus-per-node=16", "python train.py")], "Slurm would refuse"),
+    ("sbatch", [script(command="srun --gpus-per-task=1 python train.py")], "12 of 16 tasks"),
+    ("sbatch", [script(command="python train.py")], "Without srun"),
+    ("sbatch", [script(command="# srun python train.py")], "starts no program"),
+    ("sbatch", [script(command="srun python idle.py  # train.py")], "still start train.py"),
+    ("sbatch", [script(command="srun $OPTIONS python train.py")], "left open"),
+    ("sbatch", [script().partition("\n")[2]], "first line"),
+    ("gpt-2", [{"kernel": P(*BOTH)}], "Start with model/tokens/embedding"),
+    ("gpt-2", [{"*": P(BOTH)}], "size 50257"),
+    ("gpt-2", [{"kernel": P(*BOTH), "embeding": P(None, BOTH)}], "'embeding' matches no leaf"),
+    ("masked-mean", [lambda x, m: (x * m).sum() / m.sum()], "its own rows only"),
+    ("masked-mean", [lambda x, m: lax.pmean((x * m).sum() / m.sum(), "data")], "devices' means"),
+    ("masked-mean", [lambda x, m: lax.pmean(x.mean(), "data")], "padding"),
+    ("masked-mean", [lambda x, m: 2 * gathered_mean(x, m)], "2 times the right value"),
+    ("masked-mean", [lambda x, m: x * m], "must have shape (), not (2, 16)"),
+    ("masked-mean", [lambda x, m: None], "must return an array"),
+    ("masked-mean", [lambda x, m: 1 / 0], "raised ZeroDivisionError"),
+    ("all-gather", [slow_mlp], "an all-gather of"),
+    ("all-gather", [gathering_by_another_name], "moves 128 KiB"),
+    ("all-gather", [uncounted_mlp], "Not all of the traffic can be counted"),
+    ("all-gather", [lambda x, u, d: jax.nn.relu(x @ u) @ d], "along 'model' disagree"),
+    ("all-gather", [lambda x, u, d: lax.psum(x @ u @ d, "model")], "not what the slow"),
+    ("all-gather", [lambda x, u, d: swapping_mlp(x[:8], u, d)], "(16, 64), not (8, 64)"),
+    ("llama-70b", [{"data": 64, "model": 8}, UNCHAINED, P("data")], "must give 128"),
+    (
+        "llama-70b",
+        [LLAMA_MESH, {"batch": P("data")}, P("data")],
+        "Start with state/params/layers/mlp",
+    ),
+    ("llama-70b", [LLAMA_MESH, UNCHAINED, P(BOTH)], "Dimension 0 has size 64"),
+    # Only these two and the solution are compiled.
+    ("llama-70b", [LLAMA_MESH, UNCHAINED, P()], "Temporaries take"),
+    ("llama-70b", [LLAMA_MESH, UNCHAINED, P("data")], "the inputs of o and down"),
+]
+
+
+def test_the_notebooks_the_manual_and_these_tests_cover_every_exercise():
+    manual = (ROOT / "docs/exercises.md").read_text(encoding="utf-8")
+    assert list(answer_cells(LEARNER)) == list(answer_cells(SOLUTIONS)) == NAMES
+    assert re.findall(r"^\| \d+ \| `(.+?)` \|", manual, re.MULTILINE) == NAMES
+    assert {getattr(case, "values", case)[0] for case in WRONG} == set(NAMES)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_untouched_cell_is_not_yet_tried(name):
+    verdict = verdict_of(LEARNER, name)
+    assert verdict.passed is None
+    assert not verdict
+    assert "Not yet tried" in str(verdict)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_solution_passes(name):
+    verdict = verdict_of(SOLUTIONS, name)
+    assert verdict.passed is True, verdict
+
+
+@pytest.mark.parametrize(("name", "answer"), ALSO_RIGHT)
+def test_another_right_answer_passes(name, answer):
+    verdict = load(name).check(*answer)
+    assert verdict.passed is True, verdict
+
+
+@pytest.mark.parametrize(("name", "answer", "hint"), WRONG)
+def test_a_wrong_answer_gets_its_own_hint_and_a_picture(name, answer, hint):
+    verdict = load(name).check(*answer)
+    assert verdict.passed is False, verdict
+    assert hint in verdict.hint, verdict
+    assert verdict.picture is not None
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_answer_of_the_wrong_type_is_told_what_to_give(name):
+    exercise = load(name)
+    parts = {"own-mesh": 2, "llama-70b": 3}.get(name, 1)
+    for answer in (None, [1], np.ones(3)):
+        verdict = exercise.check(*[answer] * parts)
+        assert verdict.passed is False, verdict
+        assert verdict.hint.startswith("Give "), verdict
+
+
+def test_the_stated_budgets_are_the_real_ones():
+    budgets = (spec_tree.BUDGET, state_budget.BUDGET, shard_maps.TRAFFIC, step_budget.TRAFFIC)
+    for file in (LEARNER, ROOT / "docs/exercises.md"):
+        stated = re.findall(r"at most \**(\d+ .iB)", file.read_text(encoding="utf-8"))
+        assert stated == list(map(size, budgets))
+
+
+@pytest.mark.parametrize(
+    ("activations", "advice"),
+    [
+        (None, "No axis splits"),
+        (P("data", "model"), "by length or width"),
+        (P("model"), "weights and gradients cross it"),
+        (P("data"), "adds up partial activations"),
+    ],
+)
+def test_the_traffic_hint_depends_on_what_the_costliest_axis_splits(activations, advice):
+    plan = jv.Plan({"data": 4, "model": 2}, {"x": P("model")})
+    run = jv.dry_run(lambda x: x.sum(0), np.ones((2, 256), "float32"), plan=plan, compiler="cpu")
+    hint = step_budget._traffic_hint(run, activations)
+    assert "1 KiB of all-reduce over 'model'" in hint
+    assert advice in hint
+
+
+def test_a_number_copied_from_a_hint_does_not_pass():
+    exercise = load("masked-mean")
+    copied = float(re.search(r"reference is (\d+\.\d+)", exercise.check(lambda *_: 0.0).hint)[1])
+    assert exercise.check(lambda *_: copied).passed is False
+
+
+def test_the_picture_crosses_out_the_tiles_that_differ():
+    target, mine = load("two-axes").check(P(None, BOTH)).picture.data
+    assert list(target.text[0]) == list("02461357")
+    assert list(mine.text[0]) == ["0", *(f"{device} ✗" for device in range(1, 7)), "7"]
+
+
+def test_a_question_does_not_show_its_answer():
+    assert "P(" not in load("rows").check(...).picture.to_json()
+    assert "MiB" not in load("array-bytes").check(1).picture.to_json()
+    table = load("spec-tree").check(...).picture._repr_html_()
+    assert "▲ conv/kernel" in table
+    assert "Fix" not in table
+
+
+def test_earlier_cells_do_not_change_a_verdict():
+    jax.tree.map(lambda array: array.delete(), load("stray-leaf").given)
+    load("spec-tree").given.clear()
+    with jax.set_mesh(mesh_of({"other": 2})):
+        assert all(verdict_of(SOLUTIONS, n) for n in ("stray-leaf", "spec-tree", "masked-mean"))
+
+
+@pytest.mark.parametrize("text", HOSTILE[:2])
+def test_a_learners_text_stays_text(text):
+    verdict = load("own-mesh").check({text: 8}, P(text, text))
+    assert text in verdict.hint
+    assert text not in verdict._repr_mimebundle_()["text/html"]
+    assert text not in "".join(note.text for note in verdict.picture.layout.annotations)
+    assert text not in load("spec-tree").check({text: P()}).picture._repr_html_()
+
+
+def test_an_instructors_exercise():
+    exercise = Exercise(
+        lambda fn: Verdict(np.equal(fn(2), 4), "Square it."), start="x", picture="question"
+    )
+    assert exercise.check(lambda x: x * x).passed is True
+    wrong = exercise.check(lambda x: x)
+    assert (wrong.passed, wrong.hint, wrong.picture) == (False, "Square it.", "question")
+    assert [exercise.check(x).passed for x in (..., " x\n", lambda x: ...)] == [None] * 3
+
+    def leaves(x):
+        raise SystemExit("bye")
+
+    assert "SystemExit: bye" in exercise.check(leaves).hint
+    with pytest.raises(TypeError, match="must return Verdict"):
+        Exercise(lambda answer: None).check(1)
+    with pytest.raises(ValueError, match="Choose from rows"):
+        load("row")
+
+
+def test_the_solutions_have_no_outputs():
+    cells = json.loads(SOLUTIONS.read_text(encoding="utf-8"))["cells"]
+    assert not any(cell.get("outputs") for cell in cells)
+
+
+@pytest.mark.lab
+def test_run_all_shows_every_exercise_as_not_yet_tried():
+    outputs = run_notebook("08_exercises", 'load("rows").check(P("model"))')
+    shown = [output.get("data", {}) for output in outputs]
+    assert sum("Not yet tried" in data.get("text/html", "") for data in shown) == len(NAMES)
+    card, picture = shown[-2:]
+    assert "Not right yet" in card["text/html"]
+    assert len(picture["application/vnd.plotly.v1+json"]["data"]) == 2
