@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from math import ceil
 from typing import NamedTuple
 
 from jaxviz import limits
@@ -35,13 +36,13 @@ def job_spreads(job: Request, hardware: int | None) -> list[Spread]:
     per_node, per_task, per_gpu = map(asked, ("gpus-per-node", "gpus-per-task", "ntasks-per-gpu"))
     tasks, gpus, crowd = asked("ntasks"), asked("gpus"), asked("ntasks-per-node")
     if per_gpu and tasks and not (gpus or per_node):
-        gpus = _ceil(tasks, per_gpu)
+        gpus = ceil(tasks / per_gpu)
     if not (per_node or per_task or gpus or (per_node := hardware)):
         raise OpenQuestion("The script asks for no GPUs, so their number is up to the cluster.")
     if gpus and not (tasks or crowd):
-        tasks = gpus * per_gpu if per_gpu else _ceil(gpus, per_task) if per_task else None
+        tasks = gpus * per_gpu if per_gpu else ceil(gpus / per_task) if per_task else None
     if per_node and (per_gpu or per_task) and not (tasks or crowd):
-        crowd = per_node * per_gpu if per_gpu else _ceil(per_node, per_task or 1)
+        crowd = per_node * per_gpu if per_gpu else ceil(per_node / (per_task or 1))
     if tasks and per_task and not per_node:
         gpus = gpus or tasks * per_task
     room = hardware or TASKS_OR_GPUS_PER_NODE
@@ -49,17 +50,17 @@ def job_spreads(job: Request, hardware: int | None) -> list[Spread]:
 
     if (fewest := asked("nodes")) is not None:
         most = job.most_nodes or fewest
-        sizes = [min(max(fewest, _ceil(gpus or 1, room)), most), most]
+        sizes = [min(max(fewest, ceil((gpus or 1) / room)), most), most]
     elif gpus and per_node:
-        sizes = [_ceil(gpus, per_node)]
+        sizes = [ceil(gpus / per_node)]
     elif tasks and crowd:
-        sizes = [_ceil(tasks, crowd)]
+        sizes = [ceil(tasks / crowd)]
     elif gpus:
         usual = hardware or max(_USUAL_GPUS, per_task or 1)
-        sizes = [_ceil(gpus, usual), _ceil(gpus, room), min(gpus, NODES)]
+        sizes = [ceil(gpus / usual), ceil(gpus / room), min(gpus, NODES)]
     elif tasks and per_node:
         usual = max(1, per_node // (per_task or 1))
-        sizes = [_ceil(tasks, usual), _ceil(tasks, most_tasks), min(tasks, NODES)]
+        sizes = [ceil(tasks / usual), ceil(tasks / most_tasks), min(tasks, NODES)]
     else:
         sizes = [1]
 
@@ -72,7 +73,7 @@ def job_spreads(job: Request, hardware: int | None) -> list[Spread]:
             elif per_task:
                 choices = [[per_task * number for number in task_counts]]
             elif per_gpu:
-                choices = [[_ceil(number, per_gpu) for number in task_counts]]
+                choices = [[ceil(number / per_gpu) for number in task_counts]]
             else:
                 choices = _splits(gpus or 0, nodes, room)
             spreads += [tuple(map(Share, each, each, task_counts)) for each in choices]
@@ -163,7 +164,3 @@ def _require_possible(spread: Spread, hardware: int | None) -> None:
             f"The script needs {spread[0].gpus} GPUs on a node, but gpus_per_node={hardware}, "
             "so Slurm would refuse it. Ask for more nodes or fewer GPUs."
         )
-
-
-def _ceil(total: int, each: int) -> int:
-    return -(-total // each)

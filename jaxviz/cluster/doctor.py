@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from jaxviz.checks.report import Report
 from jaxviz.checks.transfers import check_transfers
-from jaxviz.cluster.launch import check_environment
+from jaxviz.cluster.task import check_environment
 from jaxviz.hardware import machine
 from jaxviz.placement.devices import as_device
 
@@ -21,12 +21,11 @@ def examine(skip: Collection[str], as_json: bool) -> tuple[str, bool]:
     probe = None if "transfers" in skip else check_transfers(progress=False)
     report = Report([f for part in (launch, probe) if part for f in part.findings])
     if not as_json:
+        sections: dict[str, object] = {"Devices": found, "Launch": launch, "Transfers": probe}
         if launch and "SLURM_JOB_ID" not in os.environ:
-            launch_text = "Not in a Slurm job."
-        else:
-            launch_text = str(launch or "Skipped.")
-        sections = {"Devices": found, "Launch": launch_text, "Transfers": probe or "Skipped."}
-        return "\n\n".join(f"== {name} ==\n{body}" for name, body in sections.items()), report.ok
+            sections["Launch"] = "Not in a Slurm job."
+        texts = [f"== {name} ==\n{body or 'Skipped.'}" for name, body in sections.items()]
+        return "\n\n".join(texts), report.ok
     document = {
         "ok": report.ok,
         "skipped": sorted(skip),

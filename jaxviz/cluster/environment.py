@@ -3,7 +3,10 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from math import ceil
 
+from jaxviz import limits
+from jaxviz.cluster.sbatch import IDS_VARIABLE, TASKS_OR_GPUS_PER_NODE
 from jaxviz.text import count
 
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -13,8 +16,19 @@ OPEN_MPI_RANK = "OMPI_COMM_WORLD_LOCAL_RANK"
 def local_device_ids(environ: Mapping[str, str] | None = None) -> list[int] | None:
     """This process's share of its node's GPUs, for `jax.distributed.initialize`.
 
-    The ids count the visible GPUs from 0, as CUDA and ROCm do. None, which leaves the choice to
-    JAX, if the variables name no GPUs. This starts no backend.
+    This starts no backend, so it is safe to call first.
+
+    Args:
+        environ: The variables to read, in place of this process's own.
+
+    Returns:
+        Ids that count the visible GPUs from 0, as CUDA and ROCm do. If the variables name no
+        GPUs, None, which leaves the choice to JAX.
+
+    Example:
+        >>> second_of_two = {"SLURM_LOCALID": "1", "SLURM_NTASKS_PER_NODE": "2"}
+        >>> jv.local_device_ids({"CUDA_VISIBLE_DEVICES": "4,5,6,7", **second_of_two})
+        [2, 3]
     """
     environ = os.environ if environ is None else environ
     if not (seen := visible_gpus(environ)):
@@ -34,6 +48,14 @@ def local_device_ids(environ: Mapping[str, str] | None = None) -> list[int] | No
             "GPUs with --gpus-per-task or not at all."
         )
     return [ordinal for ordinal in range(seen) if ordinal * tasks // seen == task]
+
+
+def ids_in(value: str) -> list[int] | None:
+    """The ids in a value of JAX_LOCAL_DEVICE_IDS."""
+    if value and not re.fullmatch(r" *\d{1,9} *(, *\d{1,9} *)*", value):
+        raise ValueError(f"{IDS_VARIABLE} must be ids such as 0,1, not {value[:40]!r}.")
+    limits.require(value.count(",") + 1, TASKS_OR_GPUS_PER_NODE, "ids", "List one node's GPUs.")
+    return sorted(set(map(int, value.split(",")))) if value else None
 
 
 def visible_gpus(environ: Mapping[str, str]) -> int | None:
@@ -64,7 +86,7 @@ def local_task(environ: Mapping[str, str]) -> tuple[int, int]:
         if here or layout == tasks:
             return task, max(int(tasks), task + 1)
     total, nodes = (int(environ.get(n, "1")) for n in ("SLURM_NTASKS", "SLURM_STEP_NUM_NODES"))
-    return task, max(-(-total // nodes), task + 1)
+    return task, max(ceil(total / nodes), task + 1)
 
 
 def task_variables(task: int, tasks: int, gpus: int, seen: Sequence[int]) -> dict[str, str]:

@@ -3,7 +3,6 @@
 import re
 import shlex
 import textwrap
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
@@ -194,7 +193,7 @@ def _spelled_out(typed: str) -> str:
     return _ALIASES.get(fits[0], fits[0]) if fits else typed
 
 
-def _apply(request: Request, options: Iterable[tuple[str, str]]) -> None:
+def _apply(request: Request, options: list[tuple[str, str]]) -> None:
     for name, value in options:
         if name in _UNMODELLED:
             request.unknown.append(f"--{name} is not modelled.")
@@ -212,9 +211,8 @@ def _apply(request: Request, options: Iterable[tuple[str, str]]) -> None:
             if gpus or (name, value) == ("gres", "none"):
                 # A missing count means one: "gpu" and "gpu:a100".
                 counted = [e if e[1:] or "".join(e).isdecimal() else [*e, "1"] for e in gpus]
-                _count_gpus(
-                    request, "gpus-per-node" if name == "gres" else "gpus-per-task", counted
-                )
+                option = "gpus-per-node" if name == "gres" else "gpus-per-task"
+                _count_gpus(request, option, counted)
         elif name.startswith("gpus"):
             _count_gpus(request, name, [item.split(":") for item in value.split(",")])
         elif name != "wrap":

@@ -17,10 +17,8 @@ def draw_launch(report: LaunchReport) -> theme.Drawing:
     if not nodes:
         lines = theme.heading(report.summary, ["So there is no layout to draw."], 120)
         frame = theme.base_frame(lines, 10, t=theme.heading_height(lines), b=0, l=0, r=0)
-        return {
-            "data": [],
-            "layout": frame | dict.fromkeys(("xaxis", "yaxis"), theme.axis((0, 1))),
-        }
+        axes = dict.fromkeys(("xaxis", "yaxis"), theme.axis((0, 1)))
+        return {"data": [], "layout": frame | axes}
     first = [0, *accumulate(node.tasks for node in nodes)]
     gpus = max(len(node.owners) for node in nodes)
     columns = gpus + any(node.stranded for node in nodes)
@@ -34,7 +32,7 @@ def draw_launch(report: LaunchReport) -> theme.Drawing:
         if not tasks:
             return grid.Cell(_IDLE, "idle", [place, "allocated, but no process takes it"])
         ranks = ranges([first[row] + task for task in tasks])
-        name = f"process{'es' * (len(tasks) > 1)} {ranks}"
+        name = f"processes {ranks}" if len(tasks) > 1 else f"process {ranks}"
         text = name if columns <= 9 else ranks
         if column == gpus:
             return grid.Cell(_WITHOUT, text, [place, name, "asked for a GPU that is not there"])

@@ -25,7 +25,13 @@ _NOT_INHERITED = ("SLURM", "OMPI_", "JAX_", "XLA_", "HIP_", "ROCR_", "KUBERNETES
 
 @dataclass(frozen=True, repr=False)
 class Job:
-    """What the processes reported: each one's local device ids, and `jax.device_count()`."""
+    """What the processes of `run` reported.
+
+    Attributes:
+        ids: For each process, the local devices that it took.
+        devices: What `jax.device_count()` gave.
+        allocated: How many simulated GPUs the job was given.
+    """
 
     ids: tuple[tuple[int, ...], ...]
     devices: int
@@ -38,7 +44,22 @@ class Job:
 
 
 def script(nodes: int, tasks_per_node: int, gpus_per_node: int, *, bind: bool = False) -> str:
-    """An sbatch script. With `bind`, each task sees only its share of the node's GPUs."""
+    """Write an sbatch script that starts train.py.
+
+    Args:
+        nodes: How many machines to ask for.
+        tasks_per_node: How many processes to start on each.
+        gpus_per_node: How many GPUs to ask for on each.
+        bind: Let each task see only its own share of the node's GPUs.
+
+    Returns:
+        The script's text.
+
+    Example:
+        >>> from jaxviz.workshop import cluster
+        >>> jv.check_launch(cluster.script(nodes=2, tasks_per_node=1, gpus_per_node=4)).summary
+        'JAX uses 2 of 8 GPUs'
+    """
     lines = [f"--nodes={nodes}", f"--ntasks-per-node={tasks_per_node}"]
     lines.append(f"--gpus-per-node={gpus_per_node}")
     option = f" --gpus-per-task={max(1, gpus_per_node // tasks_per_node)}" if bind else ""
@@ -57,8 +78,22 @@ def run(
 ) -> Job:
     """Start one process for each task, under the variables that srun would set.
 
-    With `pass_ids` they give `jv.local_device_ids()` to `jax.distributed.initialize`. Process 0
-    saves the placement of a state that spans all devices at `snapshot`.
+    Args:
+        nodes: How many machines to simulate.
+        tasks_per_node: How many processes to start for each.
+        gpus_per_node: How many GPUs to simulate on each, with CPU devices.
+        pass_ids: Give `jv.local_device_ids()` to `jax.distributed.initialize`.
+        snapshot: A file in which process 0 saves the placement of a small state on all devices.
+        timeout: Seconds after which the processes are ended.
+
+    Returns:
+        The devices that each process took, and how many JAX counted in all.
+
+    Example:
+        >>> from jaxviz.workshop import cluster
+        >>> cluster.run(nodes=1, tasks_per_node=1, gpus_per_node=2)
+        process 0 took local devices [0]
+        JAX sees 1 of 2 simulated GPUs.
     """
     sizes = {"nodes": nodes, "tasks_per_node": tasks_per_node, "gpus_per_node": gpus_per_node}
     for name, size in sizes.items():

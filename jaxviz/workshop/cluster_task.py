@@ -8,8 +8,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from jaxviz.cluster import environment
 from jaxviz.placement.reader import inspect
@@ -19,9 +17,8 @@ def main(answer: str, pass_ids: bool, snapshot: str | None, timeout: float) -> N
     faulthandler.dump_traceback_later(timeout, exit=True)  # In case the notebook dies first.
     # Nothing here communicates, and gloo would listen on the machine's public address.
     jax.config.update("jax_cpu_collectives_implementation", None)
-    jax.distributed.initialize(
-        local_device_ids=environment.local_device_ids() if pass_ids else None
-    )
+    passed = environment.local_device_ids() if pass_ids else None
+    jax.distributed.initialize(local_device_ids=passed)
 
     # JAX applies its choice to GPUs alone, so make as many CPU devices as it chose GPUs.
     seen = environment.visible_gpus(os.environ) or 0
@@ -34,17 +31,15 @@ def main(answer: str, pass_ids: bool, snapshot: str | None, timeout: float) -> N
 
     devices = jax.devices()
     if snapshot:
-        mesh, rows = Mesh(np.array(devices), ("data",)), 4 * len(devices)
-        state = {"batch": _ones((rows, 16), mesh, P("data")), "weights": _ones((16, 8), mesh, P())}
+        mesh, rows = jax.sharding.Mesh(devices, ("data",)), 4 * len(devices)
+        state = {}
+        for name, shape, axes in ("batch", (rows, 16), ["data"]), ("weights", (16, 8), []):
+            ones, sharding = np.ones(shape, "float32"), jax.NamedSharding(mesh, jax.P(*axes))
+            state[name] = jax.make_array_from_callback(shape, sharding, ones.__getitem__)
         if jax.process_index() == 0:
             inspect(state).save(snapshot)
     Path(answer).write_text(json.dumps({"ids": ids, "devices": len(devices)}))
     jax.distributed.shutdown()
-
-
-def _ones(shape: tuple[int, ...], mesh: Mesh, spec: P) -> jax.Array:
-    values = np.ones(shape, "float32")
-    return jax.make_array_from_callback(shape, NamedSharding(mesh, spec), values.__getitem__)
 
 
 if __name__ == "__main__":

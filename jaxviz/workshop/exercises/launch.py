@@ -24,6 +24,7 @@ def _judge(script: Any) -> Verdict:
     if not script.lstrip().startswith("#!"):
         return Verdict(False, "sbatch refuses a script whose first line is not like #!/bin/bash.")
     report = check_launch(script, _GPUS_PER_NODE)
+    passed = False
     if report.allocated not in (None, _GPUS):
         hint = f"The job must get {_GPUS} GPUs, and yours gets {report.allocated:,}."
     elif report.findings:  # Notes too: they mark what the check had to leave open or assume.
@@ -31,9 +32,8 @@ def _judge(script: Any) -> Verdict:
     elif not _starts_training(script):
         hint = "The script must still start train.py with srun."
     else:
-        hint = f"{report.summary}, as predicted from the script's text."
-        return Verdict(report.used == _GPUS, hint, report.figure())
-    return Verdict(False, hint, report.figure())
+        passed, hint = True, f"{report.summary}, as predicted from the script's text."
+    return Verdict(passed, hint, report.figure())
 
 
 def _starts_training(script: str) -> bool:
