@@ -92,9 +92,8 @@ class Stills:
             return state["value"]
         if state.get("drawing"):
             return _figure(json.loads(state["drawing"]))
-        if code := state.get("code") or (kind == "Textarea" and state["value"]):
-            return f"<pre>{escape(code)}</pre>"
-        return ""
+        code = state["value"] if kind == "Textarea" else state.get("code")
+        return f"<pre>{escape(code)}</pre>" if code else ""
 
     def _captured(self, outputs: list[State]) -> str:
         for output in outputs:
@@ -112,7 +111,9 @@ def _control(kind: str, state: State) -> str:
         value = ", ".join(state["_options_labels"][i] for i in chosen)
     if value in (None, "") or kind == "Password":
         return ""
-    text = escape(("no", "yes")[value] if isinstance(value, bool) else str(value))
+    if isinstance(value, bool):
+        value = "yes" if value else "no"
+    text = escape(str(value))
     shown = text if kind == "Label" else f"<samp>{text}</samp>"
     return f'<span class="still-control">{escape(state.get("description", ""))} {shown}</span>'
 

@@ -8,12 +8,14 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
 
 from jaxviz.cluster import doctor
 from jaxviz.workshop import wrong_results
 
 TOUR = "00_tour.ipynb"
+# A wheel carries the notebooks inside the package; a checkout has them beside it.
+_IN_WHEEL = Path(__file__).with_name("notebooks")
+_BUNDLED = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[1] / "notebooks"
 # JupyterLab would otherwise ask the web for news, and for newer versions of its extensions.
 _OFFLINE = {
     "--LabApp.news_url": "None",
@@ -23,6 +25,7 @@ _OFFLINE = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command that `argv`, or else the command line, names."""
     parser = argparse.ArgumentParser(prog="jaxviz", description="Where did my arrays go?")
     commands = parser.add_subparsers(dest="command", required=True)
     lab = commands.add_parser(
@@ -51,35 +54,32 @@ def main(argv: Sequence[str] | None = None) -> None:
         help="leave a part out; skip launch if your program passes local_device_ids",
     )
     arguments, passed_on = parser.parse_known_args(argv)
-    if arguments.command != "lab":
-        parser.parse_args(argv)  # Only lab passes unknown options on.
-    if arguments.command == "prepare":
-        _prepare()
-    if arguments.command == "doctor":
-        _doctor(arguments.skip, arguments.json)
-    if any("=" not in option for option in passed_on) and str(arguments.folder).isdigit():
-        lab.error("write JupyterLab's options with an equals sign, as in --port=8890")
-    _lab(arguments.folder.expanduser().resolve(), passed_on)
+    if arguments.command == "lab":
+        if any("=" not in option for option in passed_on) and str(arguments.folder).isdigit():
+            lab.error("write JupyterLab's options with an equals sign, as in --port=8890")
+        return _lab(arguments.folder.expanduser().resolve(), passed_on)
+    parser.parse_args(argv)  # Only lab passes unknown options on.
+    sys.exit(_prepare() if arguments.command == "prepare" else _doctor(arguments))
 
 
-def _doctor(skip: Sequence[str], as_json: bool) -> NoReturn:
+def _doctor(arguments: argparse.Namespace) -> int:
     try:
-        text, ok = doctor.examine(set(skip), as_json)
+        text, ok = doctor.examine(set(arguments.skip), arguments.json)
     except (ValueError, RuntimeError) as error:
         sys.exit(f"jaxviz doctor could not finish: {error}")
     print(text)
-    sys.exit(0 if ok else 1)
+    return 0 if ok else 1
 
 
-def _prepare() -> NoReturn:
+def _prepare() -> int:
     release = f"JAX {wrong_results.FAULTY_RELEASE}"
     print(f"Trying {release}, which notebook 02 runs in isolation.")
     try:
-        wrong_results.run_isolated(str(_bundled() / "02_wrong_values.py"))
+        wrong_results.run_isolated(str(_BUNDLED / "02_wrong_values.py"))
     except RuntimeError as error:
         sys.exit(f"Could not run {release}. This step needs a network and the [lab] extra. {error}")
     print("Ready: the notebooks now run without a network.")
-    sys.exit(0)
+    return 0
 
 
 def _lab(folder: Path, options: Sequence[str]) -> None:
@@ -104,15 +104,9 @@ def _lab(folder: Path, options: Sequence[str]) -> None:
     os.execv(sys.executable, [*command, *options])
 
 
-def _bundled() -> Path:
-    """A wheel carries the notebooks inside the package; a checkout has them beside it."""
-    package = Path(__file__).parent
-    return (package if (package / "notebooks").is_dir() else package.parent) / "notebooks"
-
-
 def _copy_notebooks(folder: Path) -> None:
-    for source in sorted([*_bundled().glob("[0-9]*.*"), *_bundled().glob("solutions/[0-9]*.*")]):
-        target = folder / source.relative_to(_bundled())
+    for source in sorted([*_BUNDLED.glob("[0-9]*.*"), *_BUNDLED.glob("solutions/[0-9]*.*")]):
+        target = folder / source.relative_to(_BUNDLED)
         target.parent.mkdir(parents=True, exist_ok=True)
         if not os.path.lexists(target):
             shutil.copyfile(source, target)

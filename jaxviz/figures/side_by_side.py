@@ -1,6 +1,6 @@
-"""The tiles of a few arrays in a row, each under a heading of the caller's choice.
+"""The shards of a few arrays in a row, each under a heading of the caller's choice.
 
-Specs and sizes are not written unless the caller writes them, so a picture can pose a question.
+It writes no spec or size of its own, so that a picture can pose a question.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _HEIGHT = 176
 
 
 class Panel(NamedTuple):
-    """The tiles at the `marked` mesh positions get a cross."""
+    """One array and its heading. The shards at the `marked` mesh positions get a cross."""
 
     leaf: Leaf
     title: str

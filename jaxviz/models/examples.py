@@ -8,10 +8,19 @@ NAMES = (*_REAL, "gpt-2", "llama-3-8b", "llama-3-70b", "llama-3-405b", "mixtral-
 
 
 def example(name: str, *, optimizer: bool = True) -> Any:
-    """`{"model": ..., "opt": ...}`: an nnx model with its Adam optimizer, or the model alone.
+    """Build an example training state to explore. It needs flax and optax.
 
-    "transformer", "mlp" and "cnn" hold real arrays. "gpt-2", "llama-3-8b", "llama-3-70b",
-    "llama-3-405b" and "mixtral-8x7b" are abstract and take no memory.
+    Args:
+        name: "transformer", "mlp" and "cnn" hold real arrays. "gpt-2", "llama-3-8b",
+            "llama-3-70b", "llama-3-405b" and "mixtral-8x7b" hold only shapes, and take no memory.
+        optimizer: Whether to add an Adam optimizer.
+
+    Returns:
+        `{"model": ..., "opt": ...}`, an nnx model with its optimizer; or else the model alone.
+
+    Example:
+        >>> jv.inspect(jv.example("mlp"))["model/output/kernel"].shape
+        (256, 10)
     """
     known = {_letters(known): known for known in NAMES}.get(_letters(name))
     if known is None:
@@ -30,12 +39,12 @@ def example(name: str, *, optimizer: bool = True) -> Any:
         return nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
 
     model: nnx.Module
-    if known not in _REAL:
-        model = transformer.abstract(transformer.CONFIGS[known])
+    if known in ("mlp", "cnn"):
+        model = (classifiers.MLP if known == "mlp" else classifiers.CNN)(nnx.Rngs(0))
     elif known == "transformer":
         model = transformer.Transformer(transformer.CONFIGS[known], nnx.Rngs(0))
     else:
-        model = (classifiers.MLP if known == "mlp" else classifiers.CNN)(nnx.Rngs(0))
+        model = transformer.abstract(transformer.CONFIGS[known])
     if not optimizer:
         return model
     return {"model": model, "opt": adam(model) if known in _REAL else nnx.eval_shape(adam, model)}

@@ -12,12 +12,24 @@ from jax.sharding import PartitionSpec
 
 from jaxviz.models.transformer import CONFIGS, Config, Transformer
 
-_MODELS = [name for name, config in CONFIGS.items() if not config.positions]
 _ADAMW = optax.adamw(1e-3)
 
 
 def init(name: str, key: jax.Array) -> dict[str, Any]:
-    """Float32 parameters and AdamW moments. Each weight of the layers is one stacked array."""
+    """Create float32 parameters and AdamW moments.
+
+    Args:
+        name: "transformer" (tiny), "llama-3-8b", "llama-3-70b", "llama-3-405b" or "mixtral-8x7b".
+        key: A random key.
+
+    Returns:
+        `{"params": ..., "opt": ...}`. The layers are stacked: dimension 0 of a weight is the layer.
+
+    Example:
+        >>> from jaxviz.workshop.training import init
+        >>> init("transformer", jax.random.key(0))["params"]["layers"]["mlp"]["up"]["kernel"].shape
+        (4, 128, 512)
+    """
     config = replace(_config(name), dtype="float32")
 
     def one_layer_model(key: jax.Array) -> dict[Any, Any]:
@@ -29,15 +41,39 @@ def init(name: str, key: jax.Array) -> dict[str, Any]:
 
 
 def abstract_state(name: str) -> dict[str, Any]:
-    """The shapes of `init`, which take no memory."""
+    """Describe the state that `init` would create, without taking any memory.
+
+    Args:
+        name: A model's name, as for `init`.
+
+    Returns:
+        The same tree, of `jax.ShapeDtypeStruct`.
+
+    Example:
+        >>> from jaxviz.workshop.training import abstract_state
+        >>> abstract_state("llama-3-8b")["params"]["head"]["kernel"].shape
+        (4096, 128256)
+    """
     return jax.eval_shape(lambda: init(name, jax.random.key(0)))
 
 
 def make_step(name: str, activations: PartitionSpec | None = None) -> Callable[..., Any]:
-    """`step(state, batch) -> (state, loss)` for a batch of token ids, (sequences, length).
+    """Build a training step for the state that `init` creates.
 
-    `activations` is the spec to which the (sequences, length, width) values between layers are
-    held. Without it they are the compiler's to place.
+    Args:
+        name: A model's name, as for `init`.
+        activations: The spec that the (sequences, length, width) values between layers are
+            constrained to. With None, the compiler chooses.
+
+    Returns:
+        `step(state, batch) -> (state, loss)`, for token ids of shape (sequences, length).
+
+    Example:
+        >>> from jaxviz.workshop.training import abstract_state, make_step
+        >>> step, batch = make_step("transformer"), np.zeros((2, 8), "int32")
+        >>> state, loss = jax.eval_shape(step, abstract_state("transformer"), batch)
+        >>> loss.shape
+        ()
     """
     config = _config(name)
     model = nnx.eval_shape(lambda: Transformer(replace(config, layers=1), nnx.Rngs(0)))
@@ -56,7 +92,7 @@ def make_step(name: str, activations: PartitionSpec | None = None) -> Callable[.
         return held(x + block.mlp(held(block.mlp_norm(x)))), None
 
     def loss_of(params: Any, batch: jax.Array) -> jax.Array:
-        # As a product, the lookup is partitioned like any other weight.
+        # Written as a matmul, the lookup is sharded like any other layer.
         table = params["tokens"]["embedding"].astype(config.dtype)
         x = held(jax.nn.one_hot(batch, config.vocabulary, dtype=config.dtype) @ table)
         x, _ = jax.lax.scan(layer, x, params["layers"])
@@ -74,6 +110,7 @@ def make_step(name: str, activations: PartitionSpec | None = None) -> Callable[.
 
 
 def _config(name: str) -> Config:
-    if name not in _MODELS:
-        raise ValueError(f"There is no step for {name!r}. Choose from {', '.join(_MODELS)}.")
+    models = [model for model, config in CONFIGS.items() if not config.positions]
+    if name not in models:
+        raise ValueError(f"There is no step for {name!r}. Choose from {', '.join(models)}.")
     return CONFIGS[name]

@@ -10,7 +10,10 @@ from flax import nnx
 
 @dataclass(frozen=True)
 class Config:
-    """With `positions` it is GPT-2: learned positions, biases, LayerNorm, GELU, a tied head."""
+    """A model's sizes.
+
+    Setting `positions` makes it a GPT-2: learned positions, biases, LayerNorm, GELU, a tied head.
+    """
 
     width: int
     mlp: int
@@ -143,7 +146,7 @@ class Transformer(nnx.Module):
 
 
 def abstract(config: Config) -> Transformer:
-    """A model of shapes alone. One block is traced and copied: tracing 126 takes a minute."""
+    """A model that holds only shapes. It copies one block, since tracing 126 takes a minute."""
     model = nnx.eval_shape(lambda: Transformer(replace(config, layers=1), nnx.Rngs(0)))
     model.layers = nnx.List([nnx.clone(model.layers[0]) for _ in range(config.layers)])
     return model

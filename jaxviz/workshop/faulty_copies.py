@@ -19,7 +19,22 @@ FAULTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def injected(fault: str, source: Any, destination: Any) -> Callable[[Any, Any], Any]:
-    """A copy function that spoils what goes from `source` to `destination`, and nothing else."""
+    """Make a copy function that corrupts one route on purpose.
+
+    Args:
+        fault: What arrives: "zeros", "garbage" or "partial".
+        source: The device that the corrupted copies leave.
+        destination: The device that they reach. All other routes stay intact.
+
+    Returns:
+        `copy(array, device)`, to pass to `jv.check_transfers`.
+
+    Example:
+        >>> from jaxviz.workshop.faulty_copies import injected
+        >>> pair = jax.devices()[:2]
+        >>> jv.check_transfers(pair, injected("zeros", *pair), progress=False).ok
+        False
+    """
 
     def copy(array: jax.Array, device: Any) -> jax.Array:
         is_hit = array.devices() == {source} and device == destination
@@ -29,8 +44,22 @@ def injected(fault: str, source: Any, destination: Any) -> Callable[[Any, Any], 
 
 
 def with_zeroed_replica(values: np.ndarray, devices: Sequence[Any]) -> jax.Array:
-    """`values` replicated on `devices`, but with zeros on the last of them."""
+    """Build a replicated array whose last replica is wrong on purpose.
+
+    Args:
+        values: What every replica should hold.
+        devices: The devices to replicate on. The last one gets zeros.
+
+    Returns:
+        A JAX array that prints as `values`.
+
+    Example:
+        >>> from jaxviz.workshop.faulty_copies import with_zeroed_replica
+        >>> array = with_zeroed_replica(np.array([1, 2]), jax.devices()[:2])
+        >>> [shard.data.tolist() for shard in array.addressable_shards]
+        [[1, 2], [0, 0]]
+    """
     copies = [values] * (len(devices) - 1) + [np.zeros_like(values)]
     sharding = NamedSharding(Mesh(np.array(devices), ("replica",)), PartitionSpec())
-    shards = [jax.device_put(*pair) for pair in zip(copies, devices, strict=True)]
+    shards = jax.device_put(copies, list(devices))
     return jax.make_array_from_single_device_arrays(values.shape, sharding, shards)

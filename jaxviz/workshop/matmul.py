@@ -9,20 +9,31 @@ from jaxviz.text import size
 
 
 def layouts(arrays: Placement, run: DryRun) -> Figure:
-    """The leaves of `arrays` side by side, under a line that names the run's collectives."""
-    panels = [
-        Panel(
-            leaf,
-            f"{leaf.path.upper()}  {leaf.info.place_text}",
-            f"{leaf.info.type_text}, {size(leaf.shard_bytes)} each",
-        )
-        for leaf in arrays
-    ]
-    sent = [
-        f"{c.kind} over {', '.join(map(repr, c.axes))} ({traffic(run, [c])})"
-        for c in run.collectives
-    ]
+    """Draw arrays side by side, under a line that names a dry run's collectives.
+
+    Args:
+        arrays: The placement of the inputs and the result.
+        run: The dry run that computes the result.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> from jaxviz.workshop.matmul import layouts
+        >>> plan, x = jv.Plan("data=8", {"x": P("data")}), np.ones(8)
+        >>> figure = layouts(plan.preview({"x": x}), jv.dry_run(lambda x: 2 * x, x, plan=plan))
+        >>> "no collective" in figure.layout.title.text
+        True
+    """
+    panels, sent = [], []
+    for leaf in arrays:
+        fact = f"{leaf.info.type_text}, {size(leaf.shard_bytes)} each"
+        panels.append(Panel(leaf, f"{leaf.path.upper()}  {leaf.info.place_text}", fact))
+    for collective in run.collectives:
+        axes = ", ".join(map(repr, collective.axes))
+        sent.append(f"{collective.kind} over {axes} ({traffic(run, [collective])})")
     title = f"XLA inserts {', then '.join(sent) or 'no collective'}"
-    caption = "Tiles list their planned devices."
-    caption += " Times are lower-bound estimates." * bool(run.seconds)
+    caption = "Each shard lists its planned devices."
+    if run.seconds:
+        caption += " Times are lower-bound estimates."
     return Figure(draw_side_by_side(panels, caption, title))

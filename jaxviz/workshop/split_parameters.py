@@ -14,12 +14,36 @@ WAYS = ("as reported", *FIXES)
 
 
 def two_devices() -> list[Any]:
-    """Two accelerators; or the only one and the CPU; or two simulated devices."""
+    """Choose two devices.
+
+    Returns:
+        Two accelerators; or the only one and the CPU; or two simulated devices.
+
+    Example:
+        >>> from jaxviz.workshop.split_parameters import two_devices
+        >>> first, second = two_devices()
+    """
     return default_devices()[:2]
 
 
 def init_conv(library: str, way: str, key_device: Any, input_device: Any) -> Any:
-    """The parameters of a "linen" or "nnx" Conv(64, (3, 3)), meant for the key's device."""
+    """Initialise a Conv(64, (3, 3)) whose parameters are meant for the key's device.
+
+    Args:
+        library: "linen" or "nnx".
+        way: One of `WAYS`.
+        key_device: Where the random key is.
+        input_device: Where the sample input is.
+
+    Returns:
+        The parameters.
+
+    Example:
+        >>> from jaxviz.workshop.split_parameters import init_conv, two_devices
+        >>> first, second = two_devices()
+        >>> jv.check(init_conv("linen", "under jit", second, second)).ok
+        True
+    """
     if library not in ("linen", "nnx") or way not in WAYS:
         raise ValueError(f"Choose 'linen' or 'nnx', and a way from {WAYS}.")
 

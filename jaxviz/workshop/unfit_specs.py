@@ -23,12 +23,34 @@ class ConvDense(nn.Module):
 
 
 def init_state() -> dict[str, Any]:
+    """Create the train state.
+
+    Returns:
+        `{"params": ..., "opt_state": ...}`, of real arrays.
+
+    Example:
+        >>> from jaxviz.workshop.unfit_specs import init_state
+        >>> init_state()["params"]["Conv_0"]["kernel"].shape
+        (3, 3, 1, 32)
+    """
     params = ConvDense().init(jax.random.key(0), jax.numpy.ones((1, *IMAGE_SHAPE)))["params"]
     return {"params": params, "opt_state": OPTIMIZER.init(params)}
 
 
 def state_and_specs(mistakes: Collection[str] = MISTAKES) -> tuple[Any, Any]:
-    """An abstract state, and specs that split it over axis 'MP'."""
+    """Describe the train state, and write specs that split it over axis 'MP'.
+
+    Args:
+        mistakes: Which of `MISTAKES` to make.
+
+    Returns:
+        The abstract state, and its tree of specs.
+
+    Example:
+        >>> from jaxviz.workshop.unfit_specs import state_and_specs
+        >>> jv.check_specs(*state_and_specs(["rank"]), {"MP": 8}).findings[0].code
+        'rank'
+    """
     params = jax.eval_shape(init_state)["params"]
     if "shape-tuple" in mistakes:
         params["Dense_0"]["kernel"] = params["Dense_0"]["kernel"].shape
@@ -45,7 +67,21 @@ def state_and_specs(mistakes: Collection[str] = MISTAKES) -> tuple[Any, Any]:
 
 
 def jax_error(state: Any, specs: Any, mesh: Mesh) -> str | None:
-    """What `jit` raises for these `out_shardings`, if anything."""
+    """Ask `jit` whether it accepts specs as the `out_shardings` of a state.
+
+    Args:
+        state: A tree of arrays or shapes.
+        specs: A tree of specs.
+        mesh: The mesh whose axes the specs name.
+
+    Returns:
+        JAX's error message on one line, or None if it accepts them.
+
+    Example:
+        >>> from jaxviz.workshop.unfit_specs import jax_error
+        >>> print(jax_error(np.ones(8), P("MP"), jax.make_mesh((8,), ("MP",))))
+        None
+    """
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
     try:
         jax.jit(lambda state: state, out_shardings=shardings).lower(state)
@@ -55,11 +91,24 @@ def jax_error(state: Any, specs: Any, mesh: Mesh) -> str | None:
 
 
 def errors_one_by_one(mesh: Mesh) -> list[tuple[str, str]]:
-    """Each error that JAX raises, with the mistake whose correction makes it go away."""
+    """Make all the mistakes, then correct them in the order in which `jit` objects.
+
+    Args:
+        mesh: A mesh with the axis 'MP'.
+
+    Returns:
+        Each mistake, with the error that correcting it removed.
+
+    Example:
+        >>> from jaxviz.workshop.unfit_specs import errors_one_by_one
+        >>> len(errors_one_by_one(jax.make_mesh((8,), ("MP",))))
+        4
+    """
     left, errors = list(MISTAKES), []
     while error := jax_error(*state_and_specs(left), mesh):
-        without = {m: state_and_specs([other for other in left if other != m]) for m in left}
-        cause = next(m for m in left if jax_error(*without[m], mesh) != error)
+        for cause in left:
+            if jax_error(*state_and_specs(set(left) - {cause}), mesh) != error:
+                break
         errors.append((cause, error))
         left.remove(cause)
     return errors
@@ -67,6 +116,21 @@ def errors_one_by_one(mesh: Mesh) -> list[tuple[str, str]]:
 
 @jax.jit
 def train_step(state: Any, images: jax.Array, labels: jax.Array) -> tuple[Any, jax.Array]:
+    """Take one step of SGD with momentum.
+
+    Args:
+        state: A state from `init_state`.
+        images: A batch of shape (n, *IMAGE_SHAPE).
+        labels: n classes, each below 16.
+
+    Returns:
+        The new state, and the loss.
+
+    Example:
+        >>> from jaxviz.workshop.unfit_specs import IMAGE_SHAPE, init_state, train_step
+        >>> state, loss = train_step(init_state(), np.ones((2, *IMAGE_SHAPE)), np.arange(2))
+    """
+
     def loss_of(params: Any) -> jax.Array:
         logits: Any = ConvDense().apply({"params": params}, images)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()

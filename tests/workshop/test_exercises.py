@@ -16,17 +16,11 @@ from jax.sharding import PartitionSpec as P
 import jaxviz as jv
 from jaxviz.text import size
 from jaxviz.workshop import exercises
-from jaxviz.workshop.exercises import (
-    Exercise,
-    Verdict,
-    load,
-    shard_maps,
-    spec_tree,
-    state_budget,
-    step_budget,
-)
+from jaxviz.workshop.exercises import Exercise, Verdict, budgets, load, shard_maps, spec_tree
 from tests.helpers import HOSTILE, mesh_of
-from tests.workshop.test_notebooks import run_notebook
+from tests.workshop.notebooks import run_notebook
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 LEARNER = ROOT / "notebooks/08_exercises.ipynb"
@@ -93,14 +87,14 @@ def uncounted_mlp(x, up, down):
 BOTH = ("data", "model")
 LLAMA_MESH = {"data": 16, "model": 8}
 UNCHAINED = {"embedding": P(*BOTH[::-1]), "head/kernel": P(*BOTH), "kernel": P(None, *BOTH)}
-TILES = 250 * 64 + 16 * 128 + 256
+ELEMENTS = 250 * 64 + 16 * 128 + 256
 
 ALSO_RIGHT = [
     ("rows", [P(("data",))]),
     ("own-mesh", [{"x": 2, "idle": 1, "y": 2, "z": 2}, P(("z", "idle"), "x")]),
     ("array-bytes", [4096 * 1024 * 4 / 4]),
     ("array-bytes", [np.prod([4096, 256, 4])]),
-    ("state-bytes", [jnp.asarray(10 * TILES)]),
+    ("state-bytes", [jnp.asarray(10 * ELEMENTS)]),
     ("stray-leaf", [" 7/down/bias"]),
     ("spec-tree", [specs(conv=P(None, None, None, BOTH))]),
     ("spec-tree", [specs() | {"dense": P(BOTH), "head": None}]),
@@ -113,8 +107,8 @@ ALSO_RIGHT = [
 ]
 
 WRONG = [
-    ("rows", [P("model")], "4 tiles down (dimension 0), and yours has 2"),
-    ("rows", [P("data", "model")], "1 tile across (dimension 1), and yours has 2"),
+    ("rows", [P("model")], "4 shards down (dimension 0), and yours has 2"),
+    ("rows", [P("data", "model")], "1 shard across (dimension 1), and yours has 2"),
     ("rows", [P("batch")], "names axis 'batch'"),
     ("rows", [P("data", None, None)], "describes 3 dimensions"),
     ("two-axes", [P(None, BOTH)], "device 1 holds [0:16, 2:4] and should hold [0:16, 8:10]"),
@@ -126,11 +120,11 @@ WRONG = [
     ("array-bytes", [4096 * 256], "counts elements"),
     ("array-bytes", [0], "too few"),
     pytest.param("array-bytes", [1024**4096], "too many", id="a power for a product"),
-    ("state-bytes", [2 * TILES], "leaves out Adam's"),
-    ("state-bytes", [6 * TILES], "one of Adam's two"),
-    ("state-bytes", [12 * TILES], "bfloat16 has 2"),
-    ("state-bytes", [10 * (TILES - 256)], "what is replicated"),
-    ("state-bytes", [10 * TILES + 1], "too many"),
+    ("state-bytes", [2 * ELEMENTS], "leaves out Adam's"),
+    ("state-bytes", [6 * ELEMENTS], "one of Adam's two"),
+    ("state-bytes", [12 * ELEMENTS], "bfloat16 has 2"),
+    ("state-bytes", [10 * (ELEMENTS - 256)], "what is replicated"),
+    ("state-bytes", [10 * ELEMENTS + 1], "too many"),
     ("stray-leaf", ["step"], "uncommitted"),
     ("stray-leaf", ["layers/7/up/bias"], "on all 8 simulated devices"),
     ("stray-leaf", ["*"], "names 49 leaves"),
@@ -225,10 +219,10 @@ def test_an_answer_of_the_wrong_type_is_told_what_to_give(name):
 
 
 def test_the_stated_budgets_are_the_real_ones():
-    budgets = (spec_tree.BUDGET, state_budget.BUDGET, shard_maps.TRAFFIC, step_budget.TRAFFIC)
+    real = (spec_tree.BUDGET, budgets.STATE, shard_maps.TRAFFIC, budgets.TRAFFIC)
     for file in (LEARNER, ROOT / "docs/exercises.md"):
         stated = re.findall(r"at most \**(\d+ .iB)", file.read_text(encoding="utf-8"))
-        assert stated == list(map(size, budgets))
+        assert stated == list(map(size, real))
 
 
 @pytest.mark.parametrize(
@@ -243,7 +237,7 @@ def test_the_stated_budgets_are_the_real_ones():
 def test_the_traffic_hint_depends_on_what_the_costliest_axis_splits(activations, advice):
     plan = jv.Plan({"data": 4, "model": 2}, {"x": P("model")})
     run = jv.dry_run(lambda x: x.sum(0), np.ones((2, 256), "float32"), plan=plan, compiler="cpu")
-    hint = step_budget._traffic_hint(run, activations)
+    hint = budgets._traffic_hint(run, activations)
     assert "1 KiB of all-reduce over 'model'" in hint
     assert advice in hint
 
@@ -254,7 +248,7 @@ def test_a_number_copied_from_a_hint_does_not_pass():
     assert exercise.check(lambda *_: copied).passed is False
 
 
-def test_the_picture_crosses_out_the_tiles_that_differ():
+def test_the_picture_crosses_out_the_shards_that_differ():
     target, mine = load("two-axes").check(P(None, BOTH)).picture.data
     assert list(target.text[0]) == list("02461357")
     assert list(mine.text[0]) == ["0", *(f"{device} ✗" for device in range(1, 7)), "7"]

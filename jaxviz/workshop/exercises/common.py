@@ -20,7 +20,7 @@ DEVICES = 8
 
 
 def simulated() -> list[Any]:
-    """Never accelerators, so that everyone in a room gets the same verdict."""
+    """Exercises avoid accelerators, so that everyone in a room gets the same verdict."""
     return list(machine.setup(DEVICES).simulated[:DEVICES])
 
 
@@ -29,9 +29,9 @@ def device_map(placement: Placement, only: str | None = None) -> Figure:
 
 
 def side_by_side(*panels: Panel) -> Figure:
-    caption = "A preview on planned devices. Each tile lists the devices that hold it."
+    caption = "A preview on planned devices. Each shard lists the devices that hold it."
     if any(panel.marked for panel in panels):
-        caption += " ✗ marks a tile that differs from the target."
+        caption += " ✗ marks a shard that differs from the target."
     return Figure(draw_side_by_side(panels, caption))
 
 
@@ -40,7 +40,7 @@ def described(leaf: Leaf) -> Panel:
 
 
 def dry_run(fn: Any, *args: Any, **options: Any) -> DryRun:
-    """Always by the CPU compiler, which everyone has. Traffic that is not counted cannot pass."""
+    """Compile with the CPU compiler, which everyone has. Uncounted traffic fails the answer."""
     run = compiled.dry_run(fn, *args, compiler="cpu", **options)
     if run.is_partial:
         hint = "Not all of the traffic can be counted. Keep collectives out of while and cond."
@@ -63,9 +63,9 @@ def plan_on(devices: int, mesh: Any, rules: Any) -> Plan:
 
 
 def preview_within(budget: int, plan: Plan, tree: Any, only: str | None = None) -> Placement:
-    """The preview of a valid plan that fits. Otherwise the hint says where to start.
+    """Preview a plan. If it is invalid or over budget, fail the answer and say where to start.
 
-    `only` limits the picture, since optimizer moments repeat their parameters' rows.
+    `only` filters the picture, since optimizer moments repeat their parameters' rows.
     """
     placement, findings = plan.preview(tree), plan.check(tree).findings
     is_over = fullest(placement) > budget
@@ -74,12 +74,12 @@ def preview_within(budget: int, plan: Plan, tree: Any, only: str | None = None) 
         raise WrongAnswer(problem(findings[0]), device_map(placement, only))
     if is_over:
         devices = len(placement.devices)
-        # Of equals, the shortest path: a parameter's, not its moment's.
+        # On a tie take the shortest path, which is the parameter's and not a moment's.
         worst = max(placement, key=lambda x: (x.shard_bytes - x.nbytes / devices, -len(x.path)))
         raise WrongAnswer(
             f"Each device would hold {size(fullest(placement))}, and the budget is {size(budget)}. "
             f"Start with {worst.path}: as {worst.spec} it takes {size(worst.shard_bytes)} a "
-            f"device, and each tile exists {worst.info.replicas:,} times.",
+            f"device, and each shard exists {worst.info.replicas:,} times.",
             device_map(placement, only),
         )
     return placement

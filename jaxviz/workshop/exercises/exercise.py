@@ -10,12 +10,23 @@ from jaxviz.display import Illustrated, pictures
 from jaxviz.figures import cards
 from jaxviz.hardware import machine
 
-_LABELS = {True: ("✓ Right.", "ok"), False: ("✗ Not right yet.", "error")}
-_UNTRIED = ("○ Not yet tried.", "note")
+_LABELS = {True: "✓ Right.", False: "✗ Not right yet.", None: "○ Not yet tried."}
+_STYLES = {True: "ok", False: "error", None: "note"}
 
 
 class Verdict(Illustrated):
-    """`passed` is None for an answer not yet tried. `picture` is anything a notebook can show."""
+    """What an exercise says about an answer. It is true only if the answer passed.
+
+    Attributes:
+        passed: True, False, or None for an answer not yet tried.
+        hint: Plain text for the learner.
+        picture: Anything that a notebook can show, or None.
+
+    Example:
+        >>> from jaxviz.workshop.exercises import Verdict
+        >>> Verdict(False, "Split the rows.")
+        ✗ Not right yet. Split the rows.
+    """
 
     def __init__(self, passed: bool | None, hint: str = "", picture: Any = None) -> None:
         self.passed = None if passed is None else bool(passed)
@@ -24,15 +35,11 @@ class Verdict(Illustrated):
     def __bool__(self) -> bool:
         return bool(self.passed)
 
-    @property
-    def _label(self) -> tuple[str, str]:
-        return _UNTRIED if self.passed is None else _LABELS[self.passed]
-
     def __repr__(self) -> str:
-        return f"{self._label[0]} {self.hint}".rstrip()
+        return f"{_LABELS[self.passed]} {self.hint}".rstrip()
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        card = cards.STYLE + cards.notice(str(self), self._label[1])
+        card = cards.STYLE + cards.notice(str(self), _STYLES[self.passed])
         return {"text/plain": str(self), "text/html": card}
 
 
@@ -40,18 +47,22 @@ pictures.register(Verdict, lambda verdict: [] if verdict.picture is None else [v
 
 
 class WrongAnswer(Exception):
-    """Ends a judge early. The message is the hint."""
-
-    def __init__(self, hint: str, picture: Any = None) -> None:
-        super().__init__(hint)
-        self.picture = picture
+    """Ends a judge early. Its arguments are the hint and, if there is one, the picture."""
 
 
 class Exercise:
-    """`judge` takes an answer and returns a `Verdict`.
+    """A question that checks its own answer.
 
-    `given` is material for the learner. `start` is the faulty answer that the learner is to edit.
-    `picture` is shown with any failed or untried answer that has no picture of its own.
+    Args:
+        judge: Takes the answer, in one or more parts, and returns a `Verdict`.
+        given: Material for the learner, kept as the attribute `given`.
+        start: A faulty answer for the learner to edit. Unedited, it counts as not yet tried.
+        picture: Shown with any failed or untried answer that has no picture of its own.
+
+    Example:
+        >>> from jaxviz.workshop.exercises import Exercise, Verdict
+        >>> Exercise(lambda n: Verdict(n == 8, "Multiply the axis sizes.")).check(6)
+        ✗ Not right yet. Multiply the axis sizes.
     """
 
     def __init__(
@@ -66,7 +77,19 @@ class Exercise:
         self._judge, self._start, self._picture = judge, start, picture
 
     def check(self, *answer: Any) -> Verdict:
-        """The verdict on an answer, in as many parts as the judge takes. Nothing is remembered."""
+        """Judge an answer. Nothing is remembered between calls.
+
+        Args:
+            *answer: As many parts as the judge takes. `...` means not yet tried.
+
+        Returns:
+            A `Verdict`. If trying the answer raises, the error becomes the hint.
+
+        Example:
+            >>> from jaxviz.workshop.exercises import Exercise, Verdict
+            >>> Exercise(lambda n: Verdict(n == 8)).check(8).passed
+            True
+        """
         if not answer or any(part is ... for part in answer):
             return self._untried("Put your answer in place of the three dots")
         if _is_same(answer[0], self._start):
@@ -77,7 +100,7 @@ class Exercise:
             with machine.under_mesh(None):  # An earlier cell may have set a mesh of its own.
                 verdict = self._judge(*(_watched(part, blanks) for part in answer))
         except WrongAnswer as wrong:
-            verdict = Verdict(False, str(wrong), wrong.picture)
+            verdict = Verdict(False, *wrong.args)
         except (Exception, SystemExit) as error:
             message = textwrap.shorten(str(error), 500, placeholder=" …")
             verdict = Verdict(False, f"Trying your answer raised {type(error).__name__}: {message}")
@@ -108,12 +131,12 @@ def require(answer: Any, kind: Any, wanted: str) -> None:
 
 
 def _is_same(answer: Any, start: Any) -> bool:
-    """Compared as printed, since `==` on trees that hold arrays would raise."""
+    """Compare the printed forms, since `==` raises on trees that hold arrays."""
     return type(answer) is type(start) and str(answer).split() == str(start).split()
 
 
 def _watched(answer: Any, blanks: list[object]) -> Any:
-    """A function's dots show only when it is called, deep inside a judge or inside JAX."""
+    """Wrap a function to note in `blanks` when it returns `...`, which only calling it reveals."""
     if not inspect.isfunction(answer):
         return answer
 

@@ -1,6 +1,7 @@
-"""Match a target layout. An answer is right if every device gets the target's tile."""
+"""Match a target layout. An answer is right if every device gets the target's shard."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,29 +14,18 @@ from jaxviz.text import count
 from jaxviz.workshop.exercises import common
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict, require
 
-_ARRAY = jax.ShapeDtypeStruct((16, 16), "float32")
-
-
-def rows() -> Exercise:
-    return _on_the_usual_mesh(P("data", None))
-
-
-def two_axes() -> Exercise:
-    return _on_the_usual_mesh(P(None, ("model", "data")))
+_SIDE = 16
+_ARRAY = jax.ShapeDtypeStruct((_SIDE, _SIDE), "float32")
 
 
 def own_mesh() -> Exercise:
     target = _target({"a": 2, "b": 2, "c": 2}, P("c", "a"))
-    return Exercise(
-        lambda mesh, spec: _judge(target, mesh, spec), picture=common.side_by_side(target)
-    )
+    return Exercise(partial(_judge, target), picture=common.side_by_side(target))
 
 
-def _on_the_usual_mesh(wanted: P) -> Exercise:
+def on_the_usual_mesh(wanted: P) -> Exercise:
     target = _target(common.MESH, wanted)
-    return Exercise(
-        lambda spec: _judge(target, common.MESH, spec), picture=common.side_by_side(target)
-    )
+    return Exercise(partial(_judge, target, common.MESH), picture=common.side_by_side(target))
 
 
 def _target(mesh: Mapping[str, int], spec: P) -> Panel:
@@ -49,32 +39,29 @@ def _judge(target: Panel, mesh: Any, spec: Any) -> Verdict:
     mine = Panel(leaf, "Yours", f"{spec} on {dict(mesh)}")
     if leaf.status != "placed":
         return Verdict(False, leaf.note, common.side_by_side(target, mine))
-    pairs = enumerate(zip(_tiles(target.leaf), _tiles(leaf), strict=True))
-    wrong = [device for device, (wanted, got) in pairs if wanted != got]
-    hint = _hint(target.leaf, leaf, wrong[0]) if wrong else "Every device has the target's tile."
-    return Verdict(not wrong, hint, common.side_by_side(target, mine._replace(marked=wrong)))
-
-
-def _tiles(leaf: Leaf) -> list[str]:
-    """Each device's tile, written as an index."""
-
-    def span(part: slice, length: int) -> str:
-        return "{}:{}".format(*part.indices(length))
-
-    return [f"[{', '.join(map(span, leaf.index(d), leaf.shape))}]" for d in leaf.devices]
-
-
-def _hint(target: Leaf, leaf: Leaf, device: int) -> str:
-    counts = zip(target.info.shard_counts, leaf.info.shard_counts, strict=True)
-    for dimension, (wanted, got) in enumerate(counts):
-        if wanted != got:
-            return (
-                f"The target has {count(wanted, 'tile')} {('down', 'across')[dimension]} "
-                f"(dimension {dimension}), and yours has {got}. A dimension has as many tiles as "
-                f"the sizes of the axes in entry {dimension} of the spec multiply to."
+    wanted, got = _shards(target.leaf), _shards(leaf)
+    wrong = [device for device in range(common.DEVICES) if wanted[device] != got[device]]
+    picture = common.side_by_side(target, mine._replace(marked=wrong))
+    if not wrong:
+        return Verdict(True, "Every device has the target's shard.", picture)
+    for dimension, direction in enumerate(("down", "across")):
+        needed, made = target.leaf.info.shard_counts[dimension], leaf.info.shard_counts[dimension]
+        if needed != made:
+            hint = (
+                f"The target has {count(needed, 'shard')} {direction} (dimension {dimension}), and "
+                f"yours has {made}. To count a dimension's shards, multiply the sizes of the axes "
+                f"in entry {dimension} of the spec."
             )
-    return (
-        f"The tiles have the right shape, but device {device} holds {_tiles(leaf)[device]} and "
-        f"should hold {_tiles(target)[device]}. Order matters: device numbers change fastest "
-        "along the mesh's last axis, and tiles along the last axis of a spec's entry."
+            return Verdict(False, hint, picture)
+    hint = (
+        f"The shards have the right shape, but device {wrong[0]} holds {got[wrong[0]]} and should "
+        f"hold {wanted[wrong[0]]}. Order matters. Device numbers change fastest along the mesh's "
+        "last axis, and shards change fastest along the last axis in a spec's entry."
     )
+    return Verdict(False, hint, picture)
+
+
+def _shards(leaf: Leaf) -> list[str]:
+    """Each device's shard, written as an index."""
+    indices, index = map(leaf.index, leaf.devices), "[{0[0]}:{0[1]}, {1[0]}:{1[1]}]"
+    return [index.format(rows.indices(_SIDE), columns.indices(_SIDE)) for rows, columns in indices]

@@ -52,7 +52,7 @@ def _judge_mean(fn: Any) -> Verdict:
         "That is the mean over the padding too.": lambda loss, mask: loss.mean(),
     }
     # Every device's result is kept, so that the picture is of the mesh.
-    mapped = _mapped(fn, _MEAN_SPECS, P(*common.MESH), (), lambda x: jnp.reshape(x, (1, 1)))
+    mapped = _mapped(fn, _MEAN_SPECS, P(*common.MESH), ())
 
     def against(reference: Callable[..., Any], seed: int) -> Report:
         def everywhere(*arrays: Any) -> Any:
@@ -84,8 +84,7 @@ def _judge_mlp(fn: Any) -> Verdict:
     def right(x: Any, up: Any, down: Any) -> Any:
         return jax.nn.relu(x @ up) @ down
 
-    tile = (_ROWS // common.MESH["data"], _WIDTH)
-    mapped = _mapped(fn, _MLP_SPECS, P("data", None), tile)
+    mapped = _mapped(fn, _MLP_SPECS, P("data", None), (_ROWS // common.MESH["data"], _WIDTH))
     for seed in _SEEDS:
         if not (report := _compare(mapped, right, _mlp_inputs(seed), _MLP_SPECS)).ok:
             if any(finding.code == "replicas-differ" for finding in report.findings):
@@ -102,32 +101,24 @@ def _judge_mlp(fn: Any) -> Verdict:
     picture = run.figure("sources")
     if gathers := [c for c in run.collectives if c.kind == "all-gather"]:
         hint = f"The values are right, but an all-gather of {size(gathers[0].bytes)} is left."
-        return Verdict(False, f"{hint} What can a device compute from its own tiles?", picture)
+        return Verdict(False, f"{hint} What can a device compute from its own shards?", picture)
     if run.traffic_bytes > TRAFFIC:
         hint = f"The values are right, but {moved}. The budget is {size(TRAFFIC)}."
         return Verdict(False, f"{hint} Communicate where the arrays are smallest.", picture)
     return Verdict(True, f"The values are right on simulated devices, and {moved}.", picture)
 
 
-def _mapped(
-    fn: Any,
-    specs: Mapping[str, P],
-    out_spec: P,
-    shape: tuple[int, ...],
-    finish: Callable[[Any], Any] = lambda result: result,
-) -> Callable[..., Any]:
+def _mapped(fn: Any, specs: Mapping[str, P], out_spec: P, shape: tuple[int, ...]) -> Any:
     """`fn` on every device, where it must return an array of `shape`."""
     require(fn, Callable, f"a function of ({', '.join(specs)}), without calling it")
 
-    def body(*tiles: Any) -> Any:
-        result = fn(*tiles)
+    def body(*shards: Any) -> Any:
+        result = fn(*shards)
         if not isinstance(result, jax.Array | np.ndarray | np.generic | float | int):
             raise WrongAnswer(f"The function must return an array, not {type(result).__name__}.")
-        if jnp.shape(result) != shape:
-            raise WrongAnswer(
-                f"A device's result must have shape {shape}, not {jnp.shape(result)}."
-            )
-        return finish(jnp.asarray(result))
+        if (got := jnp.shape(result)) != shape:
+            raise WrongAnswer(f"A device's result must have shape {shape}, not {got}.")
+        return jnp.array(result, ndmin=2)
 
     # JAX's own check would turn a missing psum into an error, where wrong values teach more.
     in_specs = tuple(specs.values())

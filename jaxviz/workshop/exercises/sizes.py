@@ -21,20 +21,18 @@ def _elements(leaf: Leaf) -> int:
 
 # What each slip counts for one leaf.
 _SLIPS: dict[str, Callable[[Leaf], float]] = {
-    "That is one whole copy. A device holds only its tile.": lambda leaf: leaf.nbytes,
+    "That is one whole copy. A device holds only its shard.": lambda leaf: leaf.nbytes,
     "That is an even share for every device. But devices along an axis that a spec does not "
-    "name hold copies of one tile.": lambda leaf: leaf.nbytes / len(leaf.devices),
+    "name hold copies of one shard.": lambda leaf: leaf.nbytes / len(leaf.devices),
     "That is the total over all devices.": lambda leaf: leaf.shard_bytes * len(leaf.devices),
     "That counts elements. Multiply by the bytes of each.": _elements,
     "That takes 4 bytes for every element, but bfloat16 has 2.": lambda leaf: 4 * _elements(leaf),
     "That takes 2 bytes for every element, but float32 has 4.": lambda leaf: 2 * _elements(leaf),
     "That leaves out what is replicated, which every device holds whole.": lambda leaf: (
-        leaf.shard_bytes * (leaf.shard_shape != leaf.shape)
+        0 if leaf.shard_shape == leaf.shape else leaf.shard_bytes
     ),
-    "That leaves out Adam's moments.": lambda leaf: leaf.shard_bytes * ("params/" in leaf.path),
-    "That counts one of Adam's two moments.": lambda leaf: (
-        leaf.shard_bytes * ("nu/" not in leaf.path)
-    ),
+    "That leaves out Adam's moments.": lambda x: x.shard_bytes if "params/" in x.path else 0,
+    "That counts one of Adam's two moments.": lambda x: 0 if "nu/" in x.path else x.shard_bytes,
 }
 
 
@@ -45,11 +43,9 @@ def array_bytes() -> Exercise:
 
 def state_bytes() -> Exercise:
     shapes = {"embedding": (1000, 64), "kernel": (64, 256), "bias": (256,)}
-    dtypes = {"params": "bfloat16", "mu": "float32", "nu": "float32"}
-    tree = {
-        part: {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
-        for part, dtype in dtypes.items()
-    }
+    tree = {}
+    for part, dtype in {"params": "bfloat16", "mu": "float32", "nu": "float32"}.items():
+        tree[part] = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
     plan = Plan(common.MESH, {"embedding": P("data", None), "kernel": P("data", "model")})
     return _predict(plan.preview(tree), *(f"params/{name}" for name in shapes))
 
@@ -65,10 +61,11 @@ def _predict(placement: Placement, *drawn: str) -> Exercise:
             return Verdict(True, hint, common.device_map(placement))
         slips = [hint for hint, slip in _SLIPS.items() if 0 < nbytes == sum(map(slip, placement))]
         otherwise = (
-            f"That is too {'many' if nbytes > right else 'few'}. Read the shape of one tile off "
+            f"That is too {'many' if nbytes > right else 'few'}. Read the shape of one shard off "
             "the picture, and multiply by the bytes of an element."
         )
-        otherwise += " Add up every leaf." * (len(placement) > 1)
+        if len(placement) > 1:
+            otherwise += " Add up every leaf."
         return Verdict(False, " Or: ".join(slips) or otherwise)  # Two slips can give one number.
 
     # The package's usual pictures would print the answer.

@@ -1,5 +1,6 @@
 """Repair a spec tree. An answer is right if `jit` would accept it and it meets a budget."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -27,14 +28,9 @@ def spec_tree() -> Exercise:
 
 
 def _params() -> dict[str, Any]:
+    array = partial(jax.ShapeDtypeStruct, dtype="float32")
     kernels = {"conv": (3, 3, 64, 128), "dense": (512, 384), "head": (384, 10)}
-    return {
-        name: {
-            "kernel": jax.ShapeDtypeStruct(shape, "float32"),
-            "bias": jax.ShapeDtypeStruct(shape[-1:], "float32"),
-        }
-        for name, shape in kernels.items()
-    }
+    return {name: {"kernel": array(x), "bias": array(x[-1:])} for name, x in kernels.items()}
 
 
 def _judge(specs: Any) -> Verdict:
@@ -42,15 +38,13 @@ def _judge(specs: Any) -> Verdict:
     params = _params()
     report = check_specs(params, specs, common.MESH)
     if not report.ok:
-        left = count(len(report.findings), "problem")
-        return Verdict(
-            False, f"{left} left. {common.problem(report.findings[0])}", SpecTable(report)
-        )
+        left, first = count(len(report.findings), "problem"), common.problem(report.findings[0])
+        return Verdict(False, f"{left} left. {first}", SpecTable(report))
 
     def filled(spec: Any) -> Any:
         if spec is not None:
             require(spec, P, "bare specs, such as P('data', None)")
-        return spec or P()  # None promises no split, so it counts as none.
+        return spec or P()  # None guarantees no split, so it counts as replicated.
 
     prefix = jax.tree.map(filled, specs, is_leaf=lambda spec: spec is None)
     each = jax.tree.leaves(jax.tree.broadcast(prefix, params))

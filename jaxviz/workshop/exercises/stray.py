@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 from jaxviz.checks.tree import check
 from jaxviz.placement import globs
 from jaxviz.placement.reader import inspect
-from jaxviz.placement.records import Leaf, Placement
+from jaxviz.placement.records import Placement
 from jaxviz.planning.plan import Plan
 from jaxviz.text import count
 from jaxviz.workshop.exercises import common
@@ -33,24 +33,18 @@ def stray_leaf() -> Exercise:
         [leaf] = named
         if check(Placement(tuple(other for other in placement if other is not leaf))).ok:
             return Verdict(True, check(placement).findings[0].message, common.device_map(placement))
-        hint = f"{_innocence(leaf)} Look for a leaf that is placed unlike its twins."
+        where = f"{leaf.spec} on all {len(leaf.devices)} simulated devices, as meant"
+        if not leaf.committed:
+            where = "on one device, but uncommitted: JAX moves it where it is needed"
+        hint = f"{leaf.path} is {where}. Look for a leaf that is placed unlike its twins."
         return Verdict(False, hint, picture)
 
     return Exercise(judge, given=state)
 
 
-def _innocence(leaf: Leaf) -> str:
-    if not leaf.committed:
-        return f"{leaf.path} is on one device, but uncommitted: JAX moves it where it is needed."
-    return f"{leaf.path} is {leaf.spec} on all {len(leaf.devices)} simulated devices, as meant."
-
-
 def _state() -> dict[str, Any]:
-    def linear(inputs: int, outputs: int) -> dict[str, np.ndarray]:
-        return {
-            "kernel": np.ones((inputs, outputs), "float32"),
-            "bias": np.ones(outputs, "float32"),
-        }
+    def linear(*shape: int) -> dict[str, np.ndarray]:
+        return {"kernel": np.ones(shape, "float32"), "bias": np.ones(shape[1], "float32")}
 
     devices = common.simulated()
     layers = [{"up": linear(32, 64), "down": linear(64, 32)} for _ in range(12)]
