@@ -1,7 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
-# Which JAX `make lab` installs: cpu, cuda12 or cuda13.
-JAX ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda12 || echo cpu)
+# Which JAX `make lab` installs: cpu, cuda12 or cuda13. As on JAX's install page, CUDA 12 needs
+# driver 525. CUDA 13 needs driver 580, and GPUs of compute capability 7.5.
+ifndef JAX
+JAX := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, '$$1 + 0 >= 525 { gpus++; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old++ } \
+		END { print (gpus ? (old ? "cuda12" : "cuda13") : "cpu") }')
+IDLE_GPUS := $(and $(filter cpu,$(JAX)),$(shell nvidia-smi -L >/dev/null 2>&1 && echo yes))
+endif
 # PINNED=1 installs the versions in constraints.txt.
 PINNED ?= 0
 # The newest JAX that runs on Python 3.11, so that every supported Python gets the same one.
@@ -15,7 +21,7 @@ INSTALL += --constraint constraints.txt
 READY := $(VENV)/.pinned
 endif
 
-.PHONY: lab prepare handouts test lint bench pictures constraints announce
+.PHONY: lab prepare handouts test quick gpu-test lint bench pictures constraints announce
 
 lab: announce $(READY) $(VENV)/.jax-$(JAX)
 	$(BIN)/jaxviz lab notebooks $(LAB_OPTIONS)
@@ -29,6 +35,14 @@ handouts: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# For use between commits: no kernel, browser or heavy compile, and few Hypothesis examples.
+quick: $(READY)
+	EXAMPLES=5 XLA_FLAGS=--xla_backend_optimization_level=0 \
+		$(BIN)/pytest -q -n 2 --dist worksteal -m 'not (lab or slow or gpu)'
+
+gpu-test: announce $(READY) $(VENV)/.jax-$(JAX)
+	REQUIRE_GPU=1 $(BIN)/pytest -m gpu
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -53,6 +67,8 @@ announce:
 ifneq ($(JAX),cpu)
 	@echo "Using CUDA-enabled JAX ($(JAX)), a download of about 3 GB the first time."
 	@echo "It is the default with an NVIDIA driver. To do without: make lab JAX=cpu"
+else ifneq ($(IDLE_GPUS),)
+	@echo "Using JAX on the CPU: for your GPU it needs NVIDIA driver 525 or newer."
 endif
 
 $(VENV)/.pinned: constraints.txt
@@ -63,6 +79,14 @@ $(VENV)/.installed $(VENV)/.pinned: pyproject.toml
 	$(INSTALL) --editable '.[dev]'
 	touch $(VENV)/.installed $@
 
-$(VENV)/.jax-%: $(READY)
-	$(INSTALL) 'jax[$*]'
-	touch $@
+# One stamp names the last choice. Two CUDA plugins clash, and their libraries overwrite each
+# other's files, so a new choice starts clean. An interrupted install counts as another choice.
+$(VENV)/.jax-$(JAX): $(READY)
+ifneq ($(filter-out %/.jax-$(JAX),$(wildcard $(VENV)/.jax-*)),)
+	rm -f $(VENV)/.jax-* && touch $(VENV)/.jax-unfinished
+	old=$$($(BIN)/python -m pip freeze | grep -Eio '^(jax.cuda|nvidia.(cu|nccl|nv))[a-z0-9_-]*'); \
+		test -z "$$old" || $(BIN)/python -m pip uninstall --quiet --yes $$old
+endif
+	rm -f $@ && touch $(VENV)/.jax-unfinished
+	$(INSTALL) 'jax[$(JAX)]'
+	mv $(VENV)/.jax-unfinished $@ && touch $@

@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import os
 
@@ -6,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import jaxviz as jv
+from tests.helpers import output_of, python
 
 settings.register_profile(
     "seeded",
@@ -17,9 +19,22 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Tests name CPU devices, so that they say the same on a machine with GPUs.
+# Tests name CPU devices, so that they say the same on a machine with GPUs. Those marked gpu
+# reach the GPUs from processes of their own.
 jax.config.update("jax_platforms", "cpu")
 jv.setup(cpu_devices=8)
+
+
+@functools.cache
+def has_gpu():
+    code = "import jax, jaxviz; jaxviz.setup(); print('backend:', jax.default_backend())"
+    return "backend: gpu" in output_of(python(code, JAX_PLATFORMS=""))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        unavailable = pytest.fail if os.environ.get("REQUIRE_GPU") else pytest.skip
+        unavailable("JAX finds no GPU.")
 
 
 @pytest.fixture(scope="session")

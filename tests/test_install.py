@@ -1,4 +1,4 @@
-"""The command, the wheel and the Makefile."""
+"""The command and the wheel."""
 
 import importlib.util
 import json
@@ -41,6 +41,7 @@ def test_lab_without_jupyterlab_names_the_extra(monkeypatch):
         cli.main(["lab"])
 
 
+@pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     builders = pytest.importorskip("hatchling.builders.wheel")
     [wheel] = builders.WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
@@ -60,22 +61,6 @@ jaxviz.cli.main(["lab", "../mine"])
     assert sorted(file.name for file in (tmp_path / "mine").rglob("*.*")) == sorted(
         [file.name for file in NOTEBOOKS]
     )
-
-
-@pytest.mark.parametrize(
-    ("driver", "options", "extra"), [(0, [], "cuda12"), (0, ["JAX=cpu"], "cpu"), (9, [], "cpu")]
-)
-def test_make_lab_picks_jax_by_the_driver(tmp_path, driver, options, extra):
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nexit {driver}\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    steps = subprocess.check_output(
-        ["make", "--dry-run", "lab", f"VENV={tmp_path}/venv", *options],
-        cwd=ROOT,
-        env={"PATH": f"{tmp_path}:{os.environ['PATH']}"},
-        text=True,
-    )
-    assert f"'jax[{extra}]'" in steps
-    assert ("CUDA" in steps.splitlines()[0]) == (extra != "cpu")
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ def test_parameter_counts_are_the_published_ones(name, published):
         ("transformer", np.arange(8).reshape(2, 4)),
     ],
 )
+@pytest.mark.slow
 def test_real_models_give_the_same_output_once_placed(name, batch):
     model = jv.example(name, optimizer=False)
     placed = jv.Plan.preset("fsdp + tensor parallel", model, 8).place(model)
