@@ -14,6 +14,7 @@ from jaxviz.figures.mesh_map import draw_mesh_map
 from jaxviz.figures.theme import Figure
 from jaxviz.hardware.accelerators import HardwareLike, as_hardware
 from jaxviz.models import examples
+from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import inspect, read_mesh
 from jaxviz.planning.plan import Plan
 from jaxviz.planning.recovery import main_mesh
@@ -28,10 +29,20 @@ hooks.register()
 def device_map(
     tree: Any, *, fold: bool = True, fold_devices: bool = True, filter: str | None = None
 ) -> Figure:
-    """Leaves by devices, with shape, spec, bytes and a total for each device.
+    """Draw where every leaf of a tree lives: a row for each leaf, a column for each device.
 
-    `fold=False` gives every leaf a row, and `fold_devices=False` every device a column.
-    `filter` is a glob: only the leaves that it matches, or that lie under a match, are drawn.
+    Args:
+        tree: Any pytree, or a `Placement`.
+        fold: Whether repeated layers share a row. With False, every leaf gets its own.
+        fold_devices: Whether many devices are summarised. With False, each gets a column.
+        filter: A glob. Only the leaves that it matches, or that lie under a match, are drawn.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> state = jv.Plan("4x2", {"w": P("data")}).place({"w": jnp.ones((8, 8))})
+        >>> figure = jv.device_map(state)
     """
     if not isinstance(filter, str | None):
         raise TypeError(f"filter takes one glob, such as 'attn/*', not {filter!r}.")
@@ -42,9 +53,19 @@ def device_map(
 def layout(
     array_or_leaf: Any, *, view: Literal["tiles", "devices"] = "tiles", max_tiles: int = 32
 ) -> Figure:
-    """Which devices hold which tile of one array, or with `view="devices"` a panel a device.
+    """Draw how one array is cut into shards, and which devices hold each.
 
-    At most `max_tiles` are drawn along each side.
+    Args:
+        array_or_leaf: An array, a `ShapeDtypeStruct`, or a `Leaf` of a placement.
+        view: "tiles" for a cell for each shard, or "devices" for a panel for each device.
+        max_tiles: The most shards to draw along a side. The middle ones are left out.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> array = jv.Plan("4x2", {"*": P("data", "model")}).place(jnp.ones((8, 8)))
+        >>> figure = jv.layout(array)
     """
     leaves = inspect(array_or_leaf).leaves
     if len(leaves) != 1:
@@ -56,14 +77,25 @@ def layout(
 
 
 def mesh_map(mesh_or_plan: Any, *, hardware: HardwareLike = None) -> Figure:
-    """The device grid of a mesh, a plan or a placed tree, with its axes, types and hosts.
+    """Draw a mesh's devices as a grid, with its axes and hosts.
 
-    `hardware` gives planned devices their hosts.
+    Args:
+        mesh_or_plan: A JAX mesh, a `Plan`, or a tree that is on a mesh.
+        hardware: A `Hardware` or a preset's name, which gives planned devices their hosts.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> figure = jv.mesh_map(jv.Plan("data=4, model=8"), hardware="h100")
     """
+    mesh: DeviceMesh | None
     if isinstance(mesh_or_plan, Plan):
-        return Figure(draw_mesh_map(mesh_or_plan.device_mesh, as_hardware(hardware)))
-    is_mesh = isinstance(mesh_or_plan, Mesh | AbstractMesh)
-    mesh = read_mesh(mesh_or_plan) if is_mesh else main_mesh(inspect(mesh_or_plan))
+        mesh = mesh_or_plan.device_mesh
+    elif isinstance(mesh_or_plan, Mesh | AbstractMesh):
+        mesh = read_mesh(mesh_or_plan)
+    else:
+        mesh = main_mesh(inspect(mesh_or_plan))
     if mesh is None:
         raise ValueError(
             "There is no mesh here to draw. Pass a jax.sharding.Mesh, a tree that is on one, "
@@ -73,7 +105,19 @@ def mesh_map(mesh_or_plan: Any, *, hardware: HardwareLike = None) -> Figure:
 
 
 def diff(before: Any, after: Any) -> Figure:
-    """What moved between two trees or placements. Leaves are matched by path."""
+    """Draw what moved between two trees, and how many bytes each device must receive.
+
+    Args:
+        before: A tree or a `Placement`.
+        after: Another one. Leaves are matched by path.
+
+    Returns:
+        A plotly figure with a row for each leaf that moved.
+
+    Example:
+        >>> state = {"w": jnp.ones((8, 8))}
+        >>> figure = jv.diff(state, jv.Plan("4x2", {"w": P("data")}).preview(state))
+    """
     return Figure(draw_diff(inspect(before), inspect(after))[0])
 
 
@@ -87,9 +131,26 @@ def explore(
     donate_argnums: int | Iterable[int] = (),
     compiler: str | None = None,
 ) -> "Explorer":
-    """Open the explorer on a tree, on one array or shape, or with no tree on example models.
+    """Open the explorer, in which you try meshes and specs with widgets.
 
-    With `step`, `tree` holds its arguments as for `jv.sweep`, and Dry run compiles it.
+    Args:
+        tree: A pytree or a `Placement`. One array or one shape opens a playground for specs,
+            and None offers the example models. With `step`, its arguments, as for `jv.sweep`.
+        plan: The plan to start from. By default, the one that the tree follows now.
+        hardware: A `Hardware` or a preset's name, to hold memory against.
+        step: A function to compile in dry runs.
+        out_specs: The specs of the step's results, as for `jv.dry_run`.
+        donate_argnums: The arguments that the step donates, as for `jv.dry_run`.
+        compiler: "cpu" or "cuda", as for `jv.dry_run`.
+
+    Returns:
+        An explorer, which shows itself at the end of a notebook cell.
+
+    Example:
+        >>> explorer = jv.explore({"w": jnp.ones((8, 8))})
+        >>> explorer.plan = jv.Plan("4x2", {"w": P("data")})
+        >>> explorer.place()["w"].sharding.shard_shape((8, 8))
+        (2, 8)
     """
     # A training job need not import IPython.
     from jaxviz.widgets.explorer import Explorer

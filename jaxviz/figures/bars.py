@@ -8,7 +8,6 @@ from jaxviz.figures import theme
 from jaxviz.figures.theme import escape
 
 _ROW_HEIGHT = 26
-_CHARACTER_WIDTH = 6.7
 
 
 class Bar(NamedTuple):
@@ -48,12 +47,13 @@ def draw_bars(
         _ROW_HEIGHT * max(len(bars), 1),
         t=top,
         b=22 if limit else 6,
-        l=_width(labels),
-        r=_width(summaries),
+        l=theme.mono_width(labels, 11),
+        r=theme.mono_width(summaries, 11),
     )
     longest = max([sum(bar.parts.values()) for bar in bars] + [limit.value if limit else 0])
     longest = min(longest, end) or 1
     rows, font = (len(bars) - 0.5, -0.5), {"family": theme.MONO}
+    after_bar = {"xref": "paper", "xanchor": "left", "xshift": 4, "font": font}
     frame |= {
         "barmode": "stack",
         "bargap": 0.25,
@@ -61,19 +61,16 @@ def draw_bars(
         "xaxis": theme.axis((0, longest * 1.01)),
         "yaxis": theme.axis(rows, list(map(escape, labels)), tickfont=font, ticklabelstandoff=4),
         "annotations": [
-            _text(theme.coloured(escape(text), theme.ALERT) if bar.alert else escape(text))
-            | {"xref": "paper", "x": 1, "xanchor": "left", "xshift": 4, "y": row, "font": font}
+            theme.note(theme.marked(text, bar.alert), 1, row, **after_bar)
             for row, (bar, text) in enumerate(zip(bars, summaries, strict=True))
         ],
         "shapes": [],
     }
     if limit:
-        ends = {"x0": limit.value, "x1": limit.value, "y0": 0, "y1": 1, "yref": "paper"}
-        line = {"color": theme.ALERT, "width": 2, "dash": "dot"}
-        frame["shapes"].append({"type": "line", **ends, "line": line})
-        side = "left" if limit.value < longest / 2 else "right"
-        place = {"x": limit.value, "xanchor": side, "yref": "paper", "y": 0, "yanchor": "top"}
-        frame["annotations"].append(_text(escape(limit.label)) | place)
+        at, line = limit.value, {"color": theme.ALERT, "width": 2, "dash": "dot"}
+        frame["shapes"].append(theme.box((at, at), (0, 1), type="line", yref="paper", line=line))
+        place = {"xanchor": "left" if at < longest / 2 else "right", "yanchor": "top"}
+        frame["annotations"].append(theme.note(escape(limit.label), at, 0, yref="paper", **place))
     if selected is not None:
         span, line = (selected - 0.48, selected + 0.48), {"color": theme.SELECTED, "width": 2}
         frame["shapes"].append(theme.box((0, 1), span, xref="paper", line=line))
@@ -93,11 +90,3 @@ def draw_bars(
         for name, colour in used.items()
     ]
     return {"data": traces, "layout": frame}
-
-
-def _width(texts: Sequence[str]) -> int:
-    return round(14 + _CHARACTER_WIDTH * max(map(len, texts), default=0))
-
-
-def _text(markup: str) -> theme.Drawing:
-    return {"text": markup, "showarrow": False}

@@ -21,27 +21,23 @@ def draw_candidates(
 ) -> tuple[theme.Drawing, tuple[Candidate, ...]]:
     shown = sweep.candidates[:_MOST_ROWS]
     run = next((candidate.run for candidate in shown if candidate.run), None)
-    facts = (
-        ["Times are lower-bound estimates."] if any(c.run and c.run.seconds for c in shown) else []
-    )
+    facts = []
+    if any(candidate.run and candidate.run.seconds for candidate in shown):
+        facts.append("Times are lower-bound estimates.")
     if len(shown) < len(sweep.candidates):
         facts.append(f"The first {len(shown)} of {len(sweep.candidates):,} are drawn.")
     end = math.inf
-    if sweep.hardware and any(
-        candidate.fits for candidate in shown
-    ):  # Those that fit must stay legible.
-        end = _LONGEST * sweep.hardware.memory_bytes
+    if sweep.hardware and any(candidate.fits for candidate in shown):
+        end = _LONGEST * sweep.hardware.memory_bytes  # Those that fit must stay legible.
     if any(candidate.total_bytes > end for candidate in shown):
         facts.append(f"Bars are cut off at {size(end)}.")
-    bars = [
-        Bar(
-            shape_text(candidate.shape),
-            {_ARRAYS: candidate.max_bytes} | memory.step_parts(candidate.run),
-            candidate_text(candidate) + ", not compiled" * bool(run and not candidate.run),
-            candidate.fits is False,
-        )
-        for candidate in shown
-    ]
+    bars = []
+    for candidate in shown:
+        parts = {_ARRAYS: candidate.max_bytes} | memory.step_parts(candidate.run)
+        text = candidate_text(candidate)
+        if run and not candidate.run:
+            text += ", not compiled"
+        bars.append(Bar(shape_text(candidate.shape), parts, text, candidate.fits is False))
     title = f"Memory on each device for {' × '.join(sweep.axes)}, best first"
     drawing = draw_bars(
         theme.heading(title, [memory.counted(run), " ".join(facts)], 120),

@@ -135,7 +135,7 @@ def _hover(row: LeafRow, kind: str, where: str) -> list[str]:
         f"{info.type_text}, {size(info.nbytes)} a leaf; {theme.clip(info.place_text, 80)}",
     ]
     if info.holder:
-        lines.append(f"{kind} on {where}: tiles of {info.shard_shape}, {size(info.shard_bytes)}")
+        lines.append(f"{kind} on {where}: shards of {info.shard_shape}, {size(info.shard_bytes)}")
     tie = row.tied_to and f"The same array as {row.tied_to}; counted once."
     return lines + [theme.clip(x, 120) for x in dict.fromkeys([info.note, row.oddity, tie]) if x]
 

@@ -13,8 +13,8 @@ from jaxviz.text import count, size
 
 # In the order of the outcome codes, after NEITHER.
 OUTCOMES = {
-    "same tile": theme.GREY,
-    "another tile": theme.BLUE,
+    "same shard": theme.GREY,
+    "another shard": theme.BLUE,
     "new here": theme.YELLOW,
     "freed": theme.PLUM,
 }
@@ -54,7 +54,7 @@ def draw_diff(
     fullest = [size(max(side.bytes_per_device.values(), default=0)) for side in (before, after)]
     facts = [
         f"From {before.roster} to {after.roster}. Fullest device: {fullest[0]} → {fullest[1]}.",
-        "Sizes are the least that a device must receive, computed from the tiles.",
+        "Sizes are the least that a device must receive, computed from the shards.",
     ]
     if before.planned != after.planned:
         facts.append("A planned device is taken to be the real one with its number.")

@@ -9,7 +9,7 @@ from jaxviz.figures.theme import escape
 
 GAP = "⋯"
 _SMALL_FONT = 10
-GOOD, BAD = 4, 1  # Pale blue and orange among the tile colours.
+GOOD, BAD = 4, 1  # Pale blue and orange among the shard colours.
 
 
 class Cell(NamedTuple):
@@ -25,16 +25,14 @@ class Side(NamedTuple):
 
     @property
     def shown(self) -> list[int | None]:
-        return elided(self.length, self.most)
+        """All indices, or the first ones, None for the gap, and the last."""
+        if self.length <= self.most:
+            return list(range(self.length))
+        return [*range(self.most - 2), None, self.length - 1]
 
     @property
     def labels(self) -> list[str]:
         return [GAP if index is None else self.label(index) for index in self.shown]
-
-
-def elided(length: int, most: int) -> list[int | None]:
-    """All indices, or the first ones, None for the gap, and the last."""
-    return [*range(length)] if length <= most else [*range(most - 2), None, length - 1]
 
 
 def verdict_legend(good: str, bad: str) -> str:

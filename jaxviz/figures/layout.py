@@ -1,4 +1,4 @@
-"""Which devices hold which tile of one array.
+"""Which devices hold which shard of one array.
 
 The last dimension runs across. All the others run down, nested in their own order.
 """
@@ -37,7 +37,7 @@ def draw_layout(
 
 
 def draw_tiles(leaf: Leaf, marked: Sequence[int]) -> theme.Drawing:
-    """Small tiles with bare device ids. Those at the `marked` mesh positions get a cross."""
+    """Small shards with bare device ids. Those at the `marked` mesh positions get a cross."""
     info = leaf.info
     if info.holder is None:
         return draw_layout(leaf, compact=True)
@@ -60,7 +60,7 @@ def _facts(info: LeafInfo) -> list[str]:
         copies = f"{info.replicas:,} replicas of each, along {along}."
     if info.unreduced:
         copies += f" Devices along {', '.join(map(repr, info.unreduced))} hold partial sums."
-    tiles = count(math.prod(info.shard_counts), "tile")
+    tiles = count(math.prod(info.shard_counts), "shard")
     return [
         f"{tiles} of {info.shard_shape}, {size(info.shard_bytes)} each, on {info.holder.roster}.",
         f"Split: {'; '.join(splits)}." if splits else "Not split.",
@@ -77,7 +77,7 @@ def _spans(info: LeafInfo, tile: Sequence[int]) -> list[str]:
 
 
 def _tile_numbers(info: LeafInfo, positions: np.ndarray) -> np.ndarray:
-    """The row-major number of the tile at each mesh position."""
+    """The row-major number of the shard at each mesh position."""
     strides = [math.prod(info.shard_counts[d + 1 :]) for d in range(len(info.shape))]
     return info.shards_at(positions) @ np.array(strides, dtype=np.int64)
 
@@ -87,8 +87,9 @@ def _grid_shape(info: LeafInfo) -> tuple[int, int]:
 
 
 def _colour(row: int, column: int, columns: int) -> int:
-    """Each tile's own colour while they last; after that, never its neighbour's."""
-    return row * (columns + 3 * (columns % len(theme.TILE_COLOURS) == 0)) + column
+    """Each shard's own colour while they last; after that, never its neighbour's."""
+    stride = columns + 3 if columns % len(theme.TILE_COLOURS) == 0 else columns
+    return row * stride + column
 
 
 def _tiles(
@@ -113,7 +114,7 @@ def _tiles(
         ids = mesh.roster.ids[holders[row, column]]
         prefix = f"{platform}:" if len(ids) == 1 else f"{platform} "
         roomy = not bare and columns <= (2 if compact else 4)
-        text = prefix * roomy + ranges(ids, max(2, (8 if compact else 24) // columns))
+        text = (prefix if roomy else "") + ranges(ids, max(2, (8 if compact else 24) // columns))
         if any(position in holders[row, column] for position in marked):
             text += " ✗"
         hover = [f"[{', '.join(spans(row, column))}]", prefix + ranges(ids, 16)]
@@ -129,7 +130,7 @@ def _tiles(
 def _panels(
     info: LeafInfo, mesh: DeviceMesh, lines: list[str], most: int, compact: bool
 ) -> theme.Drawing:
-    """A small picture of the whole array for each device, with its tile filled in."""
+    """A small picture of the whole array for each device, with its shard filled in."""
     positions = np.arange(min(mesh.size, most))
     if len(positions) < mesh.size:
         lines = [*lines, f"The first {len(positions)} of {mesh.size:,} devices."]
@@ -150,8 +151,9 @@ def _panels(
         shapes.append(theme.box(across, down, fillcolor=colour, line={"color": colour, "width": 1}))
         device = theme.escape(str(mesh.roster[position]))
         index = theme.clip(", ".join(_spans(info, tile.tolist())), 26 if compact else 36)
-        place = {"x": x + 0.5, "y": y + top, "yanchor": "bottom"}
-        labels.append({"text": f"<b>{device}</b><br>[{index}]", "showarrow": False, **place})
+        labels.append(
+            theme.note(f"<b>{device}</b><br>[{index}]", x + 0.5, y + top, yanchor="bottom")
+        )
     codes: list[list[int | None]] = [[None] * (2 * per_row - 1) for _ in range(2 * panel_rows - 1)]
     for position in range(len(positions)):
         codes[2 * (position // per_row)][2 * (position % per_row)] = 0

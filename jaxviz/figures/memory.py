@@ -47,7 +47,9 @@ def draw_memory(
     is_over = hardware is not None and total > hardware.memory_bytes
     summary = size(total)
     if hardware:
-        summary += f", {total / hardware.memory_bytes:.0%}" + ": does not fit" * is_over
+        summary += f", {total / hardware.memory_bytes:.0%}"
+    if is_over:
+        summary += ": does not fit"
     facts = [counted(run)]
     if invalid := sum(leaf.status == "invalid" for leaf in preview):
         facts.append(f"Leaves whose spec does not fit are left out: {invalid:,}.")

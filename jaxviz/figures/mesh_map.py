@@ -19,7 +19,7 @@ def draw_mesh_map(
     hosts = {int(process): number for number, process in enumerate(np.unique(processes))}
     has_hosts = hardware is not None or not mesh.planned
     where = crossing(mesh, processes) if has_hosts else "Planned devices have no hosts."
-    facts = [f"Axes: {mesh}.", "Colour shows the host. " * (len(hosts) > 1) + where]
+    facts = [f"Axes: {mesh}.", f"Colour shows the host. {where}" if len(hosts) > 1 else where]
 
     def coordinates(row: int, column: int) -> list[str]:
         indices = np.unravel_index(row * columns + column, mesh.axis_sizes) if mesh.sizes else ()

@@ -47,15 +47,11 @@ def draw_table(
     facts = _aligned([row.facts for row in rows])
     top = theme.heading_height(lines) + _BANDS * any(column.band for column in columns)
     left = round(max(110, 10 + max(map(_pixels, labels), default=0)))
-    right = round(14 + 6.05 * max(map(len, facts), default=0))
+    right = theme.mono_width(facts, 10)
     frame = theme.base_frame(lines, height, t=top, b=6, l=left, r=right)
 
-    def marked(texts: Sequence[str]) -> list[str]:
-        return [
-            theme.coloured(escape(text), theme.ALERT) if row.alert else escape(text)
-            for text, row in zip(texts, rows, strict=True)
-        ]
-
+    labels = [theme.marked(text, row.alert) for text, row in zip(labels, rows, strict=True)]
+    facts = [theme.marked(text, row.alert) for text, row in zip(facts, rows, strict=True)]
     across, down = (-0.5, len(columns) - 0.5), (max(len(rows), 1) - 0.5, -0.5)
     # Every nth column is labelled, so that the digits fit the narrowest map.
     digits = sum(len(column.label) for column in columns) if len(columns) > 3 else 0
@@ -69,7 +65,7 @@ def draw_table(
         ),
         "yaxis": theme.axis(
             down,
-            marked(labels),
+            labels,
             domain=[0, body / height],
             tickfont={"size": font},
             ticklabelstandoff=4,
@@ -79,7 +75,7 @@ def draw_table(
         ),
         "yaxis2": theme.axis(
             down,
-            marked(facts),
+            facts,
             domain=[0, body / height],
             anchor="x2",
             side="right",
@@ -213,15 +209,9 @@ def _figure(value: float) -> str:
 
 
 def _caption(text: str, y: float) -> Drawing:
-    place = {
-        "xref": "paper",
-        "yref": "paper",
-        "x": 0,
-        "y": y,
-        "xanchor": "right",
-        "yanchor": "middle",
-    }
-    return {"text": f"<i>{text}</i>", "showarrow": False, "xshift": -4, **place}
+    return theme.note(
+        f"<i>{text}</i>", 0, y, xref="paper", yref="paper", xanchor="right", xshift=-4
+    )
 
 
 def _add_bands(frame: Drawing, columns: Sequence[Column]) -> None:

@@ -19,7 +19,7 @@ SELECTED = "#1E88E5"
 EMPTY = "rgba(128,128,128,0.10)"
 CLEAR = "rgba(0,0,0,0)"
 BLUE, TEAL, YELLOW, PLUM, GREY = "#5B9FE3", "#7FDCC8", "#F2B632", "#B0508F", "#969696"
-# Paul Tol's "light" scheme with lilac for its grey. Tiles are labelled, so colour only helps.
+# Paul Tol's "light" scheme with lilac for its grey. Shards are labelled, so colour only helps.
 TILE_COLOURS = (
     "#77AADD",
     "#EE8866",
@@ -78,6 +78,19 @@ def clip(text: str, most: int) -> str:
 
 def coloured(markup: str, colour: str) -> str:
     return f'<span style="color:{colour}">{markup}</span>'
+
+
+def marked(text: str, is_faulty: bool) -> str:
+    return coloured(escape(text), ALERT) if is_faulty else escape(text)
+
+
+def note(markup: str, x: float, y: float, **more: Any) -> Drawing:
+    return {"text": markup, "x": x, "y": y, "showarrow": False, **more}
+
+
+def mono_width(texts: Sequence[str], font_size: int) -> int:
+    """The pixels of margin that the longest text needs in a monospaced font."""
+    return round(14 + 0.61 * font_size * max(map(len, texts), default=0))
 
 
 def wrapped(text: str, width: int) -> list[str]:

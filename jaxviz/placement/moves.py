@@ -39,7 +39,7 @@ def moves(before: Placement, after: Placement) -> tuple[list[Device], list[Move]
         return np.array([numbers[stand_ins.get(device, device)] for device in mesh.devices])
 
     def boxes(info: LeafInfo | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Whether each device holds a tile, and that tile's first and last corner."""
+        """Whether each device holds a shard, and that shard's first and last corner."""
         holds = np.zeros(len(devices), dtype=bool)
         extent = np.array(info.shard_shape if info else (), dtype=np.int64)
         starts = np.zeros((len(devices), len(extent)), dtype=np.int64)

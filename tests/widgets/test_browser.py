@@ -37,7 +37,7 @@ def test_the_tour_redesigns_and_really_places_a_model(lab, expect):
         ui.choose("dimension", "data, model", 0)
         expect(ui.layout_title).to_contain_text("P(('data', 'model'), None)")
         ui.type("spec", "None, model")
-        expect(ui.layout_title).to_contain_text("4 tiles of (512, 32)")
+        expect(ui.layout_title).to_contain_text("4 shards of (512, 32)")
 
         ui.type("spec", "P('data'")
         expect(ui.part("side")).to_contain_text("brackets or commas do not pair up")
@@ -82,10 +82,10 @@ def test_rerunning_leaks_no_widgets_and_reloading_keeps_edits(lab, expect):
         assert notebook.value(WIDGETS) == widgets
 
         notebook.explorer().type("spec", "data")
-        expect(notebook.explorer().layout_title).to_contain_text("4 tiles")
+        expect(notebook.explorer().layout_title).to_contain_text("4 shards")
         notebook.command("docmanager:save")
         notebook.page.reload()
-        expect(notebook.explorer().layout_title).to_contain_text("4 tiles")
+        expect(notebook.explorer().layout_title).to_contain_text("4 shards")
 
 
 def test_names_stay_text_and_figures_suit_the_page(lab, expect):
