@@ -1,6 +1,7 @@
 """How much input is accepted. docs/files.md states the same numbers."""
 
 LEAVES = 500_000
+DEPTH = 200
 DEVICES = 262_144
 MESH_AXES = 8
 RULES = 50_000
@@ -12,6 +13,7 @@ SWEPT_SHAPES = 10_000
 
 
 def require(amount: int, limit: int, what: str, fix: str) -> None:
+    """Raise if `amount` of `what` is past `limit`, and say how to fix that."""
     if amount > limit:
         raise ValueError(f"{amount:,} {what} is past the limit of {limit:,}. {fix}")
 

@@ -3,7 +3,7 @@
 import huggingface_hub
 from huggingface_hub import errors
 
-from jaxviz.checkpoints.tensors import Tensor, leaves
+from jaxviz.checkpoints.tensors import leaves
 from jaxviz.placement.records import Leaf
 
 
@@ -32,7 +32,7 @@ def read(model: str) -> list[Leaf]:
             "the folder of a downloaded copy."
         ) from error
     return leaves(
-        Tensor(file, name, tensor.dtype, tensor.shape)
+        (file, name, tensor.dtype, tensor.shape)
         for file, header in headers.items()
         for name, tensor in header.tensors.items()
     )

@@ -47,10 +47,13 @@ def unfinished(folder: Path) -> ValueError:
 
 def no_checkpoint(folder: Path) -> ValueError:
     entries = sorted(folder.iterdir())
-    if other := next((entry for entry in entries if entry.suffix in _FOREIGN), None):
+    saves = list(filter(holds_orbax, entries))
+    if saves and all(UNFINISHED in save.name for save in saves):
+        return unfinished(saves[-1])
+    other = next((entry for entry in entries if entry.suffix in _FOREIGN), None)
+    if other and not saves:
         return ValueError(f"{folder} holds {other.name}, {_FOREIGN[other.suffix]}. {_FOREIGN_FIX}")
-    inner = sorted({file.parent.name for file in folder.glob("*/*.safetensors")})
-    if inner:
+    if inner := [x.name for x in entries if x in saves or any(x.glob("*.safetensors"))]:
         return ValueError(f"{folder} has its checkpoints in folders: {listed(inner)}. Choose one.")
     return ValueError(
         f"{folder} holds no checkpoint: it has no .safetensors file and no Orbax {TREE} file, "
@@ -60,7 +63,7 @@ def no_checkpoint(folder: Path) -> ValueError:
 
 
 def not_safetensors(file: Path, complaint: Exception) -> ValueError:
-    """The cause behind the library's complaint, which is alike for most bad files."""
+    """An error that names the real cause. The library says much the same of every bad file."""
     with file.open("rb") as stream:
         start = stream.read(64)
     if start.startswith(b"version https://git-lfs"):

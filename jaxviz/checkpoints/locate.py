@@ -19,10 +19,22 @@ _STEP = re.compile(r"((step|ckpt|checkpoint)[_-]?)?[0-9]+")
 
 
 def read_checkpoint(path: str | PathLike[str]) -> Placement:
-    """The leaves of a checkpoint, from its headers alone. No value is read.
+    """List the leaves of a checkpoint from its headers alone.
 
-    `path` is an Orbax folder, a safetensors file, index or folder, or a model's id on the
-    Hugging Face Hub, such as "openai-community/gpt2". This needs no devices and starts no backend.
+    No value is read, no device is needed, and no JAX backend is started.
+
+    Args:
+        path: An Orbax folder; a safetensors file, index or folder; or a model's id on the
+            Hugging Face Hub, such as "openai-community/gpt2".
+
+    Returns:
+        A `Placement`, sorted by path. Orbax's leaves have the shardings that they were saved with.
+
+    Example:
+        >>> from safetensors.numpy import save_file
+        >>> save_file({"head.weight": np.zeros((8, 4), "float16")}, "model.safetensors")
+        >>> jv.read_checkpoint("model.safetensors")["head.weight"].nbytes
+        64
     """
     if not isinstance(path, str | PathLike):
         raise TypeError(
@@ -50,7 +62,7 @@ def read_checkpoint(path: str | PathLike[str]) -> Placement:
 
 
 def _is_model_id(text: str) -> bool:
-    """Whatever looks more like a mistyped path than like an id stays on this machine."""
+    """False for what looks like a mistyped path, so that it is never sent to the hub."""
     path = Path(text)
     return bool(_MODEL_ID.fullmatch(text)) and not (
         path.parent.exists() or path.suffix in kinds.SUFFIXES or _STEP.fullmatch(path.name)

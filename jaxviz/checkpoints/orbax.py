@@ -17,9 +17,6 @@ from jaxviz.placement import reader, trees
 from jaxviz.placement.devices import SAVED, Device, DeviceMesh
 from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf
-from jaxviz.text import listed
-
-_STEP = re.compile(r"(.+_)?([0-9]+)")
 
 
 def read(folder: Path) -> list[Leaf]:
@@ -39,12 +36,13 @@ def _is_save(folder: Path) -> bool:
         return True
     # Older releases mark only the items of a step.
     items = [file.parent for file in folder.glob(f"*/{kinds.TREE}")]
-    stand_alone = any(_STEP.fullmatch(x.name) or (x / kinds.SAVE).exists() for x in items)
+    steps = _steps(folder)
+    stand_alone = any(item in steps or (item / kinds.SAVE).exists() for item in items)
     return kinds.UNFINISHED in folder.name or (bool(items) and not stand_alone)
 
 
 def _is_tree(folder: Path) -> bool:
-    """A tree that lost its metadata counts, so that it raises and does not drop out unseen."""
+    """A tree that has lost its metadata still counts, so that reading it reports the loss."""
     return any((folder / mark).exists() for mark in (kinds.TREE, "_sharding", "manifest.ocdbt"))
 
 
@@ -58,20 +56,19 @@ def _is_finished(save: Path) -> bool:
         return ocp.metadata.get_step_metadata(save).commit_timestamp_nsecs is not None
 
 
+def _steps(root: Path) -> list[Path]:
+    """The folders that Orbax takes for steps, the latest first."""
+    steps = map(Path, ocp.utils.checkpoint_steps_paths(root))
+    return sorted(steps, key=lambda step: -ocp.utils.step_from_checkpoint_name(step.name))
+
+
 def _latest_step(root: Path) -> Path:
-    saves = [entry for entry in sorted(root.iterdir()) if kinds.holds_orbax(entry)]
-    steps = {save: match for save in saves if (match := _STEP.fullmatch(save.name))}
-    if len({match[1] for match in steps.values()}) == 1:
-        latest_first = sorted(steps, key=lambda step: -int(steps[step][2]))
-        latest = next(filter(_is_finished, latest_first), latest_first[0])
+    steps = list(filter(kinds.holds_orbax, _steps(root)))
+    if len({step.name.rpartition("_")[0] for step in steps}) == 1:  # They share one prefix.
+        latest = next(filter(_is_finished, steps), steps[0])
         if _is_save(latest):
             return latest
-    if not saves:
-        raise kinds.no_checkpoint(root)
-    if all(kinds.UNFINISHED in save.name for save in saves):
-        raise kinds.unfinished(saves[-1])
-    names = listed([save.name for save in saves])
-    raise ValueError(f"{root} has its checkpoints in folders: {names}. Choose one.")
+    raise kinds.no_checkpoint(root)
 
 
 def _items(step: Path) -> Any:
@@ -83,8 +80,8 @@ def _items(step: Path) -> Any:
 
 
 def _tree(folder: Path) -> Any:
-    # A Checkpointer would log the handler's error and return None. It would also start JAX's
-    # backend, after which jv.setup() is too late; so would leaving this option to be chosen.
+    # Use the handler directly: a Checkpointer hides errors, and starts JAX's backend, after which
+    # jv.setup() is too late. The handler starts it too unless this option is given.
     handler = ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=False)
     with _reading(folder), closing(handler):
         return handler.metadata(epath.Path(folder)).tree
@@ -109,9 +106,8 @@ def _unboxed(node: Any) -> Any:
 
     def child(x: Any) -> Any:
         is_box = isinstance(x, dict) and list(x) == ["value"]
-        return (
-            x["value"] if is_box and isinstance(x["value"], ocp.metadata.Metadata) else _unboxed(x)
-        )
+        holds_array = is_box and isinstance(x["value"], ocp.metadata.Metadata)
+        return x["value"] if holds_array else _unboxed(x)
 
     if isinstance(node, dict):
         return {key: child(x) for key, x in node.items()}
@@ -123,14 +119,9 @@ def _info(item: trees.Item) -> LeafInfo:
     if getattr(saved, "dtype", None) is None:
         kind = "str" if isinstance(saved, ocp.metadata.StringMetadata) else "object"
         return LeafInfo((), kind, 0, "not-array", note="The checkpoint holds no array here.")
-    info = LeafInfo(
-        tuple(saved.shape),
-        str(saved.dtype),
-        reader.item_bits(saved.dtype),
-        "unplaced",
-        abstract=True,
-        optimizer=item.context.optimizer,
-    )
+    bits, optimizer = reader.item_bits(saved.dtype), item.context.optimizer
+    info = LeafInfo(tuple(saved.shape), str(saved.dtype), bits, "unplaced")
+    info = replace(info, abstract=True, optimizer=optimizer)
     sharding = saved.sharding
     if isinstance(sharding, ocp.metadata.NamedShardingMetadata):
         info = replace(info, committed=True)
@@ -139,7 +130,7 @@ def _info(item: trees.Item) -> LeafInfo:
         # Such as "cuda:1" or "TPU_1(process=0,(1,0,0,0))".
         number = re.search(r"[0-9]+", sharding.device_str)
         lone = DeviceMesh((), (), (), _devices((int(number[0]) if number else 0,)))
-        # Commitment is not saved. Assuming it would make an error of every optax counter.
+        # Orbax does not save commitment. If it were assumed, every optax counter would be an error.
         note = f"Saved from {sharding.device_str}."
         return replace(info, status="placed", mesh=lone, note=note)
     return info

@@ -1,7 +1,6 @@
 """Reading a safetensors file, or the shards that an index or a folder holds."""
 
 import re
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -9,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from jaxviz import limits
 from jaxviz.checkpoints import kinds
-from jaxviz.checkpoints.tensors import Tensor, leaves
+from jaxviz.checkpoints.tensors import leaves
 from jaxviz.placement.records import Leaf
 from jaxviz.text import count, listed
 
@@ -69,16 +68,15 @@ def _read_index(index: Path) -> list[Leaf]:
     return found
 
 
-def _read_files(files: Sequence[Path]) -> list[Leaf]:
-    return leaves(tensor for file in files for tensor in _tensors(file))
-
-
-def _tensors(file: Path) -> Iterator[Tensor]:
-    file.open("rb").close()  # The library calls any file that it cannot open missing.
-    try:
-        with safe_open(file, framework="numpy") as opened:
-            for name in opened.keys():  # noqa: SIM118 (it is no dict)
-                header = opened.get_slice(name)
-                yield Tensor(file.name, name, header.get_dtype(), header.get_shape())
-    except SafetensorError as error:
-        raise kinds.not_safetensors(file, error) from error
+def _read_files(files: list[Path]) -> list[Leaf]:
+    tensors = []
+    for file in files:
+        file.open("rb").close()  # The library reports an unreadable file as missing.
+        try:
+            with safe_open(file, framework="numpy") as opened:
+                for name in opened.keys():  # noqa: SIM118 (it is no dict)
+                    header = opened.get_slice(name)
+                    tensors.append((file.name, name, header.get_dtype(), header.get_shape()))
+        except SafetensorError as error:
+            raise kinds.not_safetensors(file, error) from error
+    return leaves(tensors)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import NamedTuple
 
 from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf
@@ -26,12 +25,7 @@ _DTYPES = {
     "F4": ("float4_e2m1fn", 4),
 }
 
-
-class Tensor(NamedTuple):
-    file: str
-    name: str
-    dtype: str
-    shape: Sequence[int]
+Tensor = tuple[str, str, str, Sequence[int]]  # Its file, name, dtype and shape.
 
 
 def leaves(tensors: Iterable[Tensor]) -> list[Leaf]:

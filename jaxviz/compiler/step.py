@@ -19,7 +19,7 @@ _VALUES = (jax.Array, np.ndarray, np.generic, int, float, complex)
 
 
 class Step:
-    """`arguments` is keyed by parameter name, with which every path therefore starts."""
+    """A function and its arguments. Each leaf's path starts with its argument's name."""
 
     def __init__(
         self,
@@ -28,6 +28,7 @@ class Step:
         out_specs: Any = None,
         donate_argnums: int | Iterable[int] = (),
     ) -> None:
+        trees.shallow_flatten(out_specs)
         self.fn, self._out_specs = fn, out_specs
         self.arguments = dict(zip(_names(fn, args), args, strict=True))
         numbers = [donate_argnums] if isinstance(donate_argnums, int) else list(donate_argnums)
@@ -94,10 +95,11 @@ class Step:
             return jitted.trace(*self._structs(shardings)).lower(lowering_platforms=(platform,))
 
     def _call(self, arrays: Sequence[jax.Array]) -> tuple[Any, list[jax.Array | None]]:
-        """The result, and apart from it the next value of each argument that has one.
+        """The step's result, and separately the next value of each argument that has one.
 
-        Those are placed like the argument, or the next call would have to move them. Were updates
-        in place, as nnx makes them, not returned, XLA would drop the backward pass with them.
+        A next value is placed like its argument, or the next call would have to move it. nnx
+        updates its arguments in place. Return those updates too, or XLA removes the backward
+        pass as unused.
         """
         values = [item.value for item in self.items]
         for slot, array in zip(self.slots, arrays, strict=True):
@@ -105,6 +107,7 @@ class Step:
         arguments = self._rebuild(values)
         donated = [_outline(arguments[name]) for name in self._donated_names]
         result = self.fn(*(arguments[name] for name in self.arguments))
+        trees.shallow_flatten(result)
         after = {item.path: item.value for item in trees.flatten(arguments)[0]}
         following = _successors(donated, result) if self._out_specs is None else {}
         updates = []
@@ -120,13 +123,16 @@ class Step:
 
 
 def _outline(tree: Any) -> tuple[list[Any], Any]:
-    """A tree's leaves, and what a like tree has in common with it."""
-    leaves, structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, trees.graph_types()))
+    """A tree's leaves, and its structure and shapes."""
+    leaves, structure = trees.shallow_flatten(tree)
     return leaves, (structure, [getattr(leaf, "shape", None) for leaf in leaves])
 
 
 def _successors(donated: list[tuple[list[Any], Any]], result: Any) -> dict[int, Any]:
-    """By a donated array's id, its counterpart in the first like part of the result."""
+    """The next value of each donated array, by the array's id.
+
+    It comes from the first part of the result that has the structure and shapes of the argument.
+    """
     found: dict[int, Any] = {}
 
     def claim(part: Any) -> bool:
@@ -178,7 +184,7 @@ def _names(fn: Any, args: Sequence[Any]) -> list[str]:
 
 
 def _dtype(name: Any) -> Any:
-    """The dtype of a PRNG key, which a record keeps as a name, cannot be made from that."""
+    """The dtype with this name. NumPy knows every name but those of PRNG keys."""
     if not (isinstance(name, str) and name.startswith("key<")):
         return name
     kind = name[4:-1].replace("fry", "threefry2x32").replace("urbg", "unsafe_rbg")

@@ -17,7 +17,17 @@ _NOUNS = {PLANNED: "planned device", SAVED: "saved device", "cpu": "simulated CP
 
 
 class Device(NamedTuple):
-    """One device. A plan's have the platform "planned", and a checkpoint's have "saved"."""
+    """One device, as plain data.
+
+    Attributes:
+        id: JAX's id for the device.
+        platform: Such as "gpu". It is "planned" in a preview, and "saved" in a checkpoint.
+        process: The index of the process that it belongs to.
+
+    Example:
+        >>> jv.inspect(jnp.ones(4)).devices
+        (Device(id=0, platform='cpu', process=0),)
+    """
 
     id: int
     platform: str
@@ -36,12 +46,8 @@ def as_device(device: Any) -> Device:
 
 def display_order(device: Device) -> tuple[int, str, int, int]:
     """Accelerators, then the CPU, then planned devices."""
-    return (
-        {"cpu": 1, PLANNED: 2}.get(device.platform, 0),
-        device.platform,
-        device.process,
-        device.id,
-    )
+    rank = {"cpu": 1, PLANNED: 2}.get(device.platform, 0)
+    return rank, device.platform, device.process, device.id
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,9 +72,8 @@ class Roster:
         return len(self.ids)
 
     def __getitem__(self, index: int) -> Device:
-        return Device(
-            int(self.ids[index]), self.platforms[self.kinds[index]], int(self.hosts[index])
-        )
+        platform = self.platforms[self.kinds[index]]
+        return Device(int(self.ids[index]), platform, int(self.hosts[index]))
 
     @cached_property
     def host_count(self) -> int:

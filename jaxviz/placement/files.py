@@ -1,6 +1,7 @@
 """Versioned JSON documents: the envelope that snapshots and plans share."""
 
 import json
+import shutil
 import uuid
 from collections import Counter
 from os import PathLike
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 import msgspec
 
 from jaxviz import limits
+from jaxviz.placement.devices import Device, DeviceMesh
 
 SNAPSHOT, PLAN = "jaxviz-placement", "jaxviz-plan"
 VERSIONS = {SNAPSHOT: 1, PLAN: 1}
@@ -25,6 +27,18 @@ class Axis(Record):
     type: str
 
 
+def axes_of_mesh(mesh: DeviceMesh) -> list[Axis]:
+    return list(map(Axis, mesh.axis_names, mesh.axis_sizes, mesh.axis_types))
+
+
+def mesh_of_axes(axes: list[Axis], devices: tuple[Device, ...] | None = None) -> DeviceMesh:
+    sizes = {axis.name: axis.size for axis in axes}
+    if len(sizes) < len(axes):
+        raise msgspec.ValidationError("a mesh repeats an axis name")
+    types = tuple(axis.type for axis in axes)
+    return DeviceMesh(tuple(sizes), tuple(sizes.values()), types, devices)
+
+
 def write(path: str | PathLike[str], kind: str, body: Record, indent: int | None = None) -> None:
     """Replace `path` in one step, so that a failure leaves the old file whole."""
     document = {"format": kind, "version": VERSIONS[kind], **msgspec.to_builtins(body)}
@@ -37,7 +51,11 @@ def write(path: str | PathLike[str], kind: str, body: Record, indent: int | None
         raise IsADirectoryError(f"{target} is a folder. Give the name of a file in it.")
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
+        if target.exists():  # It may be private, so its draft is too.
+            draft.touch(0o600)
         draft.write_text(text, encoding="utf-8")
+        if target.exists():
+            shutil.copymode(target, draft)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)

@@ -2,27 +2,45 @@
 
 import fnmatch
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import lru_cache
+
+_WILDCARD = re.compile(r"\*|\?|\[!?+\]?+[^\]]*\]")
+_CROWDED = 32  # Up to this many patterns, trying each is faster than searching inside the path.
 
 
 @lru_cache(maxsize=4)  # Editing a mesh or a spec changes neither argument.
 def first_matches(patterns: tuple[str, ...], paths: tuple[str, ...]) -> tuple[int | None, ...]:
-    """For each path, the first pattern that matches it whole or from just after a `/`."""
-    # Indexing by each pattern's literal ending keeps this near linear in paths plus patterns.
-    by_ending = defaultdict(list)
-    for index, pattern in enumerate(patterns):
-        by_ending[re.split(r"[*?\]]", pattern)[-1]].append(index)
-    lengths = {len(ending) for ending in by_ending}
+    """For each path, the first pattern that matches it whole or from just after a `/`.
+
+    A path is tried only against the patterns whose key it holds, which keeps the work near linear
+    in paths plus patterns. A pattern's key is its literal ending or, where many patterns end
+    alike, its rarest literal part.
+    """
+    literals = [_WILDCARD.split(f"/{pattern}") for pattern in patterns]
+    uses = Counter(part for parts in literals for part in set(parts))
+    by_ending, by_part = defaultdict(list), defaultdict(list)
+    for index, parts in enumerate(literals):
+        rarest = min(filter(None, parts), key=uses.__getitem__)
+        if uses[parts[-1]] > _CROWDED and rarest != parts[-1]:
+            by_part[rarest].append(index)
+        else:
+            by_ending[parts[-1]].append(index)
+    ending_lengths, part_lengths = set(map(len, by_ending)), set(map(len, by_part))
 
     def first(path: str) -> int | None:
-        candidates = [i for n in lengths for i in by_ending.get(path[-n:] if n else "", ())]
+        candidates: list[int] = []
+        for length in ending_lengths:
+            candidates += by_ending.get(path[len(path) - length :], ())
+        for length in part_lengths:
+            for start in range(len(path) - length + 1):
+                candidates += by_part.get(path[start : start + length], ())
         for index in sorted(candidates):
-            if fnmatch.fnmatchcase(f"/{path}", f"*/{patterns[index]}"):
+            if fnmatch.fnmatchcase(path, f"*/{patterns[index]}"):
                 return index
         return None
 
-    return tuple(map(first, paths))
+    return tuple(first(f"/{path}") for path in paths)
 
 
 def matching(pattern: str, paths: tuple[str, ...]) -> list[int]:

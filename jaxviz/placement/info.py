@@ -1,6 +1,7 @@
-"""How one array is cut into tiles and spread over a mesh."""
+"""How one array is cut into shards and spread over a mesh."""
 
 import math
+import operator
 from functools import cached_property
 from typing import Literal
 
@@ -36,7 +37,7 @@ class LeafInfo(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
 
     @property
     def holder(self) -> DeviceMesh | None:
-        """The mesh whose devices hold the tiles, if any do."""
+        """The mesh whose devices hold the shards, if any do."""
         return self.mesh if self.status == "placed" else None
 
     @property
@@ -55,7 +56,7 @@ class LeafInfo(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
 
     @cached_property
     def shard_shape(self) -> tuple[int, ...]:
-        return tuple(n // tiles for n, tiles in zip(self.shape, self.shard_counts, strict=True))
+        return tuple(map(operator.floordiv, self.shape, self.shard_counts))
 
     @property
     def nbytes(self) -> int:
@@ -85,20 +86,22 @@ class LeafInfo(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
         return -(-elements * self.item_bits // 8)
 
     def shards_at(self, positions: np.ndarray) -> np.ndarray:
-        """For each row-major mesh position, the number of its tile along every dimension."""
-        tiles = np.zeros((len(positions), len(self.shape)), dtype=np.int64)
+        """For each row-major mesh position, the number of its shard along every dimension."""
+        shards = np.zeros((len(positions), len(self.shape)), dtype=np.int64)
         if (mesh := self.holder) and mesh.axis_names:
             unravelled = np.unravel_index(positions, mesh.axis_sizes)
             coordinates = dict(zip(mesh.axis_names, unravelled, strict=True))
             for dimension, entry in enumerate(self.entries):
                 for axis in axes_of(entry):
-                    tiles[:, dimension] = tiles[:, dimension] * mesh.sizes[axis] + coordinates[axis]
-        return tiles
+                    shards[:, dimension] *= mesh.sizes[axis]
+                    shards[:, dimension] += coordinates[axis]
+        return shards
 
-    def slices(self, tile: np.ndarray | tuple[int, ...]) -> tuple[slice, ...]:
+    def slices(self, shard: np.ndarray | tuple[int, ...]) -> tuple[slice, ...]:
+        """The part of the array in the shard that has these numbers along the dimensions."""
         return tuple(
-            slice(int(number) * length, (int(number) + 1) * length) if tiles > 1 else slice(None)
-            for number, length, tiles in zip(tile, self.shard_shape, self.shard_counts, strict=True)
+            slice(int(n) * length, (int(n) + 1) * length) if count > 1 else slice(None)
+            for n, length, count in zip(shard, self.shard_shape, self.shard_counts, strict=True)
         )
 
     @property
@@ -121,7 +124,7 @@ class LeafInfo(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
         if self.spec is not None:
             spec = self.spec if trimmed(self.spec) or not self.holder else ()
             bare = (f"({', '.join(e)})" if isinstance(e, tuple) else str(e) for e in spec)
-            where = ", ".join(bare) or "replicated" if terse else format_spec(spec)
+            where = (", ".join(bare) or "replicated") if terse else format_spec(spec)
         elif self.mesh is not None:
             where = f"{self.mesh.devices[0]} only"
         else:

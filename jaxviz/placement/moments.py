@@ -21,17 +21,18 @@ def owners(placement: Placement) -> Owners:
     for leaf in others:
         for tail in _tails(leaf.path):
             by_tail[tail].append(leaf)
-    # When the parameters are one bare array, its moments' paths have nothing of its own.
+    # A parameter that is one bare array has no path for its moments to share.
     fallback = others if len(others) == 1 else []
-    found = {
-        leaf.path: next((by_tail[t] for t in _tails(leaf.path) if t in by_tail), fallback)
-        for leaf in state
-    }
-    return {path: leaves for path, leaves in found.items() if 0 < len(leaves) <= _MOST_OWNERS}
+    found = {}
+    for leaf in state:
+        leaves = next((by_tail[tail] for tail in _tails(leaf.path) if tail in by_tail), fallback)
+        if 0 < len(leaves) <= _MOST_OWNERS:
+            found[leaf.path] = leaves
+    return found
 
 
 def is_moment(info: LeafInfo, candidates: list[Leaf]) -> bool:
-    """Shaped like its parameter, unlike a factor or Adafactor's one-element placeholders."""
+    """Whether the leaf has its parameter's shape. Adafactor's factors and placeholders do not."""
     return math.prod(info.shape) > 1 and any(c.shape == info.shape for c in candidates)
 
 

@@ -22,7 +22,19 @@ _NUMBERS = (bool, int, float, complex)
 
 
 def inspect(tree: Any) -> Placement:
-    """Record where every leaf of `tree` lives. Nothing is copied, allocated or compiled."""
+    """Record where every leaf of a tree lives. Nothing is copied, allocated or compiled.
+
+    Args:
+        tree: Any pytree of arrays or `ShapeDtypeStruct`s, a Flax or Equinox model, or one array.
+
+    Returns:
+        A `Placement`, which draws itself at the end of a notebook cell.
+
+    Example:
+        >>> tree = jv.Plan("data=8", {"w": P("data")}).place({"w": jnp.ones((16, 4))})
+        >>> jv.inspect(tree)["w"].shard_shape
+        (2, 4)
+    """
     if isinstance(tree, Placement):
         return tree
     if isinstance(tree, Leaf):
@@ -43,7 +55,7 @@ def read_items(items: Sequence[trees.Item]) -> Placement:
     for item in items:
         info = reader.info(item)
         first = item.path
-        # One struct or number used twice stands for two arrays, so only buffers tie.
+        # Only real arrays can be tied. A struct or a number used twice stands for two arrays.
         if not info.abstract and isinstance(item.value, jax.Array | jax.Ref | np.ndarray):
             first = first_paths.setdefault(id(item.value), item.path)
         elif isinstance(item.value, Leaf) and item.value.tied_to:
@@ -79,8 +91,7 @@ class _Reader:
     def info(self, item: trees.Item) -> LeafInfo:
         value, context = item.value, item.context
         if isinstance(value, Leaf):
-            is_optimizer = context.optimizer or value.info.optimizer
-            return replace(value.info, optimizer=is_optimizer)
+            return replace(value.info, optimizer=context.optimizer or value.info.optimizer)
         if isinstance(value, jax.ShapeDtypeStruct):
             try:
                 sharding = value.sharding
@@ -96,11 +107,9 @@ class _Reader:
                 "inside with jax.debug.inspect_array_sharding(x, callback=print)."
             )
         if isinstance(value, jax.Array | jax.Ref):
-            deleted = isinstance(value, jax.Array) and value.is_deleted()
+            gone = isinstance(value, jax.Array) and value.is_deleted()
             committed = getattr(value, "committed", True)
-            return self._array(
-                value.shape, value.dtype, value.sharding, context, committed, deleted
-            )
+            return self._array(value.shape, value.dtype, value.sharding, context, committed, gone)
         if isinstance(value, _NUMBERS) and context.equinox:
             return _not_array(value, "Equinox treats a Python number as a setting, not an array.")
         if isinstance(value, (np.ndarray, np.generic, *_NUMBERS)):
@@ -139,20 +148,17 @@ class _Reader:
             eager=context.eager and context.annotation is not None,
             optimizer=context.optimizer,
         )
-        if sharding is None or (
-            isinstance(sharding, NamedSharding) and sharding.mesh.empty and abstract
-        ):
+        is_named = isinstance(sharding, NamedSharding)
+        if sharding is None or (abstract and is_named and sharding.mesh.empty):
             return info
-        on_device = sharding.memory_kind in (None, "device")
-        memory = "device" if on_device else sharding.memory_kind
+        memory = sharding.memory_kind or "device"
         info = replace(info, status="placed", committed=committed, memory=memory)
-        if isinstance(sharding, NamedSharding):
+        if is_named:
             info = on_named_mesh(info, self._mesh(sharding.mesh), sharding.spec)
         else:
             info = _on_unnamed_devices(info, sharding)
         if deleted:
-            note = "Deleted or donated: its buffers are gone."
-            return replace(info, status="deleted", note=note)
+            return replace(info, status="deleted", note="Deleted or donated: its buffers are gone.")
         return info
 
 
@@ -161,9 +167,7 @@ def on_named_mesh(info: LeafInfo, mesh: DeviceMesh, spec: Any) -> LeafInfo:
     entries = trees.plain_entries(spec)
     notes = [problem.message for problem in problems(info.shape, entries, mesh.sizes)]
     if any(entry is PartitionSpec.UNCONSTRAINED for entry in partitions(spec)):
-        notes.append(
-            "An UNCONSTRAINED dimension is the compiler's to choose, so tiles are unknown."
-        )
+        notes.append("The compiler chooses an UNCONSTRAINED dimension, so the shards are unknown.")
     return replace(
         info,
         status="invalid" if notes else "placed",
@@ -179,14 +183,13 @@ def _on_unnamed_devices(info: LeafInfo, sharding: Any) -> LeafInfo:
     if len(sharding.device_set) == 1:
         lone = DeviceMesh((), (), (), tuple(map(as_device, sharding.device_set)))
         return replace(info, mesh=lone)
-    starts = {
-        as_device(device): tuple(getattr(part, "start", part) or 0 for part in index)
-        for device, index in sharding.devices_indices_map(info.shape).items()
-    }
-    tiles = [len(set(column)) for column in zip(*starts.values(), strict=True)]
-    spec = tuple(f"dim{number}" if n > 1 else None for number, n in enumerate(tiles))
-    sizes = {name: n for name, n in zip(spec, tiles, strict=True) if name}
-    sizes["replica"] = len(starts) // math.prod(tiles)
+    starts = {}
+    for device, index in sharding.devices_indices_map(info.shape).items():
+        starts[as_device(device)] = tuple(getattr(part, "start", part) or 0 for part in index)
+    counts = [len(set(column)) for column in zip(*starts.values(), strict=True)]
+    spec = tuple(f"dim{number}" if n > 1 else None for number, n in enumerate(counts))
+    sizes = {name: n for name, n in zip(spec, counts, strict=True) if name}
+    sizes["replica"] = len(starts) // math.prod(counts)
     devices = tuple(sorted(starts, key=lambda device: (starts[device], device)))
     mesh = DeviceMesh(tuple(sizes), tuple(sizes.values()), ("Auto",) * len(sizes), devices)
     note = f"A {type(sharding).__name__} has no axis names; these are made up."

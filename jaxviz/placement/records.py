@@ -24,7 +24,17 @@ _PRINTED_ROWS = 60
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Leaf(Shown):
-    """Where one leaf lives. `tied_to` is the first path of an array that has several."""
+    """Where one leaf of a tree lives. A `Placement` holds one for each path.
+
+    Attributes:
+        path: The leaf's keys, joined with `/`.
+        tied_to: For an array that is at several paths, the first of them. Otherwise None.
+
+    Example:
+        >>> leaf = jv.Plan("data=4", {"w": P("data")}).preview({"w": np.ones((8, 2))})["w"]
+        >>> leaf.spec, leaf.shard_shape
+        (P('data', None), (2, 2))
+    """
 
     path: str
     info: LeafInfo
@@ -32,19 +42,22 @@ class Leaf(Shown):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the whole array."""
         return self.info.shape
 
     @property
     def dtype(self) -> str:
+        """The name of the dtype, such as "bfloat16"."""
         return self.info.dtype
 
     @property
     def status(self) -> Status:
-        """Only a "placed" leaf has devices; `note` says why another has none."""
+        """One of "placed", "host", "unplaced", "invalid", "deleted" and "not-array"."""
         return self.info.status
 
     @property
     def note(self) -> str:
+        """Why the leaf is on no device, or anything else that is unusual about it."""
         return self.info.note
 
     @property
@@ -54,23 +67,27 @@ class Leaf(Shown):
 
     @property
     def committed(self) -> bool:
+        """False if JAX may move the array to where the other operands are."""
         return self.info.committed
 
     @property
     def memory_kind(self) -> str:
+        """The memory that holds the shards, such as "device" or "pinned_host"."""
         return self.info.memory
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        """The devices that hold a tile, in mesh order."""
+        """The devices that hold a shard, in mesh order."""
         return self.info.holder.devices if self.info.holder else ()
 
     @property
     def shard_shape(self) -> tuple[int, ...] | None:
+        """The shape on each device, or None for a leaf that is on no device."""
         return self.info.shard_shape if self.info.holder else None
 
     @property
     def shard_bytes(self) -> int:
+        """The size of one shard, or 0 for a leaf that is on no device."""
         return self.info.shard_bytes
 
     @property
@@ -79,22 +96,47 @@ class Leaf(Shown):
         return self.info.nbytes
 
     def index(self, device: Any) -> tuple[slice, ...]:
-        """The part of the array on `device`, which is a `Device` or a JAX device."""
+        """Find the part of the array that one device holds.
+
+        Args:
+            device: One of `leaf.devices`, or a JAX device.
+
+        Returns:
+            A slice for each dimension, like the `index` of a JAX shard.
+
+        Example:
+            >>> leaf = jv.Plan("data=4", {"w": P("data")}).preview({"w": np.ones(8)})["w"]
+            >>> leaf.index(leaf.devices[1])
+            (slice(2, 4, None),)
+        """
         device, mesh = as_device(device), self.info.holder
         if mesh is None or device not in mesh.positions:
             raise KeyError(f"{self.path} is not on {device}. Choose one of leaf.devices.")
         return self.info.slices(self.info.shards_at(np.array([mesh.positions[device]]))[0])
 
     def __repr__(self) -> str:
-        info = self.info
-        holder = info.holder
+        info, holder = self.info, self.info.holder
         detail = f"{size(self.shard_bytes)} each on {holder.roster}" if holder else self.note
         return f"{self.path}  {info.type_text}  {info.place_text}  {detail}".rstrip()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Placement(Shown):
-    """Where every leaf of a tree lives, in tree order."""
+    """Where every leaf of a tree lives. It supports `[path]`, `in`, `len` and iteration.
+
+    `jv.inspect`, `jv.read_checkpoint` and `plan.preview` each return one. It can stand in for its
+    tree wherever the values are not needed.
+
+    Attributes:
+        leaves: A `Leaf` for each path, in tree order.
+
+    Example:
+        >>> placement = jv.inspect({"b": jnp.ones(2), "w": jnp.ones((2, 2))})
+        >>> [leaf.path for leaf in placement]
+        ['b', 'w']
+        >>> list(placement.bytes_per_device.values())
+        [24]
+    """
 
     leaves: tuple[Leaf, ...]
 
@@ -136,7 +178,7 @@ class Placement(Shown):
 
     @cached_property
     def bytes_per_device(self) -> Mapping[Device, int]:
-        """Device memory only, with tied arrays counted once."""
+        """The bytes in each device's own memory. An array at several paths counts once."""
         totals = dict.fromkeys(self.devices, 0)
         for mesh, nbytes in self.bytes_per_mesh.items():
             for device in mesh.devices:
@@ -144,11 +186,21 @@ class Placement(Shown):
         return MappingProxyType(totals)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write a snapshot that `jv.load` opens on any machine."""
+        """Write a snapshot, which holds no values and which `jv.load` opens on any machine.
+
+        Args:
+            path: The JSON file to write or replace.
+
+        Example:
+            >>> jv.inspect({"w": jnp.ones(4)}).save("snapshot.json")
+            >>> jv.load("snapshot.json")["w"].shape
+            (4,)
+        """
         snapshot.write(path, [(leaf.path, leaf.info, leaf.tied_to) for leaf in self.leaves])
 
     @cached_property
     def paths(self) -> tuple[str, ...]:
+        """The path of each leaf."""
         return tuple(leaf.path for leaf in self.leaves)
 
     @cached_property
@@ -161,24 +213,29 @@ class Placement(Shown):
 
     @cached_property
     def roles(self) -> tuple[str, ...]:
+        """What each leaf is for: "parameter", "optimizer state", "input" or "other"."""
         return roles_of(self.paths, (leaf.info for leaf in self.leaves))
 
     @cached_property
     def by_path(self) -> dict[str, Leaf]:
+        """The leaves, keyed by path."""
         return dict(zip(self.paths, self.leaves, strict=True))
 
     @cached_property
     def roster(self) -> Roster:
+        """The same devices as `devices`, in the form that figures use."""
         meshes = list(self.bytes_per_mesh)
         is_one_plan = len(meshes) == 1 and meshes[0].planned
         return meshes[0].roster if is_one_plan else Roster.of(self.devices)
 
     @cached_property
     def positions(self) -> dict[Device, int]:
+        """The index of each device in `devices`."""
         return {device: position for position, device in enumerate(self.devices)}
 
     @cached_property
     def bytes_per_mesh(self) -> dict[DeviceMesh, int]:
+        """For each mesh, the bytes that its leaves take on one of its devices."""
         totals: Counter[DeviceMesh] = Counter()
         uses = Counter(leaf.info for leaf in self.leaves if leaf.tied_to is None)
         for info, number in uses.items():
@@ -188,17 +245,18 @@ class Placement(Shown):
 
     @property
     def whole_bytes(self) -> int:
-        """One copy of every array."""
+        """The size of one copy of every array."""
         return sum(leaf.nbytes for leaf in self.leaves if leaf.tied_to is None)
 
     @property
     def planned(self) -> bool:
+        """True if any leaf is on planned devices, as in a preview."""
         return any(mesh.planned for mesh in self.bytes_per_mesh)
 
     def _without_devices(self) -> list[Leaf]:
         @cache
         def stripped(info: LeafInfo) -> LeafInfo:
-            mesh = info.mesh and replace(info.mesh, real_devices=None)
+            mesh = replace(info.mesh, real_devices=None) if info.mesh else None
             return replace(info, mesh=mesh, abstract=False, annotation=None)
 
         return [Leaf(leaf.path, stripped(leaf.info), leaf.tied_to) for leaf in self.leaves]
@@ -217,7 +275,3 @@ class Placement(Shown):
         if len(groups) > _PRINTED_ROWS:
             lines.append(f"  and {count(len(groups) - _PRINTED_ROWS, 'more row')}; see .leaves")
         return "\n".join(lines)
-
-
-def load_snapshot(document: dict[str, Any]) -> Placement:
-    return Placement(tuple(Leaf(*fields) for fields in snapshot.read(document)))

@@ -10,8 +10,8 @@ from msgspec.structs import asdict
 from jaxviz import limits
 from jaxviz.placement import files
 from jaxviz.placement.devices import Device, DeviceMesh
-from jaxviz.placement.info import LeafInfo, Status
-from jaxviz.placement.specs import Entries, problems
+from jaxviz.placement.info import LeafInfo
+from jaxviz.placement.specs import problems
 
 LeafFields = tuple[str, LeafInfo, str | None]
 _Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -23,21 +23,10 @@ class _Mesh(files.Record):
     devices: tuple[Device, ...] | None
 
 
-class _Info(files.Record):
+class _Info(LeafInfo, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     shape: tuple[_Natural, ...]
-    dtype: str
     item_bits: _Natural
-    status: Status
-    mesh: _Natural | None = None
-    spec: Entries | None = None
-    unreduced: tuple[str, ...] = ()
-    committed: bool = False
-    memory: str = "device"
-    abstract: bool = False
-    annotation: Entries | None = None
-    eager: bool = False
-    optimizer: bool = False
-    note: str = ""
+    mesh: _Natural | None = None  # type: ignore[assignment]
 
 
 class _Snapshot(files.Record):
@@ -50,16 +39,12 @@ def write(path: str | PathLike[str], leaves: Sequence[LeafFields]) -> None:
     infos: dict[LeafInfo, int] = {}
     rows = [(name, infos.setdefault(info, len(infos)), tie) for name, info, tie in leaves]
     meshes: dict[DeviceMesh, int] = {}
-    saved_layouts = []
+    saved_infos = []
     for info in infos:
-        fields = {name: getattr(info, name) for name in _Info.__struct_fields__}
-        fields["mesh"] = info.mesh and meshes.setdefault(info.mesh, len(meshes))
-        saved_layouts.append(_Info(**fields))
-    saved_meshes = [
-        _Mesh(list(map(files.Axis, m.axis_names, m.axis_sizes, m.axis_types)), m.real_devices)
-        for m in meshes
-    ]
-    files.write(path, files.SNAPSHOT, _Snapshot(saved_meshes, saved_layouts, rows))
+        number = None if info.mesh is None else meshes.setdefault(info.mesh, len(meshes))
+        saved_infos.append(_Info(**{**asdict(info), "mesh": number}))
+    saved_meshes = [_Mesh(files.axes_of_mesh(mesh), mesh.real_devices) for mesh in meshes]
+    files.write(path, files.SNAPSHOT, _Snapshot(saved_meshes, saved_infos, rows))
 
 
 def read(document: dict[str, Any]) -> list[LeafFields]:
@@ -80,13 +65,7 @@ def read(document: dict[str, Any]) -> list[LeafFields]:
 
 
 def _mesh(saved: _Mesh) -> DeviceMesh:
-    mesh = DeviceMesh(
-        tuple(axis.name for axis in saved.axes),
-        tuple(axis.size for axis in saved.axes),
-        tuple(axis.type for axis in saved.axes),
-        saved.devices,
-    )
-    _require(len(mesh.sizes) == len(saved.axes), "a mesh repeats an axis name")
+    mesh = files.mesh_of_axes(saved.axes, saved.devices)
     _require(
         saved.devices is None or len(saved.devices) == mesh.size,
         f"a mesh of {mesh.size} devices lists another number of them",
@@ -98,8 +77,8 @@ def _info(saved: _Info, meshes: Sequence[DeviceMesh]) -> LeafInfo:
     mesh = None if saved.mesh is None else _numbered(meshes, saved.mesh, "mesh")
     if saved.status == "placed":
         _require(mesh is not None, "a placed leaf has no mesh")
-        for problem in problems(saved.shape, saved.spec or (), mesh.sizes if mesh else {}):
-            _require(False, problem.message.rstrip("."))
+        if faults := problems(saved.shape, saved.spec or (), mesh.sizes if mesh else {}):
+            raise msgspec.ValidationError(faults[0].message.rstrip("."))
     return LeafInfo(**{**asdict(saved), "mesh": mesh})
 
 

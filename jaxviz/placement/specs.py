@@ -19,7 +19,9 @@ def axes_of(entry: Entry) -> tuple[str, ...]:
 
 def entry_of(axes: Iterable[str]) -> Entry:
     names = tuple(axes)
-    return names if len(names) > 1 else names[0] if names else None
+    if len(names) == 1:
+        return names[0]
+    return names or None
 
 
 def used_axes(spec: Sequence[Entry]) -> list[str]:
@@ -39,7 +41,7 @@ def trimmed(spec: Sequence[Entry]) -> Entries:
 
 
 def padded(spec: Sequence[Entry], rank: int) -> Entries:
-    return (*spec, *[None] * (rank - len(spec)))
+    return tuple(spec) + (None,) * (rank - len(spec))
 
 
 def format_spec(spec: Sequence[Entry]) -> str:
@@ -47,7 +49,7 @@ def format_spec(spec: Sequence[Entry]) -> str:
 
 
 def ways(entry: Entry, sizes: Mapping[str, int]) -> int:
-    """Into how many tiles an entry cuts its dimension."""
+    """Into how many shards an entry cuts its dimension."""
     return math.prod(sizes[axis] for axis in axes_of(entry))
 
 
@@ -96,13 +98,13 @@ def problems(shape: Sequence[int], spec: Entries, sizes: Mapping[str, int]) -> l
             found.append(Problem("repeated-axis", message))
     for dimension, (length, entry) in enumerate(zip(shape, spec, strict=False)):
         entry = entry_of(axis for axis in dict.fromkeys(axes_of(entry)) if axis in sizes)
-        tiles = ways(entry, sizes)
-        if length % tiles:
+        shards = ways(entry, sizes)
+        if length % shards:
             noun, verb = ("axis", "does") if isinstance(entry, str) else ("axes", "do")
             message = (
                 f"Dimension {dimension} has size {length}, which mesh {noun} {entry!r} "
-                f"({tiles:,} devices) {verb} not divide."
+                f"({shards:,} devices) {verb} not divide."
             )
-            padding = f"Or pad {length} to {length + -length % tiles}."
+            padding = f"Or pad {length} to {length + -length % shards}."
             found.append(Problem("indivisible", message, padding))
     return found

@@ -25,6 +25,8 @@ class Context(NamedTuple):
 
 
 class Item(NamedTuple):
+    """A leaf's value with its path, its context, and the Flax box that holds it, if any."""
+
     path: str
     value: Any
     context: Context
@@ -33,21 +35,23 @@ class Item(NamedTuple):
 
 def flatten(tree: Any) -> tuple[list[Item], Callable[[Sequence[Any]], Any]]:
     """The leaves of `tree`, and a function that builds a like container around new values."""
-    # nnx objects may share or cycle, which pytree flattening cannot follow, so their
-    # state stands in for them. They are split together to keep ties between them.
+    # nnx objects may share parts or form cycles, which JAX cannot flatten. So their state stands
+    # in for them. They are split together, to keep the ties between them.
     kinds = graph_types()
-    outer_structure: Any
-    outer, outer_structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, kinds))
-    _require_few(len(outer))
+    outer, outer_structure = shallow_flatten(tree)
     if any(isinstance(node, Placement) for node in outer):  # Such as a checkpoint beside a batch.
         by_path = (x.by_path if isinstance(x, Placement) else x for x in outer)
         return flatten(outer_structure.unflatten(by_path))
     graphs = {i: node for i, node in enumerate(outer) if isinstance(node, kinds)}
     if graphs:
         nnx = sys.modules["flax.nnx"]
-        graph_structure, state = nnx.split(graphs)
+        try:
+            graph_structure, state = nnx.split(graphs)
+        except RecursionError:
+            raise _too_deep("an nnx object") from None
         states = {i: state.get(i, {}) for i in graphs}
         tree = outer_structure.unflatten([states.get(i, x) for i, x in enumerate(outer)])
+        shallow_flatten(tree)  # The states count towards the limits too.
 
     def rebuild(values: Sequence[Any]) -> Any:
         rebuilt = jax.tree.unflatten(jax.tree.structure(tree), values)
@@ -57,13 +61,39 @@ def flatten(tree: Any) -> tuple[list[Item], Callable[[Sequence[Any]], Any]]:
         merged = nnx.merge(graph_structure, nnx.State({i: parts[i] for i in graphs}))
         return outer_structure.unflatten([merged.get(i, x) for i, x in enumerate(parts)])
 
-    items = list(_walk(tree))
-    _require_few(len(items))
-    return _with_unique_paths(items), rebuild
+    return _with_unique_paths(list(_walk(tree))), rebuild
 
 
-def _require_few(leaves: int) -> None:
-    limits.require(leaves, limits.LEAVES, "leaves", "Pass a part of the tree.")
+def shallow_flatten(tree: Any) -> tuple[list[Any], Any]:
+    """Like `jax.tree.flatten`, with nnx objects as leaves, and refusing a tree past the limits.
+
+    Call this before JAX walks a user's tree. When JAX's own walk overflows the stack, every later
+    call in the process raises RecursionError too.
+    """
+    kinds = graph_types()
+    overflows = []
+
+    def is_leaf(keys: tuple, node: Any) -> bool:
+        if len(keys) > limits.DEPTH:
+            overflows.append(keys)
+        return bool(overflows) or isinstance(node, kinds)
+
+    leaves, structure = jax.tree.flatten_with_path(tree, is_leaf, is_leaf_takes_path=True)
+    if overflows:
+        raise _too_deep(f"{_path_text(overflows[0][:6])}/…")
+    limits.require(len(leaves), limits.LEAVES, "leaves", "Pass a part of the tree.")
+    return [leaf for _, leaf in leaves], structure
+
+
+def _too_deep(where: str) -> ValueError:
+    return ValueError(
+        f"The tree contains itself, or is nested past the limit of {limits.DEPTH} levels, "
+        f"at {where}. Remove the reference that leads back, or pass a part of the tree."
+    )
+
+
+def _path_text(keys: tuple) -> str:
+    return jax.tree_util.keystr(keys, simple=True, separator="/") or LONE_LEAF
 
 
 def _loaded(*names: tuple[str, str]) -> tuple[type, ...]:
@@ -74,10 +104,12 @@ def _loaded(*names: tuple[str, str]) -> tuple[type, ...]:
 
 
 def graph_types() -> tuple[type, ...]:
+    """The classes of nnx objects, which are read through their state."""
     return _loaded(("flax.nnx", "Pytree"))
 
 
 def box_types() -> tuple[type, ...]:
+    """The classes in which Flax wraps an array with its metadata."""
     return _loaded(("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
 
 
@@ -94,8 +126,9 @@ def _walk(tree: Any) -> Iterator[Item]:
 
     def visit(node: Any, above: tuple, context: Context) -> Iterator[Item]:
         if is_box := isinstance(node, boxes):
-            eager = hasattr(node, "get_metadata") and node.get_metadata().get("eager_sharding")
-            context = context._replace(annotation=_annotation(node), eager=bool(eager))
+            metadata = node.get_metadata() if hasattr(node, "get_metadata") else {}
+            eager = bool(metadata.get("eager_sharding"))
+            context = context._replace(annotation=_annotation(node), eager=eager)
         context = context._replace(
             optimizer=context.optimizer or is_optimizer(type(node)),
             equinox=context.equinox or isinstance(node, equinox),
@@ -112,7 +145,7 @@ def _walk(tree: Any) -> Iterator[Item]:
             if is_nested(child):
                 yield from visit(child, path, context)
             else:
-                text = jax.tree_util.keystr(path, simple=True, separator="/") or LONE_LEAF
+                text = _path_text(path)
                 is_named = names_optimizer(text)
                 yield Item(text, child, by_name if is_named else context, node if is_box else None)
 

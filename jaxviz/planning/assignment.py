@@ -1,8 +1,7 @@
 """Which spec a plan gives each leaf, and the placement that follows."""
 
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
@@ -13,14 +12,13 @@ from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.reader import item_bits
 from jaxviz.placement.records import Leaf, Placement
-from jaxviz.placement.specs import Entries, Entry, axes_of, entry_of, padded, problems
+from jaxviz.placement.specs import Entries, Entry, axes_of, entry_of, padded, problems, used_axes
 
 if TYPE_CHECKING:
     from jaxviz.planning.plan import Plan
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """Placeable leaves that are alike and take their spec from the same source."""
 
     members: list[int]
@@ -30,8 +28,7 @@ class Group:
 
 
 def assign(plan: "Plan", placement: Placement) -> list[Group]:
-    patterns = tuple(pattern for pattern, _ in plan.rule_list)
-    winners = globs.first_matches(patterns, placement.paths)
+    winners = globs.first_matches(plan.patterns, placement.paths)
     members = defaultdict(list)
     for index, (leaf, rule) in enumerate(zip(placement.leaves, winners, strict=True)):
         members[leaf.info, rule].append(index)
@@ -54,10 +51,11 @@ def _spec(plan: "Plan", info: LeafInfo, rule: int | None) -> Entries:
     if info.annotation is None:
         return ()
     chosen = choose_logical(plan, info.annotation)
-    return tuple(
-        entry_of(axis for name in axes_of(entry) for axis in axes_of(chosen.get((dimension, name))))
-        for dimension, entry in enumerate(info.annotation)
-    )
+    spec = []
+    for dimension, entry in enumerate(info.annotation):
+        targets = [chosen.get((dimension, name)) for name in axes_of(entry)]
+        spec.append(entry_of(used_axes(targets)))
+    return tuple(spec)
 
 
 def logical_rules(plan: "Plan") -> list[tuple[str, Entry]]:
@@ -91,7 +89,7 @@ def annotation_gaps(plan: "Plan", group: Group) -> list[tuple[int, str]]:
 
 
 def preview(plan: "Plan", placement: Placement) -> Placement:
-    """As with `jax.device_put`, an array that is at two paths becomes two arrays."""
+    """The placement under `plan`. As in `jax.device_put`, an array at two paths becomes two."""
     leaves = list(placement.leaves)
     distinct: dict[LeafInfo, LeafInfo] = {}  # Equal infos that are one object compare at once.
     for group in assign(plan, placement):

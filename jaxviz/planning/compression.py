@@ -25,7 +25,7 @@ class _Wish(NamedTuple):
 
 
 def with_specs(plan: "Plan", placement: Placement, wanted: Mapping[int, Entries]) -> "Plan":
-    """`plan` with rules put in front so that leaf i gets `wanted[i]`, and no rule is idle."""
+    """`plan` with rules put in front so that leaf i gets `wanted[i]`, and unused rules dropped."""
     paths, leaves = placement.paths, placement.leaves
     wanted = {index: spec for index, spec in wanted.items() if leaves[index].shape}
     present = specs_by_leaf(plan, placement)
@@ -47,12 +47,11 @@ def with_specs(plan: "Plan", placement: Placement, wanted: Mapping[int, Entries]
             rules.setdefault(pattern, spec)
         candidate = plan.replace(rules=tuple(rules.items()))
         groups = assign(candidate, placement)
-        wrong = [
-            index
-            for group in groups
-            for index in group.members
-            if index in wanted and not _gives(group.spec, wanted[index], len(group.info.shape))
-        ]
+        wrong = []
+        for group in groups:
+            rank = len(group.info.shape)
+            chosen = filter(wanted.__contains__, group.members)
+            wrong += [index for index in chosen if not _gives(group.spec, wanted[index], rank)]
         if not wrong:
             used = {group.rule for group in groups}
             return plan.replace(rules=tuple(r for n, r in enumerate(rules.items()) if n in used))
@@ -84,4 +83,7 @@ def _rules_for(wishes: list[_Wish], depth: int, inherited: Entries | None) -> li
             branches[wish.parts[-depth - 1]].append(wish)
     # Literal parts go before globs, which may cover them.
     ordered = sorted(branches, key=lambda part: re.search(r"(?<!\[)\*", part) is not None)
-    return [r for part in ordered for r in _rules_for(branches[part], depth + 1, inherited)] + own
+    rules = []
+    for part in ordered:
+        rules += _rules_for(branches[part], depth + 1, inherited)
+    return rules + own

@@ -20,14 +20,8 @@ if TYPE_CHECKING:
     from jaxviz.planning.plan import Plan
 
 
-_ABSTRACT_FIX = (
-    "The preview is exact without them. To create the arrays already sharded, "
-    "use jax.jit(init, out_shardings=plan.shardings(tree))."
-)
-
-
 def jax_mesh(mesh: DeviceMesh, devices: Sequence[Any] | None) -> Mesh:
-    """Row-major, like a preview; `jax.make_mesh` may reorder devices."""
+    """A JAX mesh in row-major order, like a preview. `jax.make_mesh` may reorder the devices."""
     given = getattr(devices, "devices", devices)
     pool = machine.attached().devices(mesh.size) if given is None else list(np.ravel(given))
     if not all(isinstance(device, jax.Device) for device in pool):
@@ -46,14 +40,11 @@ def mesh_on(mesh: DeviceMesh, devices: Sequence[Any]) -> Mesh:
 
 
 def shardings(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
-    if isinstance(tree, Placement):
-        placement = tree
-        rebuild: Any = lambda values: dict(zip(tree.paths, values, strict=True))  # noqa: E731
-    else:
-        items, rebuild = trees.flatten(tree)
-        placement = read_items(items)
+    items, rebuild = trees.flatten(tree)
+    placement = read_items(items)
     require_valid(plan, placement)
-    return rebuild(_sharding_list(plan, placement, jax_mesh(plan.device_mesh, devices)))
+    result = rebuild(_sharding_list(plan, placement, jax_mesh(plan.device_mesh, devices)))
+    return {path: result[path] for path in tree.paths} if isinstance(tree, Placement) else result
 
 
 def place(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
@@ -72,7 +63,7 @@ def place(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
     pairs = zip(items, _sharding_list(plan, placement, mesh), strict=True)
     with machine.under_mesh(mesh):  # Whatever mesh the caller has set may have other devices.
         placed = rebuild([_put(item.value, to) if to else item.value for item, to in pairs])
-    # nnx shards new optimizer state by annotation, so one that a rule overrode must follow it.
+    # nnx shards new optimizer state by annotation. Update each annotation that a rule overrode.
     if any(item.context.eager and item.context.annotation is not None for item in items):
         for item, leaf in zip(trees.flatten(placed)[0], planned, strict=True):
             if item.context.annotation != leaf.info.annotation:
@@ -91,7 +82,7 @@ def _put(value: Any, sharding: NamedSharding) -> Any:
         with machine.under_mesh(source.mesh):
             value = jax.reshard(value, PartitionSpec(*trees.plain_entries(source.spec)))
     placed = jax.device_put(value, sharding)
-    # Even with may_alias=False, a tile that is already on its device shares its buffer,
+    # Even with may_alias=False, a shard that is already on its device shares its buffer,
     # and donating the result would then delete the input.
     if source and source.shard_shape(value.shape) == sharding.shard_shape(value.shape):
         placed = jax.device_put(placed, sharding, may_alias=False)
@@ -117,7 +108,8 @@ def _require_values(placement: Placement) -> None:
     if abstract:
         raise ValueError(
             f"The tree is abstract: there are no values to place for {count(len(abstract), 'leaf')}"
-            f" ({listed(folding.labels(abstract), 1)}). {_ABSTRACT_FIX}"
+            f" ({listed(folding.labels(abstract), 1)}). The preview is exact without them. "
+            "To create them already sharded, use jax.jit(init, out_shardings=plan.shardings(tree))."
         )
     if deleted := [leaf.path for leaf in placement if leaf.status == "deleted"]:
         raise ValueError(

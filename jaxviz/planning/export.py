@@ -16,12 +16,12 @@ _TEMPLATE = Template(files(__package__).joinpath("export.py.template").read_text
 
 def to_code(plan: "Plan") -> str:
     mesh = plan.device_mesh
-    types = [f"AxisType.{kind}" for kind in mesh.axis_types]
+    types = ", ".join(f"AxisType.{kind}" for kind in mesh.axis_types)
     return _TEMPLATE.substitute(
         size=mesh.size,
         shape=repr(mesh.axis_sizes),
         names=repr(mesh.axis_names),
-        types=f"({', '.join(types)}{',' * (len(types) == 1)})",
+        types=f"({types},)" if len(mesh.axis_types) == 1 else f"({types})",
         rules="".join(f"    ({p!r}, {format_spec(spec)}),\n" for p, spec in plan.rule_list),
         logical_axes=repr(logical_rules(plan)),
     )

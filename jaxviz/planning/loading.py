@@ -4,17 +4,31 @@ from os import PathLike
 
 import msgspec
 
-from jaxviz.placement import files
-from jaxviz.placement.records import Placement, load_snapshot
+from jaxviz.placement import files, snapshot
+from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning import plan_file
 from jaxviz.planning.plan import Plan
 
 
 def load(path: str | PathLike[str]) -> Placement | Plan:
-    """Open a file written by `placement.save` or `plan.save`. No device is needed."""
+    """Open a file that jaxviz saved. No device is needed.
+
+    Args:
+        path: A file written by `plan.save` or `placement.save`.
+
+    Returns:
+        The `Plan` or the `Placement`.
+
+    Example:
+        >>> jv.Plan("data=4, model=2").save("plan.json")
+        >>> dict(jv.load("plan.json").mesh)
+        {'data': 4, 'model': 2}
+    """
     try:
         kind, document = files.read(path)
-        return Plan(**plan_file.read(document)) if kind == files.PLAN else load_snapshot(document)
+        if kind == files.PLAN:
+            return Plan(**plan_file.read(document))
+        return Placement(tuple(Leaf(*fields) for fields in snapshot.read(document)))
     except msgspec.ValidationError as error:
         raise ValueError(
             f"Cannot open {path}: it is corrupt: {error}. Correct that, or save it again."

@@ -77,7 +77,9 @@ def as_spec(spec: Any) -> Entries:
 
 
 def _pairs(given: Any, example: str) -> list[tuple[str, Any]]:
-    items = given.items() if isinstance(given, Mapping) else () if given is None else given
+    if given is None:
+        return []
+    items = given.items() if isinstance(given, Mapping) else given
     pairs = list(items) if isinstance(items, Iterable) else [items]
     for pair in pairs:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):

@@ -1,6 +1,8 @@
 """`Plan`: the public face of a mesh and its rules."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike
 from types import MappingProxyType
 from typing import Any
@@ -23,16 +25,33 @@ MeshLike = Mapping[str, int] | str | Mesh | AbstractMesh | DeviceMesh
 Pairs = Mapping[str, Any] | Iterable[tuple[str, Any]] | None
 
 
+@dataclass(frozen=True, init=False, repr=False)
 class Plan(Shown):
-    """A mesh, and rules that give every leaf of a tree a spec. Immutable.
+    """A mesh, and rules that give every leaf of a tree a spec. A plan is immutable.
 
-    A rule is a glob that matches a whole path or any tail of it that starts after a `/`. The
-    first match wins. A leaf that no rule matches takes its Flax annotation through
-    `logical_axes`, or else is replicated. Scalars are always replicated. `axis_types` is one
-    type for all axes, a sequence or a mapping; the default is Auto.
+    A leaf takes the spec of the first rule that matches it. With no rule, it follows its Flax
+    annotation. With neither, it is replicated. Scalars are always replicated.
+
+    Args:
+        mesh: Axis names and sizes, as a dict, as text such as "data=4, model=2", or a JAX mesh.
+        rules: Specs by glob. A glob matches a whole path, or any tail that starts after a `/`.
+        logical_axes: The mesh axes for each name in Flax annotations, as a dict or as pairs.
+        axis_types: "Auto" (the default) or "Explicit": one for all axes, a sequence or a dict.
+
+    Attributes:
+        logical_axes: The pairs of an annotated name and its mesh axes.
+        changes: Sentences on what `repair` changed, or what `from_tree` could not keep.
+
+    Example:
+        >>> plan = jv.Plan({"data": 4, "model": 2}, {"kernel": P("data", "model")})
+        >>> plan.preview({"dense": {"kernel": np.ones((8, 8))}})["dense/kernel"].shard_shape
+        (2, 4)
     """
 
-    __slots__ = ("_changes", "_logical_axes", "_mesh", "_rules")
+    device_mesh: DeviceMesh
+    rule_list: Rules
+    logical_axes: tuple[tuple[str, Entry], ...]
+    changes: tuple[str, ...] = field(default=(), compare=False)
 
     def __init__(
         self,
@@ -42,72 +61,80 @@ class Plan(Shown):
         logical_axes: Pairs = None,
         axis_types: Any = None,
     ) -> None:
-        self._mesh = as_mesh(mesh, axis_types)
-        self._rules = as_rules(rules)
-        self._logical_axes = as_logical_axes(logical_axes)
-        self._changes: tuple[str, ...] = ()
+        vars(self).update(  # A frozen dataclass refuses assignment.
+            device_mesh=as_mesh(mesh, axis_types),
+            rule_list=as_rules(rules),
+            logical_axes=as_logical_axes(logical_axes),
+        )
 
     @classmethod
     def from_tree(
         cls, tree: Any, *, mesh: MeshLike | None = None, logical_axes: Pairs = None
     ) -> "Plan":
-        """The plan that a placed or annotated tree follows now.
+        """Find a short list of rules for what a tree follows now.
 
-        Annotations give axes no size, so for a tree that is on no mesh each has size 1
-        unless `mesh` is given.
+        Args:
+            tree: A placed or annotated tree, or a `Placement`.
+            mesh: The plan's mesh. The default is the one that most leaves are on. For a tree that
+                is only annotated, it has the annotated axes, each of size 1.
+            logical_axes: As for `Plan`.
+
+        Returns:
+            A plan. Its `changes` names any leaves that are on other meshes.
+
+        Example:
+            >>> tree = jv.Plan("data=8", {"w": P("data")}).place({"w": jnp.ones(16)})
+            >>> dict(jv.Plan.from_tree(tree).rules) == {"w": P("data")}
+            True
         """
         placement, axes = inspect(tree), as_logical_axes(logical_axes)
         mesh = recovery.mesh_of(placement, axes) if mesh is None else mesh
-        plan, changes = recovery.recover(cls(mesh, logical_axes=axes), placement)
-        return Plan._with_changes(plan, changes)
+        return _with_changes(*recovery.recover(cls(mesh, logical_axes=axes), placement))
 
     @classmethod
     def preset(cls, name: str, tree: Any, mesh: MeshLike | int) -> "Plan":
-        """A plan for `tree` that passes its check, on a mesh or on a number of devices.
+        """Work out a standard strategy for a tree, from its shapes and names.
 
-        `name` is "data parallel", "fsdp", "tensor parallel" or "fsdp + tensor parallel".
+        Args:
+            name: "data parallel", "fsdp", "tensor parallel" or "fsdp + tensor parallel".
+            tree: Any tree, or a `Placement`.
+            mesh: A mesh as for `Plan`, or a number of devices.
+
+        Returns:
+            A plan whose specs all fit the tree.
+
+        Example:
+            >>> tree = {"kernel": np.ones((64, 16))}
+            >>> jv.Plan.preset("fsdp", tree, 8).preview(tree)["kernel"].spec
+            P('data', None)
         """
         if not isinstance(name, str):
             raise TypeError("The preset's name comes first: Plan.preset('fsdp', tree, 8).")
         return presets.with_preset(cls(presets.mesh_for(name, mesh)), name, inspect(tree))
 
-    def _with_changes(self, changes: tuple[str, ...]) -> "Plan":
-        """Only for a plan that has just been made, which nobody else holds yet."""
-        self._changes = changes
-        return self
-
     def reshaped(self, shape: tuple[int, ...]) -> "Plan":
         """The same axes with other sizes."""
-        return self.replace(mesh=replace(self._mesh, axis_sizes=shape))
-
-    @property
-    def device_mesh(self) -> DeviceMesh:
-        return self._mesh
-
-    @property
-    def rule_list(self) -> Rules:
-        return self._rules
+        return self.replace(mesh=replace(self.device_mesh, axis_sizes=shape))
 
     @property
     def mesh(self) -> Mapping[str, int]:
-        return MappingProxyType(self._mesh.sizes)
+        """The size of each mesh axis, by name."""
+        return MappingProxyType(self.device_mesh.sizes)
 
     @property
     def axis_types(self) -> Mapping[str, str]:
-        return MappingProxyType(dict(zip(self.mesh, self._mesh.axis_types, strict=True)))
+        """The type of each mesh axis, by name: "Auto" or "Explicit"."""
+        return MappingProxyType(dict(zip(self.mesh, self.device_mesh.axis_types, strict=True)))
 
     @property
     def rules(self) -> Mapping[str, PartitionSpec]:
-        return MappingProxyType({p: PartitionSpec(*spec) for p, spec in self._rules})
+        """The spec of each glob, in the order in which they are tried."""
+        return MappingProxyType({p: PartitionSpec(*spec) for p, spec in self.rule_list})
 
-    @property
-    def logical_axes(self) -> tuple[tuple[str, Entry], ...]:
-        return self._logical_axes
-
-    @property
-    def changes(self) -> tuple[str, ...]:
-        """What `repair` changed, or what `from_tree` could not keep, to arrive at this plan."""
-        return self._changes
+    @cached_property
+    def patterns(self) -> tuple[str, ...]:
+        """The globs of the rules, in order."""
+        return tuple(pattern for pattern, _ in self.rule_list)
 
     def replace(
         self,
@@ -117,72 +144,156 @@ class Plan(Shown):
         logical_axes: Pairs = None,
         axis_types: Any = None,
     ) -> "Plan":
-        """A copy with some parts changed. Axes that keep their name keep their type."""
-        mesh = self._mesh if mesh is None else mesh
+        """Copy the plan with some parts changed.
+
+        Args:
+            mesh: As for `Plan`. An axis that keeps its name keeps its type.
+            rules: As for `Plan`. They replace all the rules.
+            logical_axes: As for `Plan`.
+            axis_types: As for `Plan`.
+
+        Returns:
+            A new plan.
+
+        Example:
+            >>> dict(jv.Plan("data=8").replace(mesh={"data": 64}).mesh)
+            {'data': 64}
+        """
+        mesh = self.device_mesh if mesh is None else mesh
         if axis_types is None and not isinstance(mesh, Mesh | AbstractMesh | DeviceMesh):
             axis_types = [self.axis_types.get(name, "Auto") for name in as_mesh(mesh).axis_names]
         return Plan(
             mesh,
-            self._rules if rules is None else rules,
+            self.rule_list if rules is None else rules,
             logical_axes=self.logical_axes if logical_axes is None else logical_axes,
             axis_types=axis_types,
         )
 
     def preview(self, tree: Any) -> Placement:
-        """Where the leaves would live, on planned devices 0..n-1. Needs no devices.
+        """Show where the leaves would live. No devices are needed, and nothing is copied.
 
-        A leaf whose spec does not fit has the status "invalid".
+        Args:
+            tree: Any tree, or a `Placement`.
+
+        Returns:
+            A `Placement` on planned devices. A leaf whose spec does not fit is "invalid".
+
+        Example:
+            >>> plan = jv.Plan("data=1024", {"w": P("data")})
+            >>> plan.preview({"w": jax.ShapeDtypeStruct((4096, 8), "float32")})["w"].shard_shape
+            (4, 8)
         """
         return assignment.preview(self, inspect(tree))
 
     def check(self, tree: Any, *, hardware: HardwareLike = None) -> Report:
-        """Every problem with this plan for `tree`, each with its paths and a fix.
+        """Find every problem with this plan for a tree.
 
-        With `hardware`, arrays that exceed a device's memory are one.
+        Args:
+            tree: Any tree, or a `Placement`.
+            hardware: A `Hardware` or a name such as "h100", to check that the arrays fit it too.
+
+        Returns:
+            A `Report`. Each finding has its paths and a fix.
+
+        Example:
+            >>> report = jv.Plan("data=8", {"w": P("data")}).check({"w": np.ones(12)})
+            >>> [finding.code for finding in report.findings]
+            ['indivisible']
         """
         return validation.check(self, inspect(tree), as_hardware(hardware))
 
     def repair(self, tree: Any) -> "Plan":
-        """The nearest plan that passes `check`, on the same mesh. See its `changes`."""
-        return Plan._with_changes(*repair(self, inspect(tree)))
+        """Find the nearest plan, on the same mesh, that passes `check`.
+
+        Args:
+            tree: Any tree, or a `Placement`.
+
+        Returns:
+            A plan whose `changes` says what differs.
+
+        Example:
+            >>> jv.Plan("data=8", {"w": P("data")}).repair({"w": np.ones((12, 16))}).changes
+            ("Changed 'w' from P('data') to P(None, 'data').",)
+        """
+        return _with_changes(*repair(self, inspect(tree)))
 
     def shardings(self, tree: Any, *, devices: Sequence[Any] | None = None) -> Any:
-        """A tree like `tree` with a `NamedSharding` for each array; for a Placement, a dict."""
+        """Make the shardings that `jax.device_put` and jit's `out_shardings` take.
+
+        Args:
+            tree: Any tree, or a `Placement`.
+            devices: As for `place`.
+
+        Returns:
+            A tree like `tree` with a `NamedSharding` for each array. For a `Placement`, a dict
+            of them by path.
+
+        Example:
+            >>> def init():
+            ...     return {"w": jnp.zeros(16)}
+            >>> shardings = jv.Plan("data=8", {"w": P("data")}).shardings(jax.eval_shape(init))
+            >>> jv.inspect(jax.jit(init, out_shardings=shardings)())["w"].shard_shape
+            (2,)
+        """
         return execution.shardings(self, tree, devices)
 
     def place(self, tree: Any, *, devices: Sequence[Any] | None = None) -> Any:
-        """A copy of `tree` on real devices: accelerators if there are enough, else simulated."""
+        """Copy a tree onto real devices.
+
+        Args:
+            tree: A tree that has values.
+            devices: JAX devices in row-major order, or a JAX mesh. The default is accelerators
+                if there are enough, and simulated devices otherwise.
+
+        Returns:
+            A tree like `tree`. It shares no buffer with it, so it can be donated.
+
+        Example:
+            >>> placed = jv.Plan("data=8", {"w": P("data")}).place({"w": np.ones(16)})
+            >>> placed["w"].addressable_shards[0].data.shape
+            (2,)
+        """
         return execution.place(self, tree, devices)
 
     def to_code(self) -> str:
-        """Source that defines `mesh` and `shardings(tree)` without importing jaxviz."""
+        """Write the plan as source code that needs only JAX.
+
+        Returns:
+            Python source that defines `mesh` and `shardings(tree)`.
+
+        Example:
+            >>> "def shardings(tree" in jv.Plan("data=8", {"w": P("data")}).to_code()
+            True
+        """
         return export.to_code(self)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the plan as JSON that `jv.load` opens."""
+        """Write the plan to a file that `jv.load` opens.
+
+        Args:
+            path: The JSON file to write or replace.
+
+        Example:
+            >>> jv.Plan("data=8").save("plan.json")
+            >>> jv.load("plan.json") == jv.Plan("data=8")
+            True
+        """
         plan_file.write(path, self)
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Plan):
-            return NotImplemented
-        mine = (self._mesh, self._rules, self._logical_axes)
-        return mine == (other.device_mesh, other.rule_list, other.logical_axes)
-
-    def __hash__(self) -> int:
-        return hash((self._mesh, self._rules, self._logical_axes))
-
     def __repr__(self) -> str:
-        rules = "".join(f"\n        {p!r}: {format_spec(spec)}," for p, spec in self._rules)
-        lines = [
-            "Plan(",
-            f"    mesh={dict(self.mesh)},",
-            f"    rules={{{rules}\n    }}," if rules else "    rules={},",
-            *([f"    logical_axes={list(self.logical_axes)},"] if self.logical_axes else []),
-            f"    axis_types={dict(self.axis_types)},",
-            ")",
-            *(f"# {change}" for change in self.changes),
-        ]
-        return "\n".join(lines)
+        rules = "".join(f"\n        {p!r}: {format_spec(spec)}," for p, spec in self.rule_list)
+        lines = ["Plan(", f"    mesh={dict(self.mesh)},"]
+        lines.append(f"    rules={{{rules}\n    }}," if rules else "    rules={},")
+        if self.logical_axes:
+            lines.append(f"    logical_axes={list(self.logical_axes)},")
+        lines += [f"    axis_types={dict(self.axis_types)},", ")"]
+        return "\n".join(lines + [f"# {change}" for change in self.changes])
+
+
+def _with_changes(plan: Plan, changes: tuple[str, ...]) -> Plan:
+    """Only for a plan that has just been made, which nobody else holds yet."""
+    vars(plan)["changes"] = changes
+    return plan
 
 
 def require_plan(plan: object) -> Plan:

@@ -29,9 +29,8 @@ class _Plan(files.Record):
 
 
 def write(path: str | PathLike[str], plan: "Plan") -> None:
-    mesh = plan.device_mesh
     body = _Plan(
-        list(map(files.Axis, mesh.axis_names, mesh.axis_sizes, mesh.axis_types)),
+        files.axes_of_mesh(plan.device_mesh),
         [_Rule(*rule) for rule in plan.rule_list],
         tuple(_LogicalAxis(*pair) for pair in plan.logical_axes),
     )
@@ -41,12 +40,10 @@ def write(path: str | PathLike[str], plan: "Plan") -> None:
 def read(document: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `Plan`."""
     saved = msgspec.convert(document, _Plan, strict=False)
-    sizes = {axis.name: axis.size for axis in saved.mesh}
-    if len(sizes) < len(saved.mesh):
-        raise msgspec.ValidationError("the mesh repeats an axis name")
+    mesh = files.mesh_of_axes(saved.mesh)
     return {
-        "mesh": sizes,
-        "axis_types": [axis.type for axis in saved.mesh],
+        "mesh": mesh.sizes,
+        "axis_types": mesh.axis_types,
         "rules": [(rule.pattern, rule.spec) for rule in saved.rules],
         "logical_axes": [(axis.name, axis.axes) for axis in saved.logical_axes],
     }

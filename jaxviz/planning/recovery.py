@@ -7,9 +7,8 @@ from msgspec.structs import replace
 
 from jaxviz.placement import folding
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Placement
-from jaxviz.placement.specs import Entries, Entry, trimmed, used_axes
+from jaxviz.placement.specs import Entry, trimmed, used_axes
 from jaxviz.planning.assignment import specs_by_leaf
 from jaxviz.planning.compression import with_specs
 from jaxviz.planning.parts import as_mesh
@@ -17,9 +16,6 @@ from jaxviz.text import count, listed
 
 if TYPE_CHECKING:
     from jaxviz.planning.plan import Plan
-
-
-LogicalAxes = tuple[tuple[str, Entry], ...]
 
 
 def main_mesh(placement: Placement) -> DeviceMesh | None:
@@ -37,32 +33,25 @@ def annotated_axes(placement: Placement) -> list[str]:
 def recover(plan: "Plan", placement: Placement) -> tuple["Plan", tuple[str, ...]]:
     """`plan` with the tree's rules, and a sentence on the leaves that no rule can keep in place."""
     found = main_mesh(placement)
-    wanted = specs_by_leaf(plan, placement)
-    strays = []
-    for index in wanted:
+    wanted, strays = {}, []
+    for index, annotated in specs_by_leaf(plan, placement).items():
         info = placement.leaves[index].info
-        if (spec := _spec_on(info, found)) is not None:
+        if found and info.mesh and info.spec is not None and info.mesh.sizes == found.sizes:
+            spec = info.spec if trimmed(info.spec) else ()
+        else:
+            spec = annotated
+            if found and info.holder and info.shape:
+                strays.append(placement.paths[index])
+        if len(spec) <= len(info.shape):
             wanted[index] = spec
-        elif found and info.holder and info.shape:
-            strays.append(placement.paths[index])
     note = (
         f"{count(len(strays), 'leaf')} outside the main mesh would move onto it: "
         f"{listed(folding.labels(strays))}."
     )
-    unfit = {i for i, spec in wanted.items() if len(spec) > len(placement.leaves[i].shape)}
-    wanted = {index: spec for index, spec in wanted.items() if index not in unfit}
     return with_specs(plan, placement, wanted), (note,) if strays else ()
 
 
-def _spec_on(info: LeafInfo, mesh: DeviceMesh | None) -> Entries | None:
-    if mesh is None or info.mesh is None or info.spec is None:
-        return None
-    if info.mesh.sizes != mesh.sizes:
-        return None
-    return info.spec if trimmed(info.spec) else ()
-
-
-def mesh_of(placement: Placement, logical: LogicalAxes) -> DeviceMesh:
+def mesh_of(placement: Placement, logical: tuple[tuple[str, Entry], ...]) -> DeviceMesh:
     if found := main_mesh(placement):
         return replace(found, real_devices=None)
     # Annotations name axes but give them no size.

@@ -10,14 +10,7 @@ from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement import folding, globs
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import axes_of
-from jaxviz.planning.assignment import (
-    Group,
-    annotation_gaps,
-    assign,
-    choose_logical,
-    logical_rules,
-    preview,
-)
+from jaxviz.planning import assignment
 from jaxviz.planning.memory import state_findings
 from jaxviz.text import closest
 
@@ -30,27 +23,22 @@ _EXPLAINED_RULES = 20
 
 
 def check(plan: "Plan", placement: Placement, hardware: Hardware | None = None) -> Report:
-    groups = assign(plan, placement)
-    findings = [
-        replace(finding, paths=tuple(placement.paths[index] for index in group.members))
-        for group in groups
-        for finding in (
-            *spec_findings((), group.info.shape, group.spec, plan.device_mesh.sizes),
-            *_annotation_findings(plan, group),
-        )
-    ]
+    groups, paths = assignment.assign(plan, placement), placement.paths
+    findings = []
+    for group in groups:
+        faults = spec_findings((), group.info.shape, group.spec, plan.device_mesh.sizes)
+        for finding in (*faults, *_annotation_findings(plan, group)):
+            findings.append(replace(finding, paths=tuple(paths[index] for index in group.members)))
     unused = sorted(set(range(len(plan.rule_list))) - {group.rule for group in groups})
-    explained = (
-        _unused_rule(plan, rule, placement.paths if n < _EXPLAINED_RULES else None)
-        for n, rule in enumerate(unused)
-    )
-    excess = state_findings(preview(plan, placement), hardware) if hardware else []
-    return Report([*merged(findings), *excess, *explained])
+    idle = [_explain_unused(plan, rule, paths) for rule in unused[:_EXPLAINED_RULES]]
+    idle += [_unused(plan.patterns[rule]) for rule in unused[_EXPLAINED_RULES:]]
+    excess = state_findings(assignment.preview(plan, placement), hardware) if hardware else []
+    return Report([*merged(findings), *excess, *idle])
 
 
-def _annotation_findings(plan: "Plan", group: Group) -> Iterator[Finding]:
-    for dimension, name in annotation_gaps(plan, group):
-        targets = [target for logical, target in logical_rules(plan) if logical == name]
+def _annotation_findings(plan: "Plan", group: assignment.Group) -> Iterator[Finding]:
+    for dimension, name in assignment.annotation_gaps(plan, group):
+        targets = [target for logical, target in assignment.logical_rules(plan) if logical == name]
         if not targets:
             message = (
                 f"The annotation names {name!r}, which is neither a mesh axis nor in "
@@ -60,11 +48,9 @@ def _annotation_findings(plan: "Plan", group: Group) -> Iterator[Finding]:
             fix = f"map it, as in logical_axes={example}, or to None if that is meant."
             yield Finding("unknown-axis", "warning", (), message, fix)
             continue
-        winner, axes = next(
-            (logical, target)
-            for (_, logical), target in choose_logical(plan, group.info.annotation or ()).items()
-            if set(axes_of(target)) & set(axes_of(targets[0]))
-        )
+        chosen = assignment.choose_logical(plan, group.info.annotation or ())
+        wanted = set(axes_of(targets[0]))
+        (_, winner), axes = next(pair for pair in chosen.items() if wanted & set(axes_of(pair[1])))
         message = (
             f"{name!r} maps to {targets[0]!r}, but the rule {winner!r} → {axes!r} won that "
             f"mesh axis, so dimension {dimension} is replicated."
@@ -73,24 +59,32 @@ def _annotation_findings(plan: "Plan", group: Group) -> Iterator[Finding]:
         yield Finding("repeated-axis", "warning", (), message, fix)
 
 
-def _unused_rule(plan: "Plan", rule: int, paths: tuple[str, ...] | None) -> Finding:
-    patterns = tuple(pattern for pattern, _ in plan.rule_list) if paths is not None else ()
-    pattern = plan.rule_list[rule][0]
-    message, fix = f"Rule {pattern!r} gives no array its spec.", "remove it."
-    matched: tuple[str, ...] = ()
-    if paths is not None and (indices := globs.matching(pattern, paths)):
-        winner = globs.first_matches(patterns, paths)[indices[0]]
-        if winner is not None and winner != rule:
-            matched = tuple(paths[index] for index in indices)
-            message = f"Rule {pattern!r} never applies: {patterns[winner]!r} matches first."
-            fix = f"move it above {patterns[winner]!r}, or remove it."
-    elif paths is not None:
-        message = f"Rule {pattern!r} matches no leaf."
-        fix = _correction(pattern, folding.labels(paths[:2000]))
-    return Finding("unused-rule", "warning", matched, message, fix)
+def _unused(
+    pattern: str,
+    fault: str = "gives no array its spec",
+    fix: str = "remove it.",
+    paths: tuple[str, ...] = (),
+) -> Finding:
+    return Finding("unused-rule", "warning", paths, f"Rule {pattern!r} {fault}.", fix)
 
 
-def _correction(pattern: str, labels: list[str]) -> str:
+def _explain_unused(plan: "Plan", rule: int, paths: tuple[str, ...]) -> Finding:
+    pattern = plan.patterns[rule]
+    matched = globs.matching(pattern, paths)
+    if not matched:
+        return _unused(pattern, "matches no leaf", _correction(pattern, paths))
+    winner = plan.patterns[globs.first_matches(plan.patterns, paths)[matched[0]] or 0]
+    if winner == pattern:
+        return _unused(pattern)
+    fault, fix = (
+        f"never applies: {winner!r} matches first",
+        f"move it above {winner!r}, or remove it.",
+    )
+    return _unused(pattern, fault, fix, tuple(paths[index] for index in matched))
+
+
+def _correction(pattern: str, paths: tuple[str, ...]) -> str:
+    labels = folding.labels(paths[:2000])
     if globs.matching(f"{pattern.rstrip('/')}/*", tuple(labels)):
         return f"a rule must reach the end of a path: write {pattern.rstrip('/') + '/*'!r}."
     depth = len(pattern.replace(".", "/").split("/"))

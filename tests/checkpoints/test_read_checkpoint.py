@@ -400,7 +400,7 @@ def train_state():
 
 
 @pytest.mark.parametrize("options", [{}, {"use_ocdbt": False}, {"use_zarr3": True}])
-def test_saved_tiles_are_those_of_the_live_arrays(options, tmp_path):
+def test_saved_shards_are_those_of_the_live_arrays(options, tmp_path):
     mesh = mesh_of(devices=jax.devices()[::-1], kind=AxisType.Explicit)
     tree = {
         "both": put((8, 3), ("model", "data"), mesh=mesh, dtype="bfloat16"),
@@ -412,8 +412,8 @@ def test_saved_tiles_are_those_of_the_live_arrays(options, tmp_path):
     assert described(saved) == described(live)
     for path, array in tree.items():
         assert saved[path].spec == live[path].spec
-        tiles = {jv.Device(s.device.id, "saved"): s.index for s in array.addressable_shards}
-        assert {device: saved[path].index(device) for device in saved[path].devices} == tiles
+        shards = {jv.Device(s.device.id, "saved"): s.index for s in array.addressable_shards}
+        assert {device: saved[path].index(device) for device in saved[path].devices} == shards
     assert "8 saved devices" in jv.device_map(saved).to_json()
     assert jv.Plan.from_tree(saved) == jv.Plan.from_tree(tree)
 

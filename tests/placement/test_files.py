@@ -72,6 +72,16 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_saving_over_a_file_keeps_its_mode(tmp_path, mode):
+    (path := tmp_path / "saved.json").touch()
+    path.chmod(mode)
+    for record in (jv.Plan("2"), jv.inspect(np.ones(2))):
+        record.save(path)
+        assert path.stat().st_mode & 0o777 == mode
+        assert jv.load(path) == record
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_again_by_an_editor(tmp_path, encoding):
     text = json.dumps(json.loads(PLAN.read_text()), indent="\t", sort_keys=True)

@@ -43,7 +43,7 @@ def by_id(placement):
 
 
 @given(sharded_arrays())
-def test_tiles_agree_with_jax(array):
+def test_shards_agree_with_jax(array):
     leaf = only(array)
     assert (leaf.shape, leaf.dtype, leaf.spec) == (array.shape, array.dtype, array.sharding.spec)
     assert [d.id for d in leaf.devices] == [d.id for d in array.sharding.mesh.devices.flat]
@@ -190,7 +190,7 @@ def test_pmap_output():
 
 
 def test_a_sharding_without_axis_names():
-    """Reshaping a sharded dimension into two gives tiles that no spec on the mesh describes."""
+    """Reshaping a sharded dimension into two gives shards that no spec on the mesh describes."""
     array = jax.jit(lambda x: x.reshape(2, 4))(put((8,), "x", mesh=mesh_of({"x": 8})))
     leaf = only(array)
     for shard in array.addressable_shards:

@@ -180,19 +180,17 @@ def test_repair_lists_its_changes():
     assert repaired.changes[0] in str(repaired)
 
 
-logical_rules = st.lists(
-    st.tuples(
-        st.sampled_from(["embed", "mlp"]),
-        st.sampled_from([None, "data", "model", ("data", "model")]),
-    )
-)
+LOGICAL = ["embed", "mlp", "heads"]
+targets = st.sampled_from([None, "data", "model", ("data", "model"), ("model", "data")])
+logical_rules = st.lists(st.tuples(st.sampled_from(LOGICAL), targets))
+annotations = st.permutations([*LOGICAL, None, None]).map(lambda names: tuple(names[:3]))
 
 
-@given(logical_rules)
-def test_logical_axes_resolve_as_in_linen(rules):
-    tree = {"w": nn.Partitioned(struct(8, 8), ("embed", "mlp"))}
+@given(logical_rules, annotations)
+def test_logical_axes_resolve_as_in_linen(rules, names):
+    tree = {"w": nn.Partitioned(struct(8, 8, 8), names)}
     plan = jv.Plan(MESH, logical_axes=rules)
-    assert specs(plan, tree)["w"] == nn.logical_to_mesh_axes(("embed", "mlp"), rules)
+    assert specs(plan, tree)["w"] == nn.logical_to_mesh_axes(names, rules)
     assert executed(plan)["shardings"](tree) == plan.shardings(tree)
     repaired = plan.repair(tree)
     assert repaired.check(tree).ok
