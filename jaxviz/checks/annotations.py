@@ -12,8 +12,8 @@ _STACKED = (
     "transform_metadata={nnx.PARTITION_NAME: None}, or metadata_params in linen."
 )
 _MOVED = (
-    "jax.device_put the value onto its annotation before nnx.update, or if the placement is the "
-    "right one, correct the annotation, which Flax applies again to optimizer state."
+    "before nnx.update, jax.device_put the value to the annotated sharding. If the array is where "
+    "it should be, correct the annotation, since Flax also applies it to optimizer state."
 )
 
 
@@ -37,12 +37,15 @@ def findings(alike: dict[LeafInfo, list[str]]) -> Iterator[Finding]:
 
 
 def _disagrees(info: LeafInfo, names: Entries, mesh_axes: set[str]) -> bool:
-    """Logical names cannot be judged here, since the rules that map them are not in the tree."""
+    """Only names of mesh axes are judged. The rules for logical names are not in the tree."""
     mesh, axes = info.holder, set(used_axes(names))
     if mesh is None or info.spec is None:
         return info.status != "unplaced" and (info.eager or axes <= mesh_axes)
 
+    def splits(axis: str) -> bool:
+        return mesh.sizes[axis] > 1
+
     def effective(spec: Entries) -> Entries:
-        return trimmed([entry_of(a for a in axes_of(entry) if mesh.sizes[a] > 1) for entry in spec])
+        return trimmed([entry_of(filter(splits, axes_of(entry))) for entry in spec])
 
     return axes <= set(mesh.sizes) and effective(names) != effective(info.spec)

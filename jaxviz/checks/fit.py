@@ -30,7 +30,7 @@ def spec_findings(
 
 
 def nearest_spec(shape: Sequence[int], spec: Entries, sizes: Mapping[str, int]) -> Entries:
-    """A spec that fits, with each axis where it was, else on another dimension, else dropped."""
+    """A spec that fits. An axis that does not fit moves to another dimension, or is dropped."""
     if not problems(shape, spec, sizes):
         return spec
     kept: list[list[str]] = [[] for _ in shape]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from jaxviz.checks.report import Finding
-from jaxviz.placement.devices import Device, DeviceMesh, Roster
+from jaxviz.placement.devices import Device, Roster
 from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.moments import Owners, is_moment
 from jaxviz.text import listed, ranges
@@ -20,8 +20,8 @@ _MOVE = (
 def findings(
     alike: dict[LeafInfo, list[str]], owners: Owners, explained: set[str]
 ) -> Iterator[Finding]:
-    """`explained` holds the paths whose harmless-to-JAX detour another finding covers."""
-    real = {x: paths for x, paths in alike.items() if x.holder and not x.holder.planned}
+    """Uncommitted leaves in `explained` are left out, since another finding covers them."""
+    real = {x: x.holder.devices for x in alike if x.holder and not x.holder.planned}
     if not real:
         return
     # Uncommitted arrays follow committed ones, so only those can say where home is.
@@ -31,22 +31,23 @@ def findings(
     votes: Counter[Devices] = Counter()
     nbytes: Counter[Devices] = Counter()
     for info in voters:
-        votes[_devices(info.holder)] += len(real[info])
-        nbytes[_devices(info.holder)] += info.nbytes
+        votes[real[info]] += len(alike[info])
+        nbytes[real[info]] += info.nbytes
     home = max(votes, key=lambda devices: (votes[devices], len(devices), nbytes[devices]))
-    is_home = cache(lambda mesh: _devices(mesh) == home)
+    is_home = cache(lambda mesh: mesh.devices == home)
 
     for info, paths in alike.items():
         if info.status == "host" and info.shape and info.item_bits and committed:
             message = f"On the host, so every call copies it to {_named(home)}."
             yield Finding("mixed-devices", "warning", tuple(paths), message, _MOVE)
-        elif info in real and not is_home(info.holder):
-            if info.committed:
-                yield _conflict(tuple(paths), _devices(info.holder), home)
-            else:
-                for path in paths:
-                    if path not in explained:
-                        yield _detour(path, info, _is_bookkeeping(info, path, owners), home)
+        elif info not in real or is_home(info.holder):
+            continue
+        elif info.committed:
+            yield _conflict(tuple(paths), real[info], home)
+        else:
+            for path in paths:
+                if path not in explained:
+                    yield _detour(path, real[info], _is_bookkeeping(info, path, owners), home)
 
 
 def _conflict(paths: tuple[str, ...], devices: Devices, home: Devices) -> Finding:
@@ -65,8 +66,8 @@ def _conflict(paths: tuple[str, ...], devices: Devices, home: Devices) -> Findin
     return Finding("mixed-devices", "error", paths, message, _MOVE)
 
 
-def _detour(path: str, info: LeafInfo, is_bookkeeping: bool, home: Devices) -> Finding:
-    where = f"Uncommitted on {_named(_devices(info.holder))}, while the rest is on {_named(home)}."
+def _detour(path: str, devices: Devices, is_bookkeeping: bool, home: Devices) -> Finding:
+    where = f"Uncommitted on {_named(devices)}, while the rest is on {_named(home)}."
     if is_bookkeeping:
         message = f"{where} Counters and small factors start there; it costs one extra compile."
         return Finding("mixed-devices", "note", (path,), message, f"none is needed. Or {_MOVE}")
@@ -81,10 +82,6 @@ def _is_bookkeeping(info: LeafInfo, path: str, owners: Owners) -> bool:
     if path in owners:
         return not is_moment(info, owners[path])
     return info.optimizer and len(info.shape) == 1
-
-
-def _devices(mesh: DeviceMesh | None) -> Devices:
-    return mesh.devices if mesh else ()
 
 
 def _named(devices: Devices) -> str:

@@ -29,10 +29,10 @@ def findings(placement: Placement, owned: Owners) -> Iterator[Finding]:
             for moment, p in leaves
         )
         specs = {parameter.path: parameter.info.place_text for _, parameter in leaves}
-        by_spec = defaultdict(list)
-        for path, spec in specs.items():
-            by_spec[spec].append(path)
-        named = [f"{x} is {spec}" for spec, paths in by_spec.items() for x in folding.labels(paths)]
+        named = []
+        for spec in dict.fromkeys(specs.values()):
+            labels = folding.labels([path for path in specs if specs[path] == spec])
+            named += [f"{label} is {spec}" for label in labels]
         cost = f"That wastes {size(wasted)} on each device that holds them."
         yield Finding(
             "optimizer-mismatch",
@@ -46,7 +46,7 @@ def findings(placement: Placement, owned: Owners) -> Iterator[Finding]:
 
 
 def _is_worse(moment: LeafInfo, parameter: LeafInfo) -> bool:
-    """Moments that are split finer than their parameter, or offloaded, are so on purpose."""
+    """A moment that is split finer than its parameter, or offloaded, is taken as deliberate."""
     if not (moment.holder and parameter.holder) or moment.memory != "device":
         return False
     if moment.holder.planned != parameter.holder.planned:

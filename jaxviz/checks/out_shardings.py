@@ -1,11 +1,13 @@
 """`check_specs`: would `jit` accept this tree of specs for this tree?"""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxviz.checks.fit import spec_findings
 from jaxviz.checks.report import Finding, Report, Severity, merged
@@ -32,10 +34,22 @@ class SpecsReport(Report):
 
 
 def check_specs(tree: Any, specs: Any, mesh: Any) -> SpecsReport:
-    """Every reason that `jit(..., out_shardings=specs)` would refuse to return `tree`.
+    """Find every reason that `jit(..., out_shardings=specs)` would refuse to return `tree`.
 
-    `specs` is a prefix of `tree` whose leaves are specs, shardings or None. `mesh` gives bare
-    specs their axes: a JAX mesh, or a mapping of names to sizes; None if there are only shardings.
+    Args:
+        tree: Arrays or their shapes, as from `jax.eval_shape`.
+        specs: A prefix of `tree` whose leaves are specs, shardings or None.
+        mesh: The axes for bare specs: a JAX mesh, or a mapping of names to sizes. It may be None
+            if there are only shardings.
+
+    Returns:
+        A `Report`. In a notebook it also shows the two trees side by side.
+
+    Example:
+        >>> tree = {"kernel": np.ones((6, 8)), "bias": np.ones(8)}
+        >>> report = jv.check_specs(tree, {"kernel": P("data"), "bias": P()}, {"data": 4})
+        >>> report.findings[0].fix
+        "shard dimension 1 (size 8) instead: P(None, 'data'). Or pad 6 to 8."
     """
     if not isinstance(mesh, Mapping | None) and not hasattr(mesh, "axis_sizes"):
         raise TypeError(
@@ -54,14 +68,14 @@ def check_specs(tree: Any, specs: Any, mesh: Any) -> SpecsReport:
 
 
 class _Walk:
-    """Goes down both trees together, and past a mismatch wherever keys still pair up."""
+    """Walks both trees together. After a mismatch, it goes on under the keys that both have."""
 
     def __init__(self, mesh: Any, compares_types: bool) -> None:
         self.mesh, self.compares_types = mesh, compares_types
         self.findings: list[Finding] = []
         self.pairs: list[Pair] = []
-        self.orders: dict[tuple[Device, ...], list[str]] = {}
-        self._orders_by_mesh: dict[int, list[str]] = {}
+        self.orders: defaultdict[tuple[Device, ...], list[str]] = defaultdict(list)
+        self._paths_on = cache(lambda mesh: self.orders[read_mesh(mesh).devices])
 
     def visit(self, path: str, node: Any, spec: Any) -> None:
         if spec is None or isinstance(spec, PartitionSpec | Sharding):
@@ -79,25 +93,21 @@ class _Walk:
             message = f"The two {_name(node)}s differ in their keys' types or in static fields."
             fix = "build the specs from this very tree, with jax.tree.map."
             self._structure(path, node, spec, message, fix)
-        missing = [key for key in children if key not in specs]
-        # A record keeps no empty containers, so there only keys with specs under them count.
-        extra = [
-            k
-            for k in specs
-            if k not in children and (self.compares_types or jax.tree.leaves(specs[k]))
-        ]
-        for keys, side, fix in (
-            (missing, "tree", "give it a spec, or None to leave it to the compiler."),
-            (extra, "specs", "remove it from the specs, or correct its name."),
-        ):
-            for key in keys:
-                sides = (children.get(key, _ABSENT), specs.get(key, _ABSENT))
-                self._structure(
-                    _join(path, key), *sides, f"Only the {side} side has this key.", fix
-                )
-        for key in children:
+        for key, child in children.items():
+            if key not in specs:
+                message = "Only the tree side has this key."
+                fix = "give it a spec, or None to leave it to the compiler."
+                self._structure(_join(path, key), child, _ABSENT, message, fix)
+        for key, extra in specs.items():
+            # A record keeps no empty containers, so against one only keys with specs count.
+            if key not in children and (self.compares_types or jax.tree.leaves(extra)):
+                message = "Only the specs side has this key."
+                fix = "remove it from the specs, or correct its name."
+                self._structure(_join(path, key), _ABSENT, extra, message, fix)
+        is_box = isinstance(node, trees.box_types())  # A box adds nothing to a path.
+        for key, child in children.items():
             if key in specs:
-                self.visit(_child_path(path, node, key), children[key], specs[key])
+                self.visit(path if is_box else _join(path, key), child, specs[key])
 
     def _apply(self, path: str, node: Any, spec: Any) -> None:
         """One spec covers every leaf under `node`."""
@@ -105,17 +115,15 @@ class _Walk:
         bare = spec.spec if isinstance(spec, NamedSharding) else spec
         entries = trees.plain_entries(bare) if isinstance(bare, PartitionSpec) else ()
         text = format_spec(entries) if isinstance(bare, PartitionSpec) else _name(spec)
-        if spec is not None:
-            self._note_devices(path, spec, mesh)
-        if (
-            isinstance(bare, PartitionSpec)
-            and _UNCONSTRAINED_IS_REFUSED
-            and PartitionSpec.UNCONSTRAINED in partitions(bare)
-        ):
+        if isinstance(bare, PartitionSpec) and isinstance(mesh, Mesh):
+            self._paths_on(mesh).append(path)
+        elif isinstance(bare, Sharding) and bare.num_devices == 1:
+            self.orders[tuple(map(as_device, bare.device_set))].append(path)
+        is_open = entries and PartitionSpec.UNCONSTRAINED in partitions(bare)
+        if is_open and _UNCONSTRAINED_IS_REFUSED:
             message = "UNCONSTRAINED is not allowed in out_shardings."
-            self._structure(
-                path, node, spec, message, "use None for that dimension, or for the leaf."
-            )
+            fix = "use None for that dimension, or for the leaf."
+            self._structure(path, node, spec, message, fix)
         if mesh is None and entries:
             raise ValueError(f"{text} at {path!r} is a bare spec, so a mesh must be given.")
         sizes = getattr(mesh, "shape", mesh) or {}
@@ -133,18 +141,6 @@ class _Walk:
                 found = spec_findings((name,), leaf.shape, entries, sizes)
                 self.findings += found
                 self.pairs.append(Pair(name, leaf.info.type_text, text, bool(found)))
-
-    def _note_devices(self, path: str, spec: Any, mesh: Any) -> None:
-        if isinstance(spec, PartitionSpec | NamedSharding) and isinstance(mesh, jax.sharding.Mesh):
-            if id(mesh) not in self._orders_by_mesh:
-                self._orders_by_mesh[id(mesh)] = self.orders.setdefault(read_mesh(mesh).devices, [])
-            self._orders_by_mesh[id(mesh)].append(path)
-        elif (
-            isinstance(spec, Sharding)
-            and not isinstance(spec, NamedSharding)
-            and spec.num_devices == 1
-        ):
-            self.orders.setdefault(tuple(map(as_device, spec.device_set)), []).append(path)
 
     def _shape_tuple(self, path: str, node: tuple, spec: str, severity: Severity) -> None:
         message = (
@@ -209,10 +205,6 @@ def _nested(placement: Placement) -> Any:
     return root
 
 
-def _child_path(path: str, node: Any, key: str) -> str:
-    return path if isinstance(node, trees.box_types()) else _join(path, key)
-
-
 def _join(path: str, key: str) -> str:
     return "/".join(filter(None, (path, key)))
 
@@ -225,4 +217,6 @@ def _cell(node: Any) -> str:
 
 
 def _name(node: Any) -> str:
-    return "nothing" if node is _ABSENT else "None" if node is None else type(node).__name__
+    if node is _ABSENT:
+        return "nothing"
+    return "None" if node is None else type(node).__name__

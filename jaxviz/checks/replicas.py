@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import jax
@@ -20,7 +21,18 @@ _FIX = (
 
 
 def check_replicas(tree: Any) -> Report:
-    """Compare every replica of every array, bit for bit. Each shard is copied to the host."""
+    """Compare the replicas of every array, bit for bit.
+
+    Args:
+        tree: Any tree of real arrays. Each replicated shard is copied to the host.
+
+    Returns:
+        A `Report` that names the devices whose copies differ.
+
+    Example:
+        >>> jv.check_replicas(jv.Plan({"data": 8}).place({"w": np.ones(4)})).ok
+        True
+    """
     require_values(tree, "check_replicas")
     items, _ = trees.flatten(tree)
     arrays = {item.path: item.value for item in items if isinstance(item.value, jax.Array)}
@@ -33,28 +45,27 @@ def _findings(path: str, array: jax.Array) -> Iterator[Finding]:
     if not array.is_fully_addressable:
         message = "It spans processes, and only this process's replicas were compared."
         yield Finding("partly-checked", "note", (path,), message, "run the check on every process.")
-    by_tile = defaultdict(list)
+    by_index = defaultdict(list)
     for shard in array.addressable_shards:
-        by_tile[str(shard.index)].append(shard)
+        by_index[str(shard.index)].append(shard)
     outvoted: list[str] = []
     undecided: list[str] = []
-    for shards in by_tile.values():
+    for shards in by_index.values():
         camps = defaultdict(list)
         for shard in shards if len(shards) > 1 else ():
             digest = hashlib.blake2b(on_host(shard.data).tobytes()).digest()
             camps[digest].append(str(as_device(shard.device)))
         if len(camps) > 1:
             largest, *others = sorted(camps.values(), key=len, reverse=True)
-            rest = [device for camp in others for device in camp]
             if len(largest) > len(others[0]):
-                outvoted += rest
+                outvoted += chain(*others)
             else:
                 undecided.append(" against ".join(listed(camp, 8) for camp in camps.values()))
-    sentences = [
-        outvoted and f"The copy on {listed(outvoted, 16)} differs from most replicas.",
-        undecided and f"Replicas disagree, with no majority: {'; '.join(undecided[:4])}.",
-    ]
-    if outvoted or undecided:
-        found = " ".join(sentence for sentence in sentences if sentence)
-        message = f"{found} Printing the array reads one replica, and hides this."
+    message = ""
+    if outvoted:
+        message += f"The copy on {listed(outvoted, 16)} differs from most replicas. "
+    if undecided:
+        message += f"Replicas disagree, with no majority: {'; '.join(undecided[:4])}. "
+    if message:
+        message += "Printing the array reads one replica, and hides this."
         yield Finding("replicas-differ", "error", (path,), message, _FIX)

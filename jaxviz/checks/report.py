@@ -14,7 +14,21 @@ Severity = Literal["error", "warning", "note"]
 
 @dataclass(frozen=True)
 class Finding:
-    """An error means JAX will raise, a warning is almost surely a mistake, a note is harmless."""
+    """One thing that a check found.
+
+    Attributes:
+        code: A fixed name for this kind of finding, such as "mixed-devices".
+        severity: An "error" means that JAX will raise or that values are wrong. A "warning" means
+            that the code runs, but almost surely not as meant. A "note" is harmless.
+        paths: The leaves that it is about.
+        message: What was found.
+        fix: What to do about it.
+
+    Example:
+        >>> [finding] = jv.check_specs({"w": np.ones(6)}, P("data"), {"data": 4}).findings
+        >>> finding.code, finding.severity, finding.paths
+        ('indivisible', 'error', ('w',))
+    """
 
     code: str
     severity: Severity
@@ -24,6 +38,7 @@ class Finding:
 
     @property
     def where(self) -> str:
+        """The paths as short text, with repeated layers folded."""
         total = f" ({count(len(self.paths), 'leaf')})" if len(self.paths) > 1 else ""
         return listed(folding.labels(self.paths)) + total
 
@@ -33,7 +48,7 @@ class Finding:
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
-    """Findings that differ only in their paths, as one."""
+    """Join findings that differ only in their paths."""
     paths: defaultdict[Finding, list[str]] = defaultdict(list)
     for finding in findings:
         paths[replace(finding, paths=())] += finding.paths
@@ -42,7 +57,16 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
 
 @dataclass(frozen=True, repr=False)
 class Report(Illustrated):
-    """Findings, worst first."""
+    """What a check returns. It is always truthy, so read `ok` for the verdict.
+
+    Attributes:
+        findings: Errors first, then warnings, then notes.
+
+    Example:
+        >>> report = jv.check({"w": jnp.ones(8)})
+        >>> report.ok, report.findings
+        (True, ())
+    """
 
     findings: Sequence[Finding] = ()
 
@@ -57,10 +81,24 @@ class Report(Illustrated):
         return all(finding.severity == "note" for finding in self.findings)
 
     def raise_if_failed(self) -> None:
-        """Raise AssertionError with every finding, unless `ok`."""
+        """Stop a script or a test unless the report is `ok`.
+
+        Raises:
+            AssertionError: With the text of every finding.
+
+        Example:
+            >>> jv.check({"w": jnp.ones(8)}).raise_if_failed()
+        """
         if not self.ok:
             raise AssertionError(str(self))
 
     def figure(self) -> Any:
-        """The plotly figure that goes with the findings, or None if this check draws none."""
+        """Draw the figure that goes with the findings.
+
+        Returns:
+            A plotly figure, or None if this check draws none.
+
+        Example:
+            >>> figure = jv.check_transfers(jax.devices()[:2], progress=False).figure()
+        """
         return next(iter(pictures(self)), None)

@@ -31,7 +31,21 @@ _ADVICE = (
 
 
 class Transfer(NamedTuple):
-    """One ordered pair. `fault` is None, "zeros", "garbage", "partial" or "failed"."""
+    """The copies from one device to another.
+
+    Attributes:
+        source: The device that sent them.
+        destination: The device that received them.
+        fault: None, "zeros", "garbage", "partial" or "failed".
+        bad_sizes: The sizes, in bytes, that did not arrive intact.
+        bytes_per_second: The speed of the largest copy, or None if that failed.
+        error: What a failed copy raised.
+
+    Example:
+        >>> transfer = jv.check_transfers(jax.devices()[:2], progress=False).transfers[0]
+        >>> transfer.source.id, transfer.destination.id, transfer.fault
+        (0, 1, None)
+    """
 
     source: Device
     destination: Device
@@ -43,6 +57,18 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class TransferReport(Report):
+    """A `Report` on copies between devices, from `jv.check_transfers`.
+
+    Attributes:
+        devices: The devices that were probed.
+        transfers: The outcome for each ordered pair.
+        custom_copy: Whether a function other than `jax.device_put` made the copies.
+
+    Example:
+        >>> len(jv.check_transfers(jax.devices()[:3], progress=False).transfers)
+        6
+    """
+
     devices: tuple[Device, ...]
     transfers: tuple[Transfer, ...]
     custom_copy: bool
@@ -56,8 +82,18 @@ def check_transfers(
 ) -> TransferReport:
     """Copy random data along every ordered pair of local devices, and compare it bit for bit.
 
-    The default is all accelerators; with one, that and the CPU; with none, the simulated
-    devices. `copy(array, device)` makes each copy.
+    Args:
+        devices: This process's devices to probe. The default is its accelerators. A lone
+            accelerator is paired with the CPU, and with none the simulated devices are used.
+        copy: Makes each copy, as `copy(array, device)`.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A `Report` that also has the `devices`, and their `transfers` pair by pair.
+
+    Example:
+        >>> jv.check_transfers(jax.devices()[:2], progress=False).ok
+        True
     """
     from tqdm.auto import tqdm  # In a notebook this imports ipywidgets.
 
@@ -87,7 +123,9 @@ def default_devices() -> list[Any]:
     attached = machine.attached()
     real = list(filter(_is_local, attached.accelerators))
     simulated = list(filter(_is_local, attached.simulated))
-    return real + simulated[:1] if len(real) == 1 else real or simulated
+    if len(real) == 1:
+        return real + simulated[:1]
+    return real or simulated
 
 
 def _is_local(device: Any) -> bool:
@@ -115,7 +153,8 @@ def _probe(
             raise ValueError("copy(array, device) must return a JAX array on that device alone.")
         right = got == sent if got.shape == sent.shape else np.array(False)
         if not right.all():
-            faults[nbytes] = "partial" if right.any() else "garbage" if got.any() else "zeros"
+            wholly_wrong = "garbage" if got.any() else "zeros"
+            faults[nbytes] = "partial" if right.any() else wholly_wrong
     fault = faults[max(faults)] if faults else None
     return Transfer(as_device(source), as_device(destination), fault, tuple(faults), speed, error)
 
@@ -129,15 +168,12 @@ def _corruption(transfers: list[Transfer], custom: bool) -> Iterator[Finding]:
             alike[t.fault, t.bad_sizes, both_ways, t.error].append(f"{t.source} → {t.destination}")
     for (fault, sizes, both_ways, error), routes in alike.items():
         when = "every size tried" if sizes == SIZES else ", ".join(map(size, sizes))
-        sentences = [
-            f"Copies {listed(routes, 16)} {_FAULTS[fault]}, at {when}.",
-            "The opposite direction fails too."
-            if both_ways
-            else "The opposite direction is intact.",
-            error,
-            "They were made by the given copy function, not by jax.device_put." * custom,
-        ]
-        yield Finding("transfer-corrupt", "error", (), " ".join(filter(None, sentences)), _ADVICE)
+        opposite = "fails too" if both_ways else "is intact"
+        message = f"Copies {listed(routes, 16)} {_FAULTS[fault]}, at {when}."
+        message += f" The opposite direction {opposite}. {error}".rstrip()
+        if custom:
+            message += " They were made by the given copy function, not by jax.device_put."
+        yield Finding("transfer-corrupt", "error", (), message, _ADVICE)
 
 
 def _mixed_hardware(devices: Sequence[Any]) -> Iterator[Finding]:

@@ -15,7 +15,18 @@ from jaxviz.placement.records import Placement
 def check(tree: Any) -> Report:
     """Find leaves that are on the wrong devices, replicated by accident, or unusable.
 
-    Reads metadata only, so a snapshot can be checked too.
+    Args:
+        tree: Any tree of arrays, or a `Placement`. Only metadata is read.
+
+    Returns:
+        A `Report`.
+
+    Example:
+        >>> first, second = jax.devices()[:2]
+        >>> tree = {"w": jax.device_put(np.ones((8, 8)), first)}
+        >>> tree["b"] = jax.device_put(np.ones(8), second)
+        >>> [(finding.code, finding.paths) for finding in jv.check(tree).findings]
+        [('mixed-devices', ('b',))]
     """
     placement = inspect(tree)
     alike = placement.alike

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ class Arrangement:
     """`places` has a spec and a memory kind for each array. `findings` are the plan's warnings."""
 
     mesh: DeviceMesh
-    places: list[tuple[PartitionSpec, str | None]]
+    places: Sequence[tuple[PartitionSpec, str | None]]
     findings: Sequence[Finding] = ()
 
     def __post_init__(self) -> None:
@@ -34,15 +35,15 @@ class Arrangement:
             )
 
     def shardings(self, mesh: Any) -> list[NamedSharding]:
-        made = {x: NamedSharding(mesh, x[0], memory_kind=x[1]) for x in set(self.places)}
-        return [made[place] for place in self.places]
+        sharding = cache(lambda spec, kind: NamedSharding(mesh, spec, memory_kind=kind))
+        return [sharding(*place) for place in self.places]
 
 
 def as_planned(step: Step, plan: Plan) -> Arrangement:
     report = execution.require_valid(require_plan(plan), step.placement)
     specs = assignment.specs_by_leaf(plan, step.placement)
     places = [(PartitionSpec(*specs[slot]), None) for slot in step.slots]
-    return Arrangement(plan.device_mesh, list(places), report.findings)
+    return Arrangement(plan.device_mesh, places, report.findings)
 
 
 def as_they_are(step: Step) -> Arrangement:
@@ -64,14 +65,13 @@ def as_they_are(step: Step) -> Arrangement:
     for leaf in leaves:
         if leaf.status == "invalid":
             raise ValueError(f"{leaf.path} cannot be placed. {leaf.note}")
-        unreduced: dict[str, Any] = {"unreduced": set(leaf.info.unreduced)}
-        spec = PartitionSpec(*(leaf.spec or ()), **unreduced)
+        spec = PartitionSpec(*(leaf.spec or ()), unreduced=frozenset(leaf.info.unreduced))
         places.append((spec, None if leaf.memory_kind == "device" else leaf.memory_kind))
     return Arrangement(DeviceMesh(mesh.axis_names, mesh.axis_sizes, mesh.axis_types), places)
 
 
 def real_devices(step: Step, mesh: DeviceMesh) -> list[Any]:
-    """The devices of a mesh like this one that arguments are on, since the step may name it."""
+    """If an argument is on a real mesh of this shape, its devices: the step may name that mesh."""
     for item, leaf in zip(step.items, step.placement, strict=True):
         sharding = getattr(item.value, "sharding", None) if leaf.info.mesh else None
         own = getattr(sharding, "mesh", None)

@@ -1,4 +1,4 @@
-"""The two compilers. All that leans on experimental or unpromised parts of JAX is here."""
+"""The CPU and CUDA compilers. Every use of an experimental part of JAX to compile is here."""
 
 import math
 import os
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.experimental import topologies
@@ -21,20 +21,13 @@ _CACHE_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 _ONE_AT_A_TIME = threading.Lock()
 
 
-class Compiled(NamedTuple):
-    compiler: str
-    device_kind: str
-    hlo: str
-    memory: Any
-
-
 def devices_for(compiler: str, number: int) -> list[Any]:
     """Devices to compile for. Nothing can be run on them unless this machine has enough."""
     with cuda_plugin.quietly():
         if compiler == CUDA:
-            return _absent_h100s(-(-number // _GPUS_PER_HOST))[:number]
+            return _absent_h100s(math.ceil(number / _GPUS_PER_HOST))[:number]
         cpus = jax.local_devices(backend=CPU)
-    # XLA partitions for one device that is listed many times as it does for many.
+    # With too few devices, list one many times: XLA partitions the step just the same.
     return cpus[:number] if number <= len(cpus) else cpus[:1] * number
 
 
@@ -55,27 +48,27 @@ def _absent_h100s(hosts: int) -> list[Any]:
         return topologies.get_topology_desc("h100", CUDA, **options).devices
 
 
-def compile_lowered(compiler: str, lowered: jax.stages.Lowered, devices: list[Any]) -> Compiled:
+def compile_lowered(compiler: str, lowered: jax.stages.Lowered, devices: int) -> tuple[str, Any]:
+    """The partitioned HLO as text, and XLA's analysis of its memory."""
     with _nothing_cached(), tempfile.TemporaryDirectory() as folder:
-        if compiler == CUDA or len(devices) == 1:
+        if compiler == CUDA or devices == 1:
             compiled = lowered.compile()
-            text = compiled.as_text() or ""
-        else:  # The CPU's final module has widened bf16 to f32; the one just partitioned has not.
-            options: dict[str, Any] = {
-                "xla_dump_to": folder,
-                "xla_dump_hlo_pass_re": "spmd-partitioning",
-                "xla_dump_large_constants": True,
-                "xla_backend_optimization_level": 0,  # The machine code is never run.
-            }
-            compiled = lowered.compile(compiler_options=options)
-            files = sorted(Path(folder).glob("*after_spmd-partitioning*.txt"))
-            text = files[-1].read_text("utf-8") if files else ""
-    return Compiled(compiler, devices[0].device_kind, text, compiled.memory_analysis())
+            return compiled.as_text() or "", compiled.memory_analysis()
+        # The CPU compiler later widens bf16 to f32, so read the module right after partitioning.
+        options: dict[str, Any] = {
+            "xla_dump_to": folder,
+            "xla_dump_hlo_pass_re": "spmd-partitioning",
+            "xla_dump_large_constants": True,
+            "xla_backend_optimization_level": 0,  # The machine code is never run.
+        }
+        compiled = lowered.compile(compiler_options=options)
+        files = sorted(Path(folder).glob("*after_spmd-partitioning*.txt"))
+        return files[-1].read_text("utf-8") if files else "", compiled.memory_analysis()
 
 
 @contextmanager
 def _nothing_cached() -> Iterator[None]:
-    """A program that can never run has no place in the user's compilation cache."""
+    """Keep these programs, which can never run, out of the user's compilation cache."""
     with _ONE_AT_A_TIME:
         threshold = jax.config.values[_CACHE_THRESHOLD]
         jax.config.update(_CACHE_THRESHOLD, math.inf)

@@ -18,13 +18,12 @@ from jaxviz.compiler.result import DryRun
 from jaxviz.compiler.step import Step
 from jaxviz.hardware import cuda_plugin
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
-from jaxviz.placement.records import Placement
 from jaxviz.planning import execution
 from jaxviz.planning.plan import Plan
 
 _NAMES_A_MESH = (
-    "The step names a mesh or holds an array on devices of its own, so it cannot be compiled for "
-    "another. Pass it without jit's in_shardings and out_shardings (step.__wrapped__), use bare "
+    "The step names its own mesh or closes over a placed array, so it cannot be compiled for this "
+    "mesh. Pass it without jit's in_shardings and out_shardings (step.__wrapped__), use bare "
     "specs in with_sharding_constraint, leave mesh= out of shard_map, and pass arrays as arguments."
 )
 
@@ -38,11 +37,28 @@ def dry_run(
     donate_argnums: int | Iterable[int] = (),
     compiler: str | None = None,
 ) -> DryRun:
-    """Compile `fn(*args)` for the plan's mesh, and report its memory and its collectives.
+    """Compile `fn(*args)` for a mesh, and report its memory and its collectives.
 
-    Nothing is executed, so arguments may be abstract and the devices absent. Paths start with
-    the parameter's name. Without a plan, arguments keep their own shardings. `compiler` is "cpu"
-    or "cuda"; by default GPU hardware gets "cuda" where that is installed.
+    Nothing is executed, so the arguments may be abstract and the devices absent.
+
+    Args:
+        fn: The step to compile.
+        *args: Its arguments. Each leaf's path starts with the name of its parameter.
+        plan: Where the arguments go. Without one, they keep their own shardings.
+        hardware: A preset's name or a `Hardware`. Needed for `fits` and for times.
+        out_specs: Specs for the result, as a prefix tree. None leaves a part to the compiler.
+        donate_argnums: As for `jax.jit`.
+        compiler: "cpu" or "cuda". By default, GPU hardware gets "cuda" if that is installed.
+
+    Returns:
+        A `Report` that also has the step's bytes on a device, `fits` and `collectives`.
+
+    Example:
+        >>> batch = jax.ShapeDtypeStruct((4096, 512), "float32")
+        >>> plan = jv.Plan({"data": 64}, {"batch": P("data")})
+        >>> run = jv.dry_run(lambda batch: batch.mean(axis=0), batch, plan=plan)
+        >>> [(c.kind, c.axes) for c in run.collectives]
+        [('all-reduce', ('data',))]
     """
     step = Step(fn, args, out_specs, donate_argnums)
     return compile_step(step, plan, as_hardware(hardware), compiler)
@@ -54,53 +70,42 @@ def compile_step(
     chosen = as_compiler(compiler)
     where = arrangement.as_they_are(step) if plan is None else arrangement.as_planned(step, plan)
     real = arrangement.real_devices(step, where.mesh)
+    platform = real[0].platform if real else None
 
     def using(name: str, note: str = "") -> DryRun:
-        on_real = bool(real) and real[0].platform == {CPU: "cpu", CUDA: "gpu"}[name]
+        on_real = platform == {CPU: "cpu", CUDA: "gpu"}[name]
         devices = real if on_real else backends.devices_for(name, where.mesh.size)
         mesh = execution.mesh_on(where.mesh, devices)
-        compiled = backends.compile_lowered(name, _lower(step, where, mesh, name), devices)
+        hlo, memory = backends.compile_lowered(name, _lower(step, where, mesh, name), mesh.size)
+        found, unread = collectives.read(hlo, where.mesh, hardware, is_final=name == CUDA)
         placement = step.placed(where.shardings(mesh.abstract_mesh))
-        run = _read(compiled, placement, where, hardware, note)
+        # Only the CUDA compiler counts arguments in host memory apart, so subtract them here.
+        arguments = memory.argument_size_in_bytes + memory.host_argument_size_in_bytes
+        offloaded = sum(leaf.shard_bytes for leaf in placement if leaf.memory_kind != "device")
+        run = DryRun(
+            where.findings,
+            placement=placement,
+            mesh=where.mesh,
+            hardware=hardware,
+            compiler=name,
+            target=devices[0].device_kind,
+            note=note,
+            argument_bytes=arguments - offloaded,
+            output_bytes=max(0, memory.output_size_in_bytes - memory.alias_size_in_bytes),
+            temp_bytes=memory.temp_size_in_bytes,
+            collectives=tuple(found),
+            unread=tuple(unread),
+        )
         return replace(run, findings=judge(run))
 
-    on_gpus = bool(real) and real[0].platform == "gpu"
-    for_gpus = hardware.platform == "gpu" if hardware else on_gpus
+    for_gpus = (hardware.platform if hardware else platform) == "gpu"
     if chosen or not for_gpus or not cuda_plugin.installed():
         return using(chosen or CPU)
     try:
         return using(CUDA)
-    except Exception as error:  # Some operations need a real GPU. A fault of the step's recurs.
+    except Exception as error:  # Some operations need a real GPU. A faulty step fails again below.
         reason = str(error).strip().partition("\n")[0][:200]
     return using(CPU, f"The CUDA compiler could not compile this step: {reason}")
-
-
-def _read(
-    compiled: backends.Compiled,
-    placement: Placement,
-    where: Arrangement,
-    hardware: Hardware | None,
-    note: str,
-) -> DryRun:
-    sizes = compiled.memory
-    # The CPU compiler counts arguments in host memory as the device's own.
-    offloaded = sum(leaf.shard_bytes for leaf in placement if leaf.memory_kind != "device")
-    is_final = compiled.compiler == CUDA
-    found, unread = collectives.read(compiled.hlo, where.mesh, hardware, is_final=is_final)
-    return DryRun(
-        where.findings,
-        placement=placement,
-        mesh=where.mesh,
-        hardware=hardware,
-        compiler=compiled.compiler,
-        target=compiled.device_kind,
-        note=note,
-        argument_bytes=sizes.argument_size_in_bytes + sizes.host_argument_size_in_bytes - offloaded,
-        output_bytes=max(0, sizes.output_size_in_bytes - sizes.alias_size_in_bytes),
-        temp_bytes=sizes.temp_size_in_bytes,
-        collectives=tuple(found),
-        unread=tuple(unread),
-    )
 
 
 def as_compiler(given: str | None) -> str | None:
@@ -120,7 +125,7 @@ def _lower(step: Step, where: Arrangement, mesh: Mesh, compiler: str) -> jax.sta
         if re.search("[Tt]race[rd]", str(error)):
             error.add_note("Arguments are all traced. Fix static ones with functools.partial.")
         raise
-    # JAX itself accepts another shape of the same devices, and would reshard to it in silence.
+    # If the step names another shape of the same devices, JAX raises nothing and reshards to it.
     if mesh.size <= jax.device_count(CPU if compiler == CPU else None):
         for axes in re.findall(r"sdy\.mesh @\S+ = <\[(.*?)\]", lowered.as_text()):
             sizes = {name: int(size) for name, size in re.findall(r'"(.*?)"=(\d+)', axes)}

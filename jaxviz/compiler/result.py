@@ -18,17 +18,33 @@ VIEWS = ("memory", "traffic", "sources")
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class DryRun(Report):
-    """The findings of `jv.dry_run`, with its figures. Bytes are for one device.
+    """A `Report` on a compiled step, from `jv.dry_run`. Bytes are for one device.
 
-    `output_bytes` leaves out results that reuse a donated argument. `unread` describes
-    operations that communicate but could not be read, and so are in no total.
+    Attributes:
+        placement: The arguments, as they were compiled for.
+        mesh: The mesh's axes.
+        hardware: What memory and times are held against, or None.
+        compiler: "cpu" or "cuda".
+        target: The kind of device that was compiled for.
+        note: Why the CPU compiler took over from the CUDA compiler, if it did.
+        argument_bytes: The arguments.
+        output_bytes: The results, less those that reuse a donated argument.
+        temp_bytes: Activations, gradients and all else that the step makes on the way.
+        collectives: A `Collective` for each operation that communicates.
+        unread: Operations that communicate but could not be read. They are in no total.
+
+    Example:
+        >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+        >>> run = jv.dry_run(lambda x: x.sum(), np.ones(64, "float32"), plan=plan)
+        >>> run.argument_bytes
+        32
     """
 
     placement: Placement
     mesh: DeviceMesh
     hardware: Hardware | None
     compiler: str
-    target: str  # The kind of device that was compiled for.
+    target: str
     note: str
     argument_bytes: int
     output_bytes: int
@@ -38,11 +54,12 @@ class DryRun(Report):
 
     @property
     def total_bytes(self) -> int:
+        """Arguments, results and temporaries together."""
         return self.argument_bytes + self.output_bytes + self.temp_bytes
 
     @property
     def fits(self) -> bool | None:
-        """None without hardware."""
+        """Whether the hardware holds `total_bytes`; None without hardware."""
         return self.total_bytes <= self.hardware.memory_bytes if self.hardware else None
 
     @property
@@ -53,26 +70,40 @@ class DryRun(Report):
         return sum(collective.total_seconds for collective in self.collectives)
 
     def figure(self, view: Literal["memory", "traffic", "sources"] = "memory") -> Any:
-        """Memory against capacity, traffic by mesh axis and kind, or the costliest lines."""
+        """Draw one view of the run.
+
+        Args:
+            view: "memory" against capacity, "traffic" by mesh axis, or the costliest "sources".
+
+        Returns:
+            A plotly figure.
+
+        Example:
+            >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+            >>> figure = jv.dry_run(lambda x: x.sum(), np.ones(64), plan=plan).figure("traffic")
+        """
         if view not in VIEWS:
             raise ValueError(f"There is no view {view!r}. Choose from {', '.join(VIEWS)}.")
         return pictures(self, view)[0]
 
     @property
     def traffic_bytes(self) -> int:
+        """The bytes of all collectives in one call."""
         return sum(collective.total_bytes for collective in self.collectives)
 
     @property
     def is_partial(self) -> bool:
+        """Whether the traffic leaves something out, or rests on an unknown count."""
         return bool(self.unread) or any(c.count is None for c in self.collectives)
 
     def grouped(self, key: Callable[[Collective], Key]) -> dict[Key, list[Collective]]:
-        """The costliest group first: by time where that is known, else by bytes."""
+        """The collectives by `key`, with the costliest group first."""
         groups = defaultdict(list)
         for collective in self.collectives:
             groups[key(collective)].append(collective)
         return dict(sorted(groups.items(), key=lambda pair: -self.cost(pair[1])))
 
     def cost(self, collectives: Sequence[Collective]) -> float:
+        """Their seconds if the run has times, else their bytes."""
         is_timed = self.seconds is not None
         return sum(c.total_seconds if is_timed else c.total_bytes for c in collectives)

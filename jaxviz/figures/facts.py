@@ -111,7 +111,7 @@ def _trust(run: DryRun) -> str:
     if run.compiler == CUDA:
         return (
             f"XLA's CUDA compiler, for the {run.target}. Argument bytes are exact. "
-            "Temporaries and collectives are its own, after optimisation; on hardware, "
+            "Temporaries and collectives are read after optimisation. On hardware, "
             "autotuning and communication buffers can add memory."
         )
     text = (

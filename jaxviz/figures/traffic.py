@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable
+from itertools import chain
 
 from jaxviz.compiler.hlo.collectives import KINDS, Collective
 from jaxviz.compiler.result import DryRun
 from jaxviz.figures import theme
 from jaxviz.figures.bars import Bar, draw_bars
 from jaxviz.figures.facts import traffic
-from jaxviz.text import duration, size
+from jaxviz.text import count, duration, size
 
 _COLOURS = dict(
     zip(KINDS, (theme.BLUE, theme.YELLOW, theme.TEAL, theme.PLUM, theme.GREY), strict=True)
@@ -30,20 +31,19 @@ def draw_sources(run: DryRun) -> theme.Drawing:
 
 def _draw(run: DryRun, title: str, label: Callable[[Collective], str]) -> theme.Drawing:
     groups = list(run.grouped(label).items())
-    if rest := groups[_MOST_ROWS + 1 :] and groups[_MOST_ROWS:]:
-        groups[_MOST_ROWS:] = [(f"{len(rest)} others", [c for _, group in rest for c in group])]
-    bars = [
-        Bar(
-            name,
-            {kind: run.cost([c for c in group if c.kind == kind]) for kind in KINDS},
-            traffic(run, group),
-        )
-        for name, group in groups
-    ]
+    if len(groups) > _MOST_ROWS + 1:
+        rest = [group for _, group in groups[_MOST_ROWS:]]
+        groups[_MOST_ROWS:] = [(f"{len(rest)} others", list(chain(*rest)))]
+    bars = []
+    for name, group in groups:
+        costs = {}
+        for kind in KINDS:
+            costs[kind] = run.cost([collective for collective in group if collective.kind == kind])
+        bars.append(Bar(name, costs, traffic(run, group)))
     is_timed = run.seconds is not None
     measure = "time, a lower-bound estimate" if is_timed else "bytes"
     facts = [f"For one device and one call. Bars show {measure}." if bars else "There is none."]
     if run.unread:
-        facts.append(f"Left out, since they could not be read: {len(run.unread)}.")
+        facts.append(f"Left out as unreadable: {count(len(run.unread), 'operation')}.")
     lines = theme.heading(title, facts, 120)
     return draw_bars(lines, bars, _COLOURS, duration if is_timed else size)

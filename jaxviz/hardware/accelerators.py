@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
 from typing import Literal, NamedTuple
 
@@ -22,17 +23,29 @@ class Torus(NamedTuple):
 
     rank: int
     pod: int
-    wrap_side: int  # A side closes into a ring at multiples of this,
-    wrap_slice: int  # in a slice of at least this many chips.
+    wrap_side: int  # A side wraps around into a ring if its length is a multiple of this.
+    wrap_slice: int  # No side wraps around in a slice of fewer chips.
 
 
 @dataclass(frozen=True, repr=False)
 class Hardware(Shown):
     """One kind of device, and how devices of that kind are joined.
 
-    Bandwidths are bytes a second, one way, for one device: `link_bandwidth` inside a host and
-    `network_bandwidth` between hosts. On a TPU they are one link of the torus, and the network
-    between pods. A time that needs a missing bandwidth is None.
+    Bandwidths are bytes a second, one way, for one device. A time that needs a missing one is None.
+
+    Args:
+        name: What to call it in reports.
+        memory_bytes: The memory of one device.
+        devices_per_host: How many devices share a host.
+        link_bandwidth: Between devices of one host. On a TPU, one link of the torus.
+        network_bandwidth: Between hosts. On a TPU, between pods.
+        platform: "gpu", "tpu" or "cpu". It chooses a dry run's default compiler.
+        torus: How a TPU's chips are wired.
+
+    Example:
+        >>> l40s = jv.Hardware("L40S", memory_bytes=48e9, devices_per_host=4, link_bandwidth=25e9)
+        >>> l40s.capacity
+        '44.7 GiB (48 GB)'
     """
 
     name: str
@@ -63,7 +76,18 @@ class Hardware(Shown):
 
     @classmethod
     def preset(cls, name: str) -> "Hardware":
-        """One of "h100", "a100", "tpu-v5e", "tpu-v5p", or "attached" for this machine."""
+        """Look up known hardware.
+
+        Args:
+            name: "h100", "a100", "tpu-v5e", "tpu-v5p", or "attached" for this machine.
+
+        Returns:
+            The hardware. Printing it shows the source of each figure.
+
+        Example:
+            >>> jv.Hardware.preset("tpu-v5p").devices_per_host
+            4
+        """
         key = re.sub(r"[\W_]|nvidia|tpu", "", str(name).lower())
         if key == ATTACHED:
             return _attached()
@@ -77,6 +101,7 @@ class Hardware(Shown):
 
     @property
     def capacity(self) -> str:
+        """One device's memory as text."""
         return f"{size(self.memory_bytes)} ({self.memory_bytes / 1e9:.3g} GB)"
 
 
@@ -94,25 +119,15 @@ def _sourced(hardware: Hardware, source: str, **others: str) -> Hardware:
 
 
 _GPU_CHAPTER, _TPU_CHAPTER = (f"How to Scale Your Model, chapter {n}" for n in (12, 2))
+_AZURE = "Azure's ND A100 v4 documentation, a 200 Gb/s adapter for each GPU"
+_tpu = partial(Hardware, platform="tpu")
+_V5E = _tpu("TPU v5e", 16 * 10**9, 8, 45e9, 3.125e9, torus=Torus(2, 256, 16, 16))
+_V5P = _tpu("TPU v5p", 96 * 10**9, 4, 90e9, 6.25e9, torus=Torus(3, 8960, 4, 64))
 PRESETS = {
     "h100": _sourced(Hardware("H100", 80 * 10**9, 8, 450e9, 50e9), _GPU_CHAPTER),
-    "a100": _sourced(
-        Hardware("A100", 80 * 10**9, 8, 300e9, 25e9),
-        _GPU_CHAPTER,
-        network="Azure's ND A100 v4 documentation, a 200 Gb/s adapter for each GPU",
-    ),
-    "tpu-v5e": _sourced(
-        Hardware(
-            "TPU v5e", 16 * 10**9, 8, 45e9, 3.125e9, platform="tpu", torus=Torus(2, 256, 16, 16)
-        ),
-        _TPU_CHAPTER,
-    ),
-    "tpu-v5p": _sourced(
-        Hardware(
-            "TPU v5p", 96 * 10**9, 4, 90e9, 6.25e9, platform="tpu", torus=Torus(3, 8960, 4, 64)
-        ),
-        _TPU_CHAPTER,
-    ),
+    "a100": _sourced(Hardware("A100", 80 * 10**9, 8, 300e9, 25e9), _GPU_CHAPTER, network=_AZURE),
+    "tpu-v5e": _sourced(_V5E, _TPU_CHAPTER),
+    "tpu-v5p": _sourced(_V5P, _TPU_CHAPTER),
 }
 # PCIe cards of the same name have other links, so they match no preset.
 _DEVICE_KINDS = {
@@ -132,13 +147,11 @@ def _attached() -> Hardware:
         simulated = Hardware("simulated CPU device", share, len(devices), platform="cpu")
         return _sourced(simulated, "no hardware", memory="a share of the host's", host=read)
     limit = min(device.memory_stats()["bytes_limit"] for device in devices)
-    found = Hardware(f"attached {first.device_kind}", limit, len(devices))
-    links = "no preset describes this device"
+    found, links = Hardware("", limit), "no preset describes this device"
     for name, pattern in _DEVICE_KINDS.items():
         if re.search(pattern, first.device_kind):
-            found = replace(
-                PRESETS[name], name=found.name, memory_bytes=limit, devices_per_host=len(devices)
-            )
-            links = f"assumed from the {name} preset, not measured"
+            found, links = PRESETS[name], f"assumed from the {name} preset, not measured"
             break
+    label = f"attached {first.device_kind}"
+    found = replace(found, name=label, memory_bytes=limit, devices_per_host=len(devices))
     return _sourced(found, links, memory="the most that JAX may allocate here", host=read)

@@ -23,7 +23,7 @@ def installed() -> EntryPoint | None:
 def quietly() -> Iterator[None]:
     """While JAX starts, keep the plugin from failing and from reporting the absent driver.
 
-    It writes from C++, and obeys no log level. All other output is passed on.
+    The plugin writes from C++ and obeys no log level, so this filters stderr itself.
     """
     if installed() is None or any(Path(file).exists() for file in _DRIVER_FILES):
         yield

@@ -8,7 +8,7 @@ from jaxviz.text import count
 
 
 def hosts_of(mesh: DeviceMesh, hardware: Hardware | None) -> np.ndarray:
-    """In the mesh's shape. Planned devices fill one host after another, in row-major order."""
+    """Each device's host, in the mesh's shape. Planned devices fill hosts in row-major order."""
     hosts = mesh.roster.hosts
     if hardware and mesh.planned:
         hosts = np.arange(mesh.size) // hardware.devices_per_host
@@ -16,6 +16,7 @@ def hosts_of(mesh: DeviceMesh, hardware: Hardware | None) -> np.ndarray:
 
 
 def crossing(mesh: DeviceMesh, hosts: np.ndarray) -> str:
+    """Which axes cross hosts and which stay inside one, in words."""
     split = [(i, name) for i, name in enumerate(mesh.axis_names) if mesh.axis_sizes[i] > 1]
     leaving = [name for i, name in split if np.diff(hosts, axis=i).any()]
     staying = [name for _, name in split if name not in leaving]

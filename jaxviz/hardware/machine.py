@@ -22,7 +22,17 @@ _MEMORY_CHOICES = (_PREALLOCATE, "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_M
 
 @dataclass(frozen=True, repr=False)
 class Machine(Shown):
-    """The attached accelerators, and the CPU devices that stand in for more."""
+    """This machine's devices, from `jv.setup`.
+
+    Attributes:
+        accelerators: The attached GPUs or TPUs.
+        simulated: The CPU devices that stand in for more.
+        notes: What `jv.setup` could not arrange.
+
+    Example:
+        >>> len(jv.setup().simulated)
+        8
+    """
 
     accelerators: tuple[Any, ...]
     simulated: tuple[Any, ...]
@@ -30,9 +40,19 @@ class Machine(Shown):
     jax_version = jax.__version__
 
     def devices(self, number: int | None = None) -> list[Any]:
-        """`number` accelerators if that many are attached, else that many simulated devices.
+        """Choose devices for a mesh, preferring real ones.
 
-        Without a number: all the accelerators if there are several, else all the simulated.
+        Args:
+            number: How many. By default, all the accelerators if there are several, or else all
+                the simulated devices.
+
+        Returns:
+            Accelerators if that many are attached, or else simulated devices.
+
+        Example:
+            >>> mesh = jax.sharding.Mesh(jv.setup().devices(4), "data")
+            >>> mesh.size
+            4
         """
         if number is None:
             return list(self.accelerators if len(self.accelerators) > 1 else self.simulated)
@@ -51,19 +71,26 @@ class Machine(Shown):
 
 
 def setup(cpu_devices: int | None = None) -> Machine:
-    """Start JAX with the attached accelerators and `cpu_devices` simulated devices.
+    """Start JAX with the attached accelerators and some simulated CPU devices.
 
-    The default is 8, or the number already chosen through JAX's flags or an earlier call.
     Call this before anything creates an array. Calling it again is safe.
+
+    Args:
+        cpu_devices: How many devices to simulate. The default is the number already chosen through
+            JAX's flags or an earlier call, or else 8.
+
+    Returns:
+        The machine, with its `accelerators`, `simulated` devices and `devices(number)`.
+
+    Example:
+        >>> machine = jv.setup()
+        >>> len(machine.devices(4))
+        4
     """
-    wanted = (_chosen_cpu_devices() or 8) if cpu_devices is None else cpu_devices
+    wanted = _default_cpu_devices() if cpu_devices is None else cpu_devices
     limits.require_positive(wanted, "cpu_devices")
-    limits.require(
-        wanted,
-        limits.SIMULATED_DEVICES,
-        "simulated devices",
-        "Each costs threads and memory; plan.preview(tree) needs none.",
-    )
+    fix = "Each costs threads and memory; plan.preview(tree) needs none."
+    limits.require(wanted, limits.SIMULATED_DEVICES, "simulated devices", fix)
     try:
         jax.config.update("jax_num_cpu_devices", wanted)
     except RuntimeError:  # JAX refuses once a backend has started.
@@ -77,7 +104,7 @@ def setup(cpu_devices: int | None = None) -> Machine:
 
 
 def attached() -> Machine:
-    """The devices of the running backends, which this starts if need be."""
+    """The devices that JAX has. This starts JAX if it has not started."""
     with cuda_plugin.quietly():
         accelerators = tuple(d for d in jax.devices() if d.platform != "cpu")
     platforms = jax.config.values["jax_platforms"] or "cpu"
@@ -128,8 +155,8 @@ def _memory_is_configured() -> bool:
     return any(name in os.environ for name in _MEMORY_CHOICES)
 
 
-def _chosen_cpu_devices() -> int | None:
+def _default_cpu_devices() -> int:
     if (configured := jax.config.values["jax_num_cpu_devices"]) > 0:
         return configured
-    flag = re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
-    return int(flag[1]) if flag else None
+    flag = re.search(r"host_platform_device_count=([1-9]\d*)", os.environ.get("XLA_FLAGS", ""))
+    return int(flag[1]) if flag else 8

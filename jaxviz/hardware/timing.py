@@ -21,13 +21,15 @@ def seconds(
     devices: int,
     hardware: Hardware | None,
 ) -> float | None:
-    """`extents` gives the length of a group along each mesh axis that it spans."""
+    """The time of one execution, or None if it needs a link speed that is not known.
+
+    `extents` gives the length of a group along each mesh axis that it spans.
+    """
     if hardware is None:
         return None
     torus = hardware.torus
     # An island is what the fast links join: one host of GPUs, or one pod of TPUs.
-    islands = np.sort(groups // (torus.pod if torus else hardware.devices_per_host))
-    spanned = 1 + int(np.count_nonzero(np.diff(islands), axis=1).max())
+    spanned = most_distinct(groups // (torus.pod if torus else hardware.devices_per_host))
     members = groups.shape[1]
     near = members / spanned
     if kind == "collective-permute":
@@ -38,34 +40,35 @@ def seconds(
         inside, between = nbytes * (near - 1) / near, nbytes * (spanned - 1) / spanned / near
     latency = 0.0
     if torus and inside:
-        links, hops, side, directions = _rings(list(extents), min(devices, torus.pod), torus)
+        links, hops, side, directions = _rings(extents, min(devices, torus.pod), torus)
         if kind == "all-to-all":  # A quarter of a ring's data crosses its middle, each way.
             inside = nbytes * side / 4 / directions
         elif kind != "collective-permute":
             inside /= links
         latency = _HOP_SECONDS * (1 if kind == "collective-permute" else hops)
-    times = [latency]
-    for sent, bandwidth in (
-        (inside, hardware.link_bandwidth),
-        (between, hardware.network_bandwidth),
-    ):
-        if sent and bandwidth is None:
-            return None
-        times.append(sent / (bandwidth or 1))
-    return max(times) * (2 if kind == "all-reduce" else 1)
+    link, network = hardware.link_bandwidth, hardware.network_bandwidth
+    if (inside and not link) or (between and not network):
+        return None
+    slowest = max(latency, inside / (link or 1), between / (network or 1))
+    return 2 * slowest if kind == "all-reduce" else slowest
 
 
-def _rings(extents: list[int], chips: int, torus: Torus) -> tuple[int, int, float, int]:
-    """Links in use, hops, and the longest side with its directions, where axes follow the torus.
+def most_distinct(rows: np.ndarray) -> int:
+    """The largest number of different values in one row."""
+    return 1 + int(np.count_nonzero(np.diff(np.sort(rows)), axis=1).max())
 
-    A mesh axis lies along one side, or folds over several when it is longer than any.
+
+def _rings(extents: Iterable[int], chips: int, torus: Torus) -> tuple[int, int, float, int]:
+    """The links in use, the hops, the longest side, and in how many directions that side sends.
+
+    A mesh axis lies along one side of the torus, or folds over several when it is longer than any.
     """
     sides = []
     for extent in extents:
         extent = min(extent, chips)
         folds = math.ceil(round(torus.rank * math.log(extent, chips), 6)) if extent > 16 else 1
         wraps = extent % torus.wrap_side == 0 and chips >= torus.wrap_slice
-        sides += [(extent ** (1 / folds), 1 + wraps)] * folds
+        sides += [(extent ** (1 / folds), 2 if wraps else 1)] * folds
     links = sum(sorted((directions for _, directions in sides), reverse=True)[: torus.rank])
     hops = sum(side / 2 if directions == 2 else side - 1 for side, directions in sides)
     return links, round(hops), *max(sides)

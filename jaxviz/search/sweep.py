@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from types import MappingProxyType
@@ -29,7 +30,20 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Candidate:
-    """One shape. `max_bytes` is the arrays on a device; `run` is its dry run, if one was made."""
+    """One valid shape of a sweep's mesh.
+
+    Attributes:
+        plan: The sweep's plan, on this shape.
+        max_bytes: What the arrays take on a device.
+        fits: Whether the hardware holds `total_bytes`; None without hardware.
+        run: The dry run, if one was made.
+
+    Example:
+        >>> plan = jv.Plan("data=4, model=2", {"w": P("model")})
+        >>> best = jv.sweep({"w": np.ones((8, 8), "float32")}, plan).candidates[0]
+        >>> best.shape, best.max_bytes
+        ((1, 8), 32)
+    """
 
     plan: Plan
     max_bytes: int
@@ -38,16 +52,32 @@ class Candidate:
 
     @property
     def shape(self) -> Shape:
+        """The size of each mesh axis."""
         return self.plan.device_mesh.axis_sizes
 
     @property
     def total_bytes(self) -> int:
+        """What the dry run takes on a device, or without one `max_bytes`."""
         return self.run.total_bytes if self.run else self.max_bytes
 
 
 @dataclass(frozen=True, repr=False)
 class Sweep(Illustrated):
-    """`candidates` are the valid shapes, best first. `rejected` says why each other one fails."""
+    """Every shape of a plan's mesh, from `jv.sweep`.
+
+    Attributes:
+        candidates: The valid shapes, best first.
+        rejections: The items of `rejected`.
+        hardware: What memory and times are held against, or None.
+        axes: The names of the mesh axes.
+        devices: The number of devices in each shape.
+        warnings: The plan's findings, which hold for every shape.
+
+    Example:
+        >>> found = jv.sweep({"w": np.ones((4, 4))}, jv.Plan("data=4, model=2", {"w": P("model")}))
+        >>> list(found.rejected)
+        [(1, 8)]
+    """
 
     candidates: tuple[Candidate, ...]
     rejections: tuple[tuple[Shape, str], ...]
@@ -58,10 +88,18 @@ class Sweep(Illustrated):
 
     @property
     def rejected(self) -> Mapping[Shape, str]:
+        """Why each invalid shape fails."""
         return MappingProxyType(dict(self.rejections))
 
     def figure(self) -> Any:
-        """The candidates' memory against capacity, best first."""
+        """Draw the candidates' memory against capacity, best first.
+
+        Returns:
+            A plotly figure, or None if no shape is valid.
+
+        Example:
+            >>> figure = jv.sweep({"w": np.ones((8, 8))}, jv.Plan("data=4, model=2")).figure()
+        """
         return next(iter(pictures(self)), None)
 
 
@@ -76,10 +114,26 @@ def sweep(
     donate_argnums: int | Iterable[int] = (),
     compiler: str | None = None,
 ) -> Sweep:
-    """Try the plan's rules on every shape of its axes that has `devices` devices.
+    """Try a plan's rules on every shape of its mesh axes, and rank the shapes.
 
-    With `step`, `tree` holds its arguments: a tuple, a dict by parameter name, or the only one.
-    Each shape whose arrays fit then gets a dry run, with the options that follow.
+    Args:
+        tree: The arrays. With `step`, its arguments: a tuple, a dict by name, or the only one.
+        plan: The axes and the rules.
+        devices: The number of devices in each shape. The default is the plan's.
+        hardware: A preset's name, a `Hardware` or None.
+        step: A function. Each shape whose arrays fit then gets a dry run of it.
+        out_specs: As for `jv.dry_run`.
+        donate_argnums: As for `jv.dry_run`.
+        compiler: As for `jv.dry_run`.
+
+    Returns:
+        A sweep. Its `candidates` are ranked by memory, or with a step by communication time.
+
+    Example:
+        >>> tree = {"w": jax.ShapeDtypeStruct((4096, 48), "float32")}
+        >>> plan = jv.Plan("data=4, model=2", {"w": P(None, "model")})
+        >>> dict(jv.sweep(tree, plan, devices=64).candidates[0].plan.mesh)
+        {'data': 4, 'model': 16}
     """
     if step is None:
         return by_memory(inspect(tree), plan, devices, as_hardware(hardware))
@@ -104,7 +158,7 @@ def by_memory(
     limits.require(devices, limits.DEVICES, "devices", "Use a smaller mesh.")
     shapes = list(itertools.islice(factorings(devices, len(names)), limits.SWEPT_SHAPES + 1))
     limits.require(len(shapes), limits.SWEPT_SHAPES, "or more shapes", "Use fewer axes.")
-    # On a mesh of one device, only what no shape can mend is left: a rank, an unknown axis.
+    # Every size divides by 1, so an error on this mesh is one that no shape can mend.
     lone = plan.reshaped((1,) * len(names))
     warnings = execution.require_valid(lone, placement).findings
     alike = assignment.preview(lone, placement).alike
@@ -131,11 +185,14 @@ def with_runs(
     compiler: str | None,
     progress: Callable[[list[Candidate]], Iterable[Candidate]],
 ) -> Sweep:
-    """`progress` may end early; so may an interrupt. What has been compiled by then is kept."""
+    """Give a dry run to each candidate whose arrays fit.
+
+    If `progress` ends early or the user interrupts, the runs made so far are kept.
+    """
     candidates = {candidate.shape: candidate for candidate in found.candidates}
-    rejected, errors = dict(found.rejected), []
+    rejected, errors = dict(found.rejections), []
     todo = [candidate for candidate in found.candidates if candidate.fits is not False]
-    try:
+    with suppress(KeyboardInterrupt):
         for candidate in progress(todo):
             try:
                 run = compile_step(step, candidate.plan, found.hardware, compiler)
@@ -145,8 +202,6 @@ def with_runs(
                 reason = str(error).strip().partition("\n")[0][:300]
                 rejected[candidate.shape] = f"The step fails. {type(error).__name__}: {reason}"
                 del candidates[candidate.shape]
-    except KeyboardInterrupt:
-        pass
     if errors and len(errors) == len(todo):
         raise errors[0]
     ranked = _ranked(candidates.values())
@@ -162,7 +217,9 @@ def _ranked(candidates: Collection[Candidate]) -> tuple[Candidate, ...]:
 
     def rank(candidate: Candidate) -> tuple[bool, bool, float, int]:
         run, is_over = candidate.run, candidate.fits is False
-        traffic = 0 if is_over or not run else (run.seconds or 0) if is_timed else run.traffic_bytes
+        traffic: float = 0
+        if run and not is_over:
+            traffic = (run.seconds or 0) if is_timed else run.traffic_bytes
         return is_over, run is None, traffic, candidate.total_bytes
 
     return tuple(sorted(candidates, key=rank))

@@ -93,7 +93,7 @@ def test_what_cannot_be_read_is_reported(line, words):
 
 
 def test_a_module_that_cannot_be_read_is_not_called_silent(monkeypatch):
-    monkeypatch.setattr("jaxviz.compiler.hlo.collectives.parse", lambda _: collectives.Module())
+    monkeypatch.setattr(collectives.Module, "parse", lambda _: collectives.Module())
     run = jv.dry_run(lambda x: x, 1.0, plan=jv.Plan("2"))
     assert [f.code for f in run.findings] == ["partly-checked"]
     assert "No collective that could be read" in str(run)

@@ -9,20 +9,14 @@ import numpy as np
 
 from jaxviz.compiler.hlo import indices
 from jaxviz.compiler.hlo.groups import extents, groups_of
-from jaxviz.compiler.hlo.module import (
-    Array,
-    Computation,
-    Instruction,
-    Module,
-    UnreadableError,
-    parse,
-)
+from jaxviz.compiler.hlo.module import Array, Computation, Instruction, Module, UnreadableError
 from jaxviz.compiler.hlo.sources import source_of
 from jaxviz.hardware import timing
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.devices import DeviceMesh
 
 KINDS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
+_UNKNOWN = math.nan  # A count that the data decides. It carries through sums and products.
 _COMMUNICATES = re.compile(r"\b(replica_groups|source_target_pairs|channel_id)=")
 
 
@@ -30,9 +24,18 @@ _COMMUNICATES = re.compile(r"\b(replica_groups|source_target_pairs|channel_id)="
 class Collective:
     """One communicating operation of a compiled step.
 
-    `bytes` is the larger of its input and output on one device, and `seconds` a lower-bound
-    estimate, both for one execution. `count` is executions per call, or None where the data
-    decides it. `source` is "file:line", and empty where XLA kept none.
+    Attributes:
+        kind: "all-gather", "all-reduce", "reduce-scatter", "all-to-all" or "collective-permute".
+        axes: The mesh axes along which its devices differ.
+        bytes: The larger of its input and its output on one device, for one execution.
+        count: Executions in one call of the step, or None if that depends on the data.
+        seconds: A lower-bound estimate for one execution, or None without the link speeds.
+        source: The "file:line" that it comes from. Empty where XLA kept none.
+
+    Example:
+        >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+        >>> jv.dry_run(lambda x: x.sum(), np.ones(64, "float32"), plan=plan).collectives[0]
+        Collective(kind='all-reduce', axes=('data',), bytes=4, count=1, ...)
     """
 
     kind: str
@@ -46,11 +49,12 @@ class Collective:
 
     @property
     def total_bytes(self) -> int:
-        """An unknown count stands for one execution here, and is marked wherever it shows."""
+        """Its bytes in one call of the step. An unknown count is taken as 1."""
         return self.bytes * (self.count or 1)
 
     @property
     def total_seconds(self) -> float:
+        """Its time in one call of the step. An unknown count is taken as 1."""
         return (self.seconds or 0) * (self.count or 1)
 
 
@@ -58,15 +62,16 @@ def read(
     text: str, mesh: DeviceMesh, hardware: Hardware | None, *, is_final: bool
 ) -> tuple[list[Collective], list[str]]:
     """The collectives, and a description of each operation that could not be read."""
-    module = parse(text)
+    module = Module.parse(text)
     found: list[Collective] = []
     unread = [f"the line {line[:60]}…" for line in module.unparsed]
     if not module.entry:
         return found, ["the module as a whole"]
-    for name, runs in _runs(module).items():
-        computation = module.computations[name]
+    runs = _runs(module)
+    for name, computation in module.computations.items():
+        count = None if math.isnan(runs[name]) else int(runs[name])
         for instruction in computation.instructions.values():
-            if runs == 0 or not _communicates(instruction):
+            if count == 0 or not _communicates(instruction):
                 continue
             source, code = source_of(module, computation, instruction)
             try:
@@ -75,7 +80,7 @@ def read(
                 unread.append(f"{instruction.opcode} at {source or 'an unknown line'} ({error})")
                 continue
             if collective:
-                found.append(replace(collective, count=runs, source=source, code=code))
+                found.append(replace(collective, count=count, source=source, code=code))
     return found, unread
 
 
@@ -86,35 +91,35 @@ def _communicates(instruction: Instruction) -> bool:
     return opcode.startswith(KINDS) or bool(_COMMUNICATES.search(instruction.attributes))
 
 
-def _runs(module: Module) -> dict[str, int | None]:
+def _runs(module: Module) -> dict[str, float]:
     """How often one call runs each computation. A caller is printed after what it calls."""
-    runs: dict[str, int | None] = {module.entry: 1}
+    runs: dict[str, float] = {module.entry: 1}
     for name, computation in reversed(module.computations.items()):
-        own = runs.setdefault(name, None)
+        own = runs.setdefault(name, _UNKNOWN)
         for instruction in computation.instructions.values():
             for callee, each in _calls(module, computation, instruction):
-                earlier = runs.get(callee, 0)
-                more = (
-                    0 if 0 in (own, each) else None if own is None or each is None else own * each
-                )
-                runs[callee] = None if earlier is None or more is None else earlier + more
-    return {name: runs[name] for name in module.computations}
+                runs[callee] = runs.get(callee, 0) + (0 if 0 in (own, each) else own * each)
+    return runs
 
 
 def _calls(
     module: Module, caller: Computation, instruction: Instruction
-) -> Iterator[tuple[str, int | None]]:
+) -> Iterator[tuple[str, float]]:
+    """Each computation that one execution of the instruction runs, and how often."""
     if "%" not in instruction.rest or instruction.opcode.endswith(("-done", "-update")):
         return
     if instruction.opcode == "while":
-        trips = indices.trip_count(module, caller, instruction)
+        try:
+            trips: float = indices.trip_count(module, caller, instruction)
+        except UnreadableError:
+            trips = _UNKNOWN
         yield instruction.callee("body"), trips
-        yield instruction.callee("condition"), None if trips is None else trips + 1
+        yield instruction.callee("condition"), trips + 1
         return
     runs_once = instruction.opcode in ("call", "fusion") or instruction.opcode.endswith("-start")
     for name in re.findall(r"%([\w.-]+)", instruction.attributes):
         if name in module.computations:
-            yield name, 1 if runs_once else None
+            yield name, 1 if runs_once else _UNKNOWN
 
 
 def _collective(
@@ -145,7 +150,7 @@ def _collective(
 def _is_scattered(computation: Computation, reduction: Instruction, groups: np.ndarray) -> bool:
     """Whether each member of a group keeps a different, equal part of an all-reduce's result.
 
-    That is how a reduce-scatter is written straight after partitioning.
+    Right after partitioning, XLA writes a reduce-scatter as such an all-reduce and a slice.
     """
     value = reduction
     while len(users := computation.users[value.name]) == 1:

@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from jaxviz.compiler.hlo.module import Instruction, UnreadableError, integers
+from jaxviz.hardware.timing import most_distinct
 
 _LISTS = r"\{(?:\{[\d,]*\},?)*\}"
 _IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
@@ -15,7 +16,7 @@ _MESH = rf"mesh\[((?:{_NAME}=\d+,?)*)\](?:,? device_ids=\((.*?)\))? \{{((?:{_NAM
 
 
 def groups_of(instruction: Instruction, devices: int) -> np.ndarray:
-    """One row for each group; for a permute, one for each pair that is not a device and itself."""
+    """One row of ids for each group. For a permute, one for each pair of different devices."""
     found = re.search(
         rf"(replica_groups|source_target_pairs)=({_LISTS}|\[[\d,]+\]<={_IOTA}|{_MESH})(?=,|$)",
         instruction.rest,
@@ -55,7 +56,7 @@ def _ids(text: str) -> np.ndarray:
 
 
 def _mesh_groups(axes: str, device_ids: str, varying: str) -> np.ndarray:
-    """A group runs along axes, or parts of them: 'a':(2)4 is the factor 4 after a factor 2."""
+    """Groups that run along axes or parts of them. 'a':(2)4 is a's factor 4, after a factor 2."""
     sizes = {name: int(size) for name, size in re.findall(rf"({_NAME})=(\d+)", axes)}
     total = math.prod(sizes.values())
     positions = np.arange(total)
@@ -73,5 +74,5 @@ def _mesh_groups(axes: str, device_ids: str, varying: str) -> np.ndarray:
 def extents(groups: np.ndarray, sizes: dict[str, int]) -> dict[str, int]:
     """The mesh axes along which members of a group differ, and how many values each takes."""
     coordinates = np.unravel_index(groups, tuple(sizes.values()))
-    changes = (np.count_nonzero(np.diff(np.sort(c)), axis=1).max() for c in coordinates)
-    return {axis: int(n) + 1 for axis, n in zip(sizes, changes, strict=True) if n}
+    lengths = map(most_distinct, coordinates)
+    return {axis: length for axis, length in zip(sizes, lengths, strict=True) if length > 1}

@@ -20,7 +20,7 @@ _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
 
 
 def on_each_device(computation: Computation, name: str, devices: int) -> np.ndarray:
-    """An integer that depends on constants and the device's id alone."""
+    """The value on each device of an integer that depends only on constants and the device id."""
     instruction = _origin(computation, name)
     operands = instruction.operands
     if instruction.opcode == "partition-id":
@@ -34,17 +34,10 @@ def on_each_device(computation: Computation, name: str, devices: int) -> np.ndar
     return np.full(devices, _scalar(instruction))
 
 
-def trip_count(module: Module, caller: Computation, loop: Instruction) -> int | None:
-    """XLA states it after optimising. Before that, it follows from a counter that steps evenly."""
+def trip_count(module: Module, caller: Computation, loop: Instruction) -> int:
+    """How often a loop runs. XLA states it after optimising; before that, its counter tells."""
     if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.rest):
         return int(known[1])
-    try:
-        return _counted(module, caller, loop)
-    except UnreadableError:
-        return None
-
-
-def _counted(module: Module, caller: Computation, loop: Instruction) -> int:
     condition, body = (module.computations[loop.callee(part)] for part in ("condition", "body"))
     test = _origin(condition, condition.root)
     direction = re.search(r"direction=(LT|LE|GT|GE)", test.attributes)
@@ -74,7 +67,9 @@ def _counted(module: Module, caller: Computation, loop: Instruction) -> int:
     (low, rise), (high, retreat) = map(start_and_step, sides)
     if rise <= retreat:
         raise UnreadableError("a loop that does not end")
-    return max(0, -(-(high - low + direction[1].endswith("E")) // (rise - retreat)))
+    if direction[1].endswith("E"):  # The bound itself is included.
+        high += 1
+    return len(range(low, high, rise - retreat))
 
 
 def _origin(computation: Computation, name: str) -> Instruction:

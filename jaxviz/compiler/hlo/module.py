@@ -10,6 +10,7 @@ _COMPUTATION = re.compile(r"(ENTRY )?%([\w.-]+) \(.*\{")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)(,.*)?")
 _ARRAY = re.compile(r"\b([a-z]\w*)\[([\d,]*)\]")
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+_DEPTH_CHANGE = {"(": 1, "[": 1, "{": 1, ",": 0, ")": -1, "]": -1, "}": -1}
 
 
 class UnreadableError(Exception):
@@ -94,27 +95,29 @@ class Module:
     tables: defaultdict[str, dict[int, str]] = field(default_factory=lambda: defaultdict(dict))
     unparsed: list[str] = field(default_factory=list)
 
-
-def parse(text: str) -> Module:
-    module, computation, table = Module(), None, ""
-    for line in text.split("\n"):
-        if computation is not None:
-            if found := _INSTRUCTION.fullmatch(line):
-                is_root, name, result, opcode, inside, rest = found.groups("")
-                computation.instructions[name] = Instruction(name, result, opcode, inside, rest)
-                computation.root = name if is_root else computation.root
-            elif line.startswith("}"):
-                computation = None
-            elif line.lstrip().startswith(("%", "ROOT")):
-                module.unparsed.append(line.strip())
-        elif found := _COMPUTATION.fullmatch(line):
-            computation = module.computations[found[2]] = Computation()
-            module.entry = found[2] if found[1] else module.entry
-        elif found := re.fullmatch(r"(\d+) (.*)", line):
-            module.tables[table][int(found[1])] = found[2]
-        elif line.isalpha():
-            table = line
-    return module
+    @classmethod
+    def parse(cls, text: str) -> "Module":
+        module, computation, table = cls(), None, ""
+        for line in text.split("\n"):
+            if computation is not None:
+                if found := _INSTRUCTION.fullmatch(line):
+                    is_root, name, *parts = found.groups("")
+                    computation.instructions[name] = Instruction(name, *parts)
+                    if is_root:
+                        computation.root = name
+                elif line.startswith("}"):
+                    computation = None
+                elif line.lstrip().startswith(("%", "ROOT")):
+                    module.unparsed.append(line.strip())
+            elif found := _COMPUTATION.fullmatch(line):
+                computation = module.computations[found[2]] = Computation()
+                if found[1]:
+                    module.entry = found[2]
+            elif found := re.fullmatch(r"(\d+) (.*)", line):
+                module.tables[table][int(found[1])] = found[2]
+            elif line.isalpha():
+                table = line
+        return module
 
 
 def integers(text: str) -> list[int]:
@@ -123,8 +126,8 @@ def integers(text: str) -> list[int]:
 
 def _elements(tuple_type: str) -> list[str]:
     elements, depth, start = [], 0, 1
-    for mark in re.finditer(r"[(\[{]|[)\]}]|,", tuple_type):
-        depth += (mark[0] in "([{") - (mark[0] in ")]}")
+    for mark in re.finditer(r"[()\[\]{},]", tuple_type):
+        depth += _DEPTH_CHANGE[mark[0]]
         if depth == 0 or (depth == 1 and mark[0] == ","):
             elements.append(re.sub(r"/\*.*?\*/", "", tuple_type[start : mark.start()]).strip())
             start = mark.end()

@@ -27,33 +27,34 @@ def source_of(
 
 def _neighbours(computation: Computation, start: Instruction) -> Iterator[Instruction]:
     """`start`, then what it was made from, then what is made from it."""
-    # A gather of one layer's weight bears the line of the scan that slices it, not of its user.
-    is_sliced = bool(_SCAN_SLICE.search(start.rest))
-    yield from [] if is_sliced else [start]
-    earlier = later = start
-    for _ in range(0 if is_sliced else _STEPS):
-        if not earlier.operands or earlier.operands[0] not in computation.instructions:
-            break
-        yield (earlier := computation[earlier.operands[0]])
+    # A weight that a scan slices has the scan's line. The line that uses it says more.
+    if not _SCAN_SLICE.search(start.rest):
+        yield (earlier := start)
+        for _ in range(_STEPS):
+            if not earlier.operands or earlier.operands[0] not in computation.instructions:
+                break
+            yield (earlier := computation[earlier.operands[0]])
+    later = start
     for _ in range(_STEPS):
         if not computation.users[later.name]:
             break
         later = computation.users[later.name][0]
-        yield from [] if _SCAN_SLICE.search(later.rest) else [later]
+        if not _SCAN_SLICE.search(later.rest):
+            yield later
     yield start
 
 
 def _frames(module: Module, frame: int) -> Iterator[tuple[str, int]]:
     """From the innermost call outwards, as far as the function that was compiled."""
     stack = module.tables["StackFrames"]
-    # The first frame has no parent, yet XLA prints 1 for it: every parent is that much too high.
+    # The first frame has no parent. If XLA prints 1 for it, every parent's id is too high by 1.
     shift = integers(stack[1])[1] if stack else 0
     while frame in stack:
         location, parent = integers(stack[frame])
         file_id, _, line, *_ = integers(module.tables["FileLocations"][location])
         escaped = module.tables["FileNames"][file_id][1:-1]
         file = codecs.decode(escaped, "unicode_escape").encode("latin-1").decode()
-        if Path(file).parent == _COMPILER:
+        if Path(file).is_relative_to(_COMPILER):  # From here outwards, it is the dry run's call.
             return
         yield file, line
         frame = min(parent - shift, frame - 1)
@@ -65,7 +66,7 @@ def _is_library(file: Path) -> bool:
 
 
 def _readable(file: str) -> str:
-    """A notebook's cell runs from a file with a made-up name."""
+    """The file's name, or for a notebook cell a label such as "Cell In[3]"."""
     shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
     cell = shell and shell.compile.format_code_name(file)
     return " ".join(cell) if cell else file
