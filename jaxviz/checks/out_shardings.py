@@ -56,6 +56,7 @@ def check_specs(tree: Any, specs: Any, mesh: Any) -> SpecsReport:
             f"mesh must be a JAX mesh or a mapping such as {{'data': 8}}, not {mesh!r}."
         )
     placement = inspect(tree)  # This refuses tracers and oversized trees.
+    trees.shallow_flatten(specs)  # And this, specs that contain themselves.
     is_record = tree is placement
     walk = _Walk(mesh, compares_types=not is_record)
     walk.visit("", _nested(placement) if is_record else tree, specs)

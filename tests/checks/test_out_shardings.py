@@ -109,3 +109,10 @@ def test_a_placement_and_a_plans_shardings():
     placement = jv.inspect({"a": [struct(3)], "b": struct(4)})
     report = jv.check_specs(placement, {"a": [P("data")], "b": P("data"), "empty": ()}, MESH)
     assert codes(report) == [("indivisible", "a/0")]
+
+
+def test_specs_that_contain_themselves_are_refused():
+    specs = {}
+    specs["w"] = specs
+    with pytest.raises(ValueError, match="contains itself"):
+        jv.check_specs({"w": struct(4)}, specs, MESH)
