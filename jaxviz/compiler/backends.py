@@ -13,6 +13,7 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from jaxviz.compiler import dump
 from jaxviz.hardware import cuda_plugin
 
 CPU, CUDA = "cpu", "cuda"
@@ -48,22 +49,13 @@ def _absent_h100s(hosts: int) -> list[Any]:
         return topologies.get_topology_desc("h100", CUDA, **options).devices
 
 
-def compile_lowered(compiler: str, lowered: jax.stages.Lowered, devices: int) -> tuple[str, Any]:
-    """The partitioned HLO as text, and XLA's analysis of its memory."""
+def compile_lowered(compiler: str, lowered: jax.stages.Lowered) -> dump.Dump:
     with _nothing_cached(), tempfile.TemporaryDirectory() as folder:
-        if compiler == CUDA or devices == 1:
-            compiled = lowered.compile()
-            return compiled.as_text() or "", compiled.memory_analysis()
-        # The CPU compiler later widens bf16 to f32, so read the module right after partitioning.
-        options: dict[str, Any] = {
-            "xla_dump_to": folder,
-            "xla_dump_hlo_pass_re": "spmd-partitioning",
-            "xla_dump_large_constants": True,
-            "xla_backend_optimization_level": 0,  # The machine code is never run.
-        }
+        options = dump.options(folder)
+        if compiler == CPU:
+            options["xla_backend_optimization_level"] = 0  # The machine code is never run.
         compiled = lowered.compile(compiler_options=options)
-        files = sorted(Path(folder).glob("*after_spmd-partitioning*.txt"))
-        return files[-1].read_text("utf-8") if files else "", compiled.memory_analysis()
+        return dump.read_folder(folder, dump.Totals.of(compiled.memory_analysis()))
 
 
 @contextmanager

@@ -3,17 +3,15 @@
 import re
 import textwrap
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from jaxviz.compiler import arrangement, backends
+from jaxviz.compiler import arrangement, backends, reading
 from jaxviz.compiler.arrangement import Arrangement
 from jaxviz.compiler.backends import CPU, CUDA
-from jaxviz.compiler.findings import judge
-from jaxviz.compiler.hlo import collectives
+from jaxviz.compiler.context import Context
 from jaxviz.compiler.result import DryRun
 from jaxviz.compiler.step import Step
 from jaxviz.hardware import cuda_plugin
@@ -76,27 +74,17 @@ def compile_step(
         on_real = platform == {CPU: "cpu", CUDA: "gpu"}[name]
         devices = real if on_real else backends.devices_for(name, where.mesh.size)
         mesh = execution.mesh_on(where.mesh, devices)
-        hlo, memory = backends.compile_lowered(name, _lower(step, where, mesh, name), mesh.size)
-        found, unread = collectives.read(hlo, where.mesh, hardware, is_final=name == CUDA)
-        placement = step.placed(where.shardings(mesh.abstract_mesh))
-        # Only the CUDA compiler counts arguments in host memory apart, so subtract them here.
-        arguments = memory.argument_size_in_bytes + memory.host_argument_size_in_bytes
-        offloaded = sum(leaf.shard_bytes for leaf in placement if leaf.memory_kind != "device")
-        run = DryRun(
-            where.findings,
-            placement=placement,
+        dump = backends.compile_lowered(name, _lower(step, where, mesh, name))
+        context = Context(
+            placement=step.placed(where.shardings(mesh.abstract_mesh)),
             mesh=where.mesh,
             hardware=hardware,
             compiler=name,
             target=devices[0].device_kind,
             note=note,
-            argument_bytes=arguments - offloaded,
-            output_bytes=max(0, memory.output_size_in_bytes - memory.alias_size_in_bytes),
-            temp_bytes=memory.temp_size_in_bytes,
-            collectives=tuple(found),
-            unread=tuple(unread),
+            findings=where.findings,
         )
-        return replace(run, findings=judge(run))
+        return reading.read(dump, context)
 
     for_gpus = (hardware.platform if hardware else platform) == "gpu"
     if chosen or not for_gpus or not cuda_plugin.installed():

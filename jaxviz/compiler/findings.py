@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jaxviz.checks.report import Finding
-from jaxviz.compiler.backends import CUDA
 from jaxviz.compiler.result import DryRun
 from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.specs import axes_of, ways
@@ -22,7 +21,7 @@ def judge(run: DryRun) -> list[Finding]:
 
 
 def _over_memory(run: DryRun) -> list[Finding]:
-    if run.hardware is None or run.fits:
+    if run.hardware is None or run.fits is not False:
         return []
     if state := memory.state_findings(run.placement, run.hardware):
         return state
@@ -38,7 +37,7 @@ def _over_memory(run: DryRun) -> list[Finding]:
         fix = "let the results reuse the state's memory: pass donate_argnums, here and to jit."
     # The CPU compiler's temporaries are too rough to rest an error on.
     held = run.argument_bytes + run.output_bytes
-    is_sure = run.compiler == CUDA or held > run.hardware.memory_bytes
+    is_sure = run.compiler != "cpu" or held > run.hardware.memory_bytes
     return [memory.over_memory(what, run.hardware, fix, "error" if is_sure else "warning")]
 
 

@@ -32,6 +32,7 @@ class DryRun(Report):
         temp_bytes: Activations, gradients and all else that the step makes on the way.
         collectives: A `Collective` for each operation that communicates.
         unread: Operations that communicate but could not be read. They are in no total.
+        fit_unknown: Why `temp_bytes` says nothing of the hardware, if it does not.
 
     Example:
         >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
@@ -51,6 +52,7 @@ class DryRun(Report):
     temp_bytes: int
     collectives: tuple[Collective, ...]
     unread: tuple[str, ...]
+    fit_unknown: str = ""
 
     @property
     def total_bytes(self) -> int:
@@ -59,8 +61,12 @@ class DryRun(Report):
 
     @property
     def fits(self) -> bool | None:
-        """Whether the hardware holds `total_bytes`; None without hardware."""
-        return self.total_bytes <= self.hardware.memory_bytes if self.hardware else None
+        """Whether the hardware holds `total_bytes`. None without hardware, or if unknown."""
+        if self.hardware is None:
+            return None
+        if self.fit_unknown and self.total_bytes - self.temp_bytes <= self.hardware.memory_bytes:
+            return None
+        return self.total_bytes <= self.hardware.memory_bytes
 
     @property
     def seconds(self) -> float | None:

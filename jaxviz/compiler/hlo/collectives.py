@@ -162,7 +162,7 @@ def _is_scattered(computation: Computation, reduction: Instruction, groups: np.n
     whole, part = (math.prod(x.arrays[0].shape) for x in (reduction, value))
     try:
         starts = [indices.on_each_device(computation, x, groups.size) for x in value.operands[1:]]
-    except UnreadableError:
-        return False
+    except UnreadableError:  # XLA leaves out the numbers of a long table of offsets.
+        return whole == part * groups.shape[1] and 'dynamic_slice"' not in value.rest
     parts = np.unique(np.stack(starts, axis=1), axis=0, return_inverse=True)[1].ravel()
     return whole == part * groups.shape[1] and bool(np.diff(np.sort(parts[groups])).all())

@@ -1,0 +1,76 @@
+"""What one compile left behind: XLA's texts, and its totals of memory."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+# The end of each text's file name.
+_FILES = {
+    "whole": "before_spmd-partitioning.txt",
+    "partitioned": "after_spmd-partitioning.*.txt",
+    "finished": "after_optimizations.txt",
+    "buffers": "after_optimizations-buffer-assignment.txt",
+    "live_ranges": "after_optimizations-live-range.txt",
+}
+
+
+@dataclass(frozen=True)
+class Totals:
+    """XLA's own figures, in bytes on one device."""
+
+    arguments: int  # With those in host memory, which only the CUDA compiler counts apart.
+    outputs: int  # Less those that reuse a donated argument.
+    temporaries: int
+
+    @classmethod
+    def of(cls, analysis: Any) -> "Totals":
+        """From what `Compiled.memory_analysis()` returns."""
+        return cls(
+            analysis.argument_size_in_bytes + analysis.host_argument_size_in_bytes,
+            max(0, analysis.output_size_in_bytes - analysis.alias_size_in_bytes),
+            analysis.temp_size_in_bytes,
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Dump:
+    """A text that the compile did not leave is empty. A `Compiled` has only `finished`.
+
+    Attributes:
+        whole: The module just before partitioning, with global shapes and their shardings.
+        partitioned: The module just after, which is one device's program.
+        finished: The module after every optimisation.
+        buffers: Where in memory each value of `finished` lies.
+        live_ranges: When each of those is alive.
+        totals: None if they have to be added up from `buffers`.
+    """
+
+    whole: str = ""
+    partitioned: str = ""
+    finished: str = ""
+    buffers: str = ""
+    live_ranges: str = ""
+    totals: Totals | None = None
+
+
+def options(folder: str) -> dict[str, Any]:
+    """The `compiler_options` that make XLA write what `read_folder` needs."""
+    return {
+        "xla_dump_to": folder,
+        "xla_dump_hlo_pass_re": "spmd-partitioning",
+        "xla_dump_emitter_re": "none",
+    }
+
+
+def read_folder(folder: str | Path, totals: Totals | None = None, module: str = "") -> Dump:
+    """The texts in a folder. `module` is how their names start, if it holds several modules."""
+    files = sorted(file for file in Path(folder).glob("*.txt") if file.name.startswith(module))
+    texts = {}
+    for part, ending in _FILES.items():
+        if found := [file for file in files if file.match(f"*{ending}")]:
+            texts[part] = found[-1].read_text("utf-8", errors="replace")
+    if "whole" not in texts:  # For one device, nothing is partitioned.
+        for file in files:
+            if file.name.endswith(".before_optimizations.txt"):
+                texts["whole"] = file.read_text("utf-8", errors="replace")
+    return Dump(**texts, totals=totals)
