@@ -14,7 +14,7 @@ from jaxviz import limits
 from jaxviz.placement.devices import Device, DeviceMesh
 
 SNAPSHOT, PLAN = "jaxviz-placement", "jaxviz-plan"
-VERSIONS = {SNAPSHOT: 1, PLAN: 1}
+VERSIONS = {SNAPSHOT: 2, PLAN: 1}
 
 
 class Record(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -39,9 +39,15 @@ def mesh_of_axes(axes: list[Axis], devices: tuple[Device, ...] | None = None) ->
     return DeviceMesh(tuple(sizes), tuple(sizes.values()), types, devices)
 
 
-def write(path: str | PathLike[str], kind: str, body: Record, indent: int | None = None) -> None:
+def write(
+    path: str | PathLike[str],
+    kind: str,
+    body: Record,
+    indent: int | None = None,
+    version: int | None = None,
+) -> None:
     """Replace `path` in one step, so that a failure leaves the old file whole."""
-    document = {"format": kind, "version": VERSIONS[kind], **msgspec.to_builtins(body)}
+    document = {"format": kind, "version": version or VERSIONS[kind], **msgspec.to_builtins(body)}
     text = json.dumps(document, indent=indent) + "\n"
     limits.require(len(text), limits.FILE_BYTES, "bytes", "Save a part of the tree.")
     target = Path(path).expanduser().resolve()

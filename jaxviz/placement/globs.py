@@ -5,6 +5,8 @@ import re
 from collections import Counter, defaultdict
 from functools import lru_cache
 
+from jaxviz.placement import folding
+
 _WILDCARD = re.compile(r"\*|\?|\[!?+\]?+[^\]]*\]")
 _CROWDED = 32  # Up to this many patterns, trying each is faster than searching inside the path.
 
@@ -41,6 +43,18 @@ def first_matches(patterns: tuple[str, ...], paths: tuple[str, ...]) -> tuple[in
         return None
 
     return tuple(first(f"/{path}") for path in paths)
+
+
+def selecting(patterns: tuple[str, ...], paths: tuple[str, ...]) -> dict[int, str]:
+    """The pattern that selects each path, by index. One that spells a whole path has it alone."""
+    spelt = {folding.escape(path): index for index, path in enumerate(paths)}
+    loose = tuple(pattern for pattern in patterns if pattern not in spelt)
+    winners = enumerate(first_matches(loose, paths))
+    selected = {index: loose[winner] for index, winner in winners if winner is not None}
+    for pattern in set(loose) - set(selected.values()):
+        if not matching(pattern, paths):
+            raise ValueError(f"{pattern!r} matches no leaf. Paths look like {list(paths[:3])}.")
+    return selected | {spelt[pattern]: pattern for pattern in patterns if pattern in spelt}
 
 
 def matching(pattern: str, paths: tuple[str, ...]) -> list[int]:

@@ -12,6 +12,7 @@ from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.specs import Entries, axes_of, format_spec, padded, trimmed, used_axes, ways
 
 Status = Literal["placed", "host", "unplaced", "invalid", "deleted", "not-array"]
+Role = Literal["parameter", "optimizer state", "input", "other"]
 
 _NOWHERE = {"host": "on the host", "not-array": "not an array"}
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
@@ -34,6 +35,7 @@ class LeafInfo(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
     eager: bool = False  # nnx applied the annotation when it made the variable.
     optimizer: bool = False
     note: str = ""
+    role: Role | None = None  # Only where a step or the user overrules the guess in roles.py.
 
     @property
     def holder(self) -> DeviceMesh | None:

@@ -26,6 +26,7 @@ def inspect(tree: Any) -> Placement:
 
     Args:
         tree: Any pytree of arrays or `ShapeDtypeStruct`s, a Flax or Equinox model, or one array.
+            A `Step` stands for its arguments.
 
     Returns:
         A `Placement`, which draws itself at the end of a notebook cell.
@@ -35,6 +36,7 @@ def inspect(tree: Any) -> Placement:
         >>> jv.inspect(tree)["w"].shard_shape
         (2, 4)
     """
+    tree = as_tree(tree)
     if isinstance(tree, Placement):
         return tree
     if isinstance(tree, Leaf):
@@ -45,6 +47,12 @@ def inspect(tree: Any) -> Placement:
             "To see what a plan would do, pass plan.preview(tree)."
         )
     return read_items(trees.flatten(tree)[0])
+
+
+def as_tree(given: Any) -> Any:
+    """A `Step` stands for the placement of its arguments. Anything else stands for itself."""
+    placement = getattr(given, "placement", None)
+    return placement if isinstance(placement, Placement) else given
 
 
 def read_items(items: Sequence[trees.Item]) -> Placement:
@@ -91,7 +99,8 @@ class _Reader:
     def info(self, item: trees.Item) -> LeafInfo:
         value, context = item.value, item.context
         if isinstance(value, Leaf):
-            return replace(value.info, optimizer=context.optimizer or value.info.optimizer)
+            is_optimizer = value.info.optimizer or (context.optimizer and not value.info.role)
+            return replace(value.info, optimizer=is_optimizer)
         if isinstance(value, jax.ShapeDtypeStruct):
             try:
                 sharding = value.sharding

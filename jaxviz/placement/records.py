@@ -12,10 +12,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from jaxviz.display import Shown
-from jaxviz.placement import folding, snapshot
+from jaxviz.placement import folding, globs, snapshot
 from jaxviz.placement.devices import Device, DeviceMesh, Roster, as_device, display_order
 from jaxviz.placement.info import LeafInfo, Status
-from jaxviz.placement.roles import roles_of
+from jaxviz.placement.roles import as_role, roles_of, with_role
 from jaxviz.placement.specs import Spec
 from jaxviz.text import closest, count, size
 
@@ -198,6 +198,33 @@ class Placement(Shown):
         """
         snapshot.write(path, [(leaf.path, leaf.info, leaf.tied_to) for leaf in self.leaves])
 
+    def with_roles(self, roles: Mapping[str, str]) -> "Placement":
+        """Say what some leaves are for. Presets, checks and memory figures go by that.
+
+        Args:
+            roles: "parameter", "optimizer state", "input" or "other", by glob. A leaf's whole path
+                means that leaf alone. Other globs match as a plan's rules do: the first one wins.
+
+        Returns:
+            A new placement, whose `roles` has these in place of the earlier ones.
+
+        Example:
+            >>> placement = jv.inspect({"images": np.ones((8, 2)), "w": np.ones((2, 2))})
+            >>> placement.with_roles({"images": "input"}).roles
+            ('input', 'parameter')
+        """
+        if not isinstance(roles, Mapping) or not all(isinstance(glob, str) for glob in roles):
+            raise TypeError("Give roles by glob, as in {'images': 'input'}.")
+        wanted = {glob.strip(): as_role(role) for glob, role in roles.items()}
+        winners = globs.selecting(tuple(wanted), self.paths)
+        leaves = list(self.leaves)
+        distinct: dict[LeafInfo, LeafInfo] = {}
+        for index, glob in winners.items():
+            leaf = leaves[index]
+            info = with_role(leaf.info, leaf.path, wanted[glob])
+            leaves[index] = Leaf(leaf.path, distinct.setdefault(info, info), leaf.tied_to)
+        return Placement(tuple(leaves))
+
     @cached_property
     def paths(self) -> tuple[str, ...]:
         """The path of each leaf."""
@@ -257,7 +284,7 @@ class Placement(Shown):
         @cache
         def stripped(info: LeafInfo) -> LeafInfo:
             mesh = replace(info.mesh, real_devices=None) if info.mesh else None
-            return replace(info, mesh=mesh, abstract=False, annotation=None)
+            return replace(info, mesh=mesh, abstract=False, annotation=None, role=None)
 
         return [Leaf(leaf.path, stripped(leaf.info), leaf.tied_to) for leaf in self.leaves]
 

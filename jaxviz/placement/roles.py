@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from functools import cache, lru_cache
 
+from msgspec.structs import replace
+
 from jaxviz.placement.info import LeafInfo
 
 ROLES = PARAMETER, OPTIMIZER, INPUT, OTHER = "parameter", "optimizer state", "input", "other"
@@ -20,14 +22,38 @@ def names_optimizer(path: str) -> bool:
     return _OPTIMIZER_PATH.search(path) is not None
 
 
+def names_weight(path: str) -> bool:
+    return _WEIGHT_PATH.search(path) is not None
+
+
+def is_counter(info: LeafInfo) -> bool:
+    """Whether the leaf is a scalar, or has a dtype that no weight has."""
+    return not info.shape or _OTHER_DTYPE.fullmatch(info.dtype) is not None
+
+
 def roles_of(paths: tuple[str, ...], infos: Iterable[LeafInfo]) -> tuple[str, ...]:
     return tuple(map(cache(_role), infos, _named_roles(paths)))
 
 
+def as_role(text: object) -> str:
+    role = " ".join(str(text).lower().split())
+    if role not in ROLES:
+        raise ValueError(f"{text!r} is not a role. Choose from {', '.join(map(repr, ROLES))}.")
+    return role
+
+
+def with_role(info: LeafInfo, path: str, role: str) -> LeafInfo:
+    """`info` for a leaf that has `role`. It states the role only if the guess is another."""
+    info = replace(info, role=None, optimizer=role == OPTIMIZER)
+    return info if _role(info, _named_role(path)) == role else replace(info, role=role)
+
+
 def _role(info: LeafInfo, named: str) -> str:
+    if info.role:
+        return info.role
     if info.optimizer:
         return OPTIMIZER
-    if named == PARAMETER and (not info.shape or _OTHER_DTYPE.fullmatch(info.dtype)):
+    if named == PARAMETER and is_counter(info):
         return OTHER
     return named
 
@@ -38,6 +64,6 @@ def _named_roles(paths: tuple[str, ...]) -> list[str]:
 
 
 def _named_role(path: str) -> str:
-    if _INPUT_PATH.search(path) and not _WEIGHT_PATH.search(path):
+    if _INPUT_PATH.search(path) and not names_weight(path):
         return INPUT
     return OTHER if _OTHER_PATH.search(path) else PARAMETER

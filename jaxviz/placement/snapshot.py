@@ -44,7 +44,9 @@ def write(path: str | PathLike[str], leaves: Sequence[LeafFields]) -> None:
         number = None if info.mesh is None else meshes.setdefault(info.mesh, len(meshes))
         saved_infos.append(_Info(**{**asdict(info), "mesh": number}))
     saved_meshes = [_Mesh(files.axes_of_mesh(mesh), mesh.real_devices) for mesh in meshes]
-    files.write(path, files.SNAPSHOT, _Snapshot(saved_meshes, saved_infos, rows))
+    # Version 2 only adds a field. So one reader serves both, and older releases open the rest.
+    version = 2 if any(info.role for info in infos) else 1
+    files.write(path, files.SNAPSHOT, _Snapshot(saved_meshes, saved_infos, rows), version=version)
 
 
 def read(document: dict[str, Any]) -> list[LeafFields]:

@@ -11,7 +11,7 @@ from jaxviz.checks.report import Report
 from jaxviz.hardware import machine
 from jaxviz.placement import folding, trees
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.reader import read_items
+from jaxviz.placement.reader import as_tree, read_items
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning import assignment, validation
 from jaxviz.text import count, listed
@@ -40,6 +40,7 @@ def mesh_on(mesh: DeviceMesh, devices: Sequence[Any]) -> Mesh:
 
 
 def shardings(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
+    tree = as_tree(tree)
     items, rebuild = trees.flatten(tree)
     placement = read_items(items)
     require_valid(plan, placement)
@@ -48,10 +49,10 @@ def shardings(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
 
 
 def place(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
-    items, rebuild = trees.flatten(tree)
+    items, rebuild = trees.flatten(as_tree(tree))
     if any(isinstance(item.value, Leaf) for item in items):
         raise ValueError(
-            "A Placement is abstract: it records where arrays were, not their values. "
+            "A Placement or a Step is abstract: it records arrays, not their values. "
             "Pass the tree itself."
         )
     placement = read_items(items)

@@ -1,23 +1,27 @@
 """A plan as source code that needs JAX alone. Users' text enters only through `repr`."""
 
+import keyword
 from importlib.resources import files
 from string import Template
 from typing import TYPE_CHECKING
 
+from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import format_spec
+from jaxviz.placement.trees import LONE_LEAF
 from jaxviz.planning.assignment import logical_rules
 
 if TYPE_CHECKING:
     from jaxviz.planning.plan import Plan
 
 
+_MOST_PARTS = 8
 _TEMPLATE = Template(files(__package__).joinpath("export.py.template").read_text(encoding="utf-8"))
 
 
-def to_code(plan: "Plan") -> str:
+def to_code(plan: "Plan", placement: Placement | None) -> str:
     mesh = plan.device_mesh
     types = ", ".join(f"AxisType.{kind}" for kind in mesh.axis_types)
-    return _TEMPLATE.substitute(
+    code = _TEMPLATE.substitute(
         size=mesh.size,
         shape=repr(mesh.axis_sizes),
         names=repr(mesh.axis_names),
@@ -25,3 +29,26 @@ def to_code(plan: "Plan") -> str:
         rules="".join(f"    ({p!r}, {format_spec(spec)}),\n" for p, spec in plan.rule_list),
         logical_axes=repr(logical_rules(plan)),
     )
+    return f"{code}\n\n{_usage(placement.paths)}\n" if placement else code
+
+
+def _usage(paths: tuple[str, ...]) -> str:
+    """A comment with the call whose paths are the ones that the rules were written for."""
+    parts = list(dict.fromkeys(path.partition("/")[0] for path in paths))
+    if parts == [LONE_LEAF]:
+        argument = LONE_LEAF
+    elif len(parts) > _MOST_PARTS:
+        argument = "tree"
+    elif parts == [str(number) for number in range(len(parts))]:
+        argument = f"[{', '.join(f'part_{part}' for part in parts)}]"
+    else:
+        argument = "{" + ", ".join(f"{part!r}: {_variable(part)}" for part in parts) + "}"
+    return (
+        f"# The rules were written for paths such as {max(paths[:100], key=len)!r}.\n"
+        "# A path starts at the tree that you pass, so give its parts the same names:\n"
+        f"#     shardings({argument})"
+    )
+
+
+def _variable(name: str) -> str:
+    return name if name.isidentifier() and not keyword.iskeyword(name) else "..."

@@ -110,7 +110,8 @@ def format_mesh(mesh: Iterable[tuple[str, int]]) -> str:
 
 def spare_names(taken: Iterable[str]) -> list[str]:
     used = set(taken)
-    return [name for name in _DEFAULT_AXES if name not in used]
+    numbered = (f"axis{n + 1}" for n in range(len(_DEFAULT_AXES), limits.MESH_AXES))
+    return [name for name in (*_DEFAULT_AXES, *numbered) if name not in used]
 
 
 def require_few_axes(number: int) -> None:

@@ -92,13 +92,16 @@ class Plan(Shown):
         return _with_changes(*recovery.recover(cls(mesh, logical_axes=axes), placement))
 
     @classmethod
-    def preset(cls, name: str, tree: Any, mesh: MeshLike | int) -> "Plan":
+    def preset(
+        cls, name: str, tree: Any, mesh: MeshLike | int, *, roles: Mapping[str, str] | None = None
+    ) -> "Plan":
         """Work out a standard strategy for a tree, from its shapes and names.
 
         Args:
             name: "data parallel", "fsdp", "tensor parallel" or "fsdp + tensor parallel".
-            tree: Any tree, or a `Placement`.
+            tree: Any tree, a `Placement` or a `Step`.
             mesh: A mesh as for `Plan`, or a number of devices.
+            roles: Corrections such as `{"images": "input"}`, as for `Placement.with_roles`.
 
         Returns:
             A plan whose specs all fit the tree.
@@ -110,7 +113,8 @@ class Plan(Shown):
         """
         if not isinstance(name, str):
             raise TypeError("The preset's name comes first: Plan.preset('fsdp', tree, 8).")
-        return presets.with_preset(cls(presets.mesh_for(name, mesh)), name, inspect(tree))
+        placement = inspect(tree) if roles is None else inspect(tree).with_roles(roles)
+        return presets.with_preset(cls(presets.mesh_for(name, mesh)), name, placement)
 
     def reshaped(self, shape: tuple[int, ...]) -> "Plan":
         """The same axes with other sizes."""
@@ -255,8 +259,12 @@ class Plan(Shown):
         """
         return execution.place(self, tree, devices)
 
-    def to_code(self) -> str:
+    def to_code(self, tree: Any = None) -> str:
         """Write the plan as source code that needs only JAX.
+
+        Args:
+            tree: The tree, `Placement` or `Step` that the rules were written for. The code then
+                ends with the call that gives the same paths.
 
         Returns:
             Python source that defines `mesh` and `shardings(tree)`.
@@ -265,7 +273,7 @@ class Plan(Shown):
             >>> "def shardings(tree" in jv.Plan("data=8", {"w": P("data")}).to_code()
             True
         """
-        return export.to_code(self)
+        return export.to_code(self, None if tree is None else inspect(tree))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the plan to a file that `jv.load` opens.

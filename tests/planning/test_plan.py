@@ -397,7 +397,7 @@ def test_plans_are_values():
         ({"mesh": {"data": 2.5}}, "whole number"),
         ({"mesh": {"": 2}}, "cannot name"),
         ({"mesh": {"data": 10**12}}, "limit of 262,144"),
-        ({"mesh": "1x1x1x1x1x1x1x1x1"}, "limit of 8"),
+        ({"mesh": "x".join("1" * 33)}, "limit of 32"),
         ({"mesh": MESH, "rules": {"w": 3}}, "not a spec"),
         ({"mesh": MESH, "rules": {" ": P()}}, "empty"),
         ({"mesh": MESH, "rules": P("data")}, "not a name and its value"),
