@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, get_args
 
 from jaxviz.display import Illustrated, pictures
-from jaxviz.placement import folding
+from jaxviz.placement import folding, globs
 from jaxviz.text import count, listed
 
 Severity = Literal["error", "warning", "note"]
@@ -42,9 +42,13 @@ class Finding:
         total = f" ({count(len(self.paths), 'leaf')})" if len(self.paths) > 1 else ""
         return listed(folding.labels(self.paths)) + total
 
+    @property
+    def heading(self) -> str:
+        """The severity, the code and the paths on one line."""
+        return f"{self.severity}  {self.code}  {self.where}".rstrip()
+
     def __str__(self) -> str:
-        heading = f"{self.severity}  {self.code}  {self.where}".rstrip()
-        return f"{heading}\n{self.message}\nFix: {self.fix}"
+        return f"{self.heading}\n{self.message}\nFix: {self.fix}"
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
@@ -55,12 +59,22 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
     return [replace(finding, paths=tuple(dict.fromkeys(names))) for finding, names in paths.items()]
 
 
+def _parted(paths: tuple[str, ...], glob: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The paths that the glob selects, and the others."""
+    selected = globs.selected(glob, paths)
+    return (
+        tuple(path for index, path in enumerate(paths) if index in selected),
+        tuple(path for index, path in enumerate(paths) if index not in selected),
+    )
+
+
 @dataclass(frozen=True, repr=False)
 class Report(Illustrated):
     """What a check returns. It is always truthy, so read `ok` for the verdict.
 
     Attributes:
         findings: Errors first, then warnings, then notes.
+        ignored: The findings that `ignoring` set aside. They do not count towards `ok`.
 
     Example:
         >>> report = jv.check({"w": jnp.ones(8)})
@@ -69,6 +83,7 @@ class Report(Illustrated):
     """
 
     findings: Sequence[Finding] = ()
+    ignored: tuple[Finding, ...] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         # Any iterable is accepted, in any order. This is how a frozen dataclass converts a field.
@@ -79,6 +94,43 @@ class Report(Illustrated):
     def ok(self) -> bool:
         """True when there is no error and no warning."""
         return all(finding.severity == "note" for finding in self.findings)
+
+    def ignoring(self, code: str, glob: str | None = None) -> Self:
+        """Set aside findings that are deliberate, so that the others can still fail a test.
+
+        Args:
+            code: The kind of finding, such as "large-replicated".
+            glob: Only for the leaves that this matches, as a plan's rule would, or that lie under
+                a match. A finding about other leaves too stays for those.
+
+        Returns:
+            A report of the same type, which names what was ignored.
+
+        Example:
+            >>> report = jv.check_specs({"a": np.ones(6), "b": np.ones(6)}, P("x"), {"x": 4})
+            >>> report.ignoring("indivisible", "a").findings[0].paths
+            ('b',)
+            >>> report.ignoring("indivisible").ok
+            True
+        """
+        if not isinstance(code, str) or not isinstance(glob, str | None):
+            raise TypeError(
+                "ignoring takes one code and at most one glob, as in "
+                "report.ignoring('large-replicated', 'router/*'). For more, call it again."
+            )
+        kept, ignored = [], list(self.ignored)
+        for finding in self.findings:
+            if finding.code != code.strip().lower():
+                kept.append(finding)
+            elif glob is None:
+                ignored.append(finding)
+            else:
+                matched, others = _parted(finding.paths, glob)
+                if matched:
+                    ignored.append(replace(finding, paths=matched))
+                if others or not matched:
+                    kept.append(replace(finding, paths=others))
+        return replace(self, findings=kept, ignored=tuple(ignored))
 
     def raise_if_failed(self) -> None:
         """Stop a script or a test unless the report is `ok`.

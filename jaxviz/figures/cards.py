@@ -7,7 +7,7 @@ from importlib.resources import files
 from jaxviz.checks.out_shardings import SpecsReport
 from jaxviz.checks.report import Report
 from jaxviz.compiler.result import DryRun
-from jaxviz.figures.facts import facts
+from jaxviz.figures.facts import facts, ignored_text
 from jaxviz.placement.specs import format_spec
 from jaxviz.planning.plan import Plan
 
@@ -35,7 +35,11 @@ def report_card(report: Report) -> str:
     ]
     if (rest := len(report.findings) - _MOST_FINDINGS) > 0:
         cards.append(notice(f"And {rest:,} more; print the report to see them all."))
-    return "".join(cards) or notice("No findings.", "ok")
+    if not cards:
+        cards.append(notice("No other findings." if report.ignored else "No findings.", "ok"))
+    if report.ignored:
+        cards.append(notice("\n".join(ignored_text(report))))
+    return "".join(cards)
 
 
 class SpecTable:
@@ -82,7 +86,7 @@ def facts_card(record: object) -> str:
 
 
 def dry_run_card(run: DryRun) -> str:
-    return facts_card(run) + (report_card(run) if run.findings else "")
+    return facts_card(run) + (report_card(run) if run.findings or run.ignored else "")
 
 
 def _table(rows: Iterable[tuple[str, str]]) -> str:

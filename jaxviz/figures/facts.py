@@ -148,7 +148,15 @@ def facts_text(record: object) -> str:
 
 
 def report_text(report: Report) -> str:
-    return "\n\n".join(map(str, report.findings)) or "ok: no findings"
+    if report.findings:
+        return "\n\n".join([*map(str, report.findings), *ignored_text(report)])
+    return "\n".join(
+        ["ok: no other findings" if report.ignored else "ok: no findings", *ignored_text(report)]
+    )
+
+
+def ignored_text(report: Report) -> list[str]:
+    return [f"Ignored: {heading}" for heading in dict.fromkeys(f.heading for f in report.ignored)]
 
 
 def transfers_text(report: TransferReport) -> str:
@@ -161,7 +169,7 @@ def dry_run_text(run: DryRun) -> str:
     text = facts_text(run)
     for (kind, axes), group in run.grouped(lambda c: (c.kind, c.axes)).items():
         text += f"\n  {kind} over {', '.join(axes)}: {traffic(run, group)}"
-    return "\n\n".join([text, *map(str, run.findings)])
+    return "\n\n".join([text, *map(str, run.findings), *ignored_text(run)])
 
 
 def sweep_text(sweep: Sweep) -> str:

@@ -61,3 +61,13 @@ def matching(pattern: str, paths: tuple[str, ...]) -> list[int]:
     """The indices of the paths that one pattern matches."""
     matches = re.compile(fnmatch.translate(f"*/{pattern}")).match
     return [index for index, path in enumerate(paths) if matches(f"/{path}")]
+
+
+def selected(glob: str, paths: tuple[str, ...]) -> set[int]:
+    """The indices of the paths that a typed glob matches, with all that lie under a match."""
+    pattern = glob.strip().strip("/")
+    indices: set[int] = set()
+    for start in ("", "*."):  # Checkpoints join names with dots.
+        for end in ("", "/*", ".*"):
+            indices.update(matching(start + pattern + end, paths) if pattern else ())
+    return indices
