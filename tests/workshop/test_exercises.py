@@ -61,6 +61,26 @@ def gathered_mean(loss, mask):
     return jnp.mean(loss, where=mask > 0)
 
 
+def mean_over(losses, counts):
+    return lambda x, m: lax.psum((x * m).sum(), losses) / lax.psum(m.sum(), counts)
+
+
+def total(x):
+    return lax.psum(x.sum(), "data")
+
+
+def mlp_over(axes, combine=lax.psum):
+    return lambda x, up, down: combine(jax.nn.relu(x @ up) @ down, axes)
+
+
+def half_edited_mlp(x, up, down):
+    return lax.psum(jax.nn.relu(x @ up) @ lax.all_gather(down, "model", tiled=True), "model")
+
+
+def early_sum_mlp(x, up, down):
+    return lax.psum(jax.nn.relu(x @ up), "model") @ down
+
+
 def slow_mlp(x, up, down):
     hidden = lax.all_gather(jax.nn.relu(x @ up), "model", axis=1, tiled=True)
     return hidden @ lax.all_gather(down, "model", tiled=True)
@@ -103,6 +123,7 @@ ALSO_RIGHT = [
     ("sbatch", [script("-N4 --gres=gpu:4", "JAX_LOCAL_DEVICE_IDS=0,1,2,3 srun python train.py")]),
     ("gpt-2", [{"tokens/embedding": P(None, BOTH), "*": P(BOTH), "idle": P()}]),
     ("masked-mean", [gathered_mean]),
+    ("masked-mean", [mean_over(BOTH, BOTH)]),
     ("all-gather", [swapping_mlp]),
 ]
 
@@ -150,6 +171,24 @@ WRONG = [
     ("masked-mean", [lambda x, m: (x * m).sum() / m.sum()], "its own rows only"),
     ("masked-mean", [lambda x, m: lax.pmean((x * m).sum() / m.sum(), "data")], "devices' means"),
     ("masked-mean", [lambda x, m: lax.pmean(x.mean(), "data")], "padding"),
+    ("masked-mean", [lambda x, m: total(x) / total(m)], "Multiply the loss by the mask"),
+    ("masked-mean", [lambda x, m: lax.psum(x.sum(), "model")], "Multiply the loss by the mask"),
+    ("masked-mean", [lambda x, m: lax.pmean((x * m).mean(), "data")], "includes the padding"),
+    ("masked-mean", [lambda x, m: total(x * m) / x.size], "includes the padding"),
+    ("masked-mean", [lambda x, m: (x * m).mean()], "includes the padding"),
+    ("masked-mean", [lambda x, m: total(x * m)], "the total loss"),
+    ("masked-mean", [lambda x, m: total(x * m) / 8], "the number of rows"),
+    ("masked-mean", [lambda x, m: total((x * m).sum() / m.sum())], "sum of the devices' means"),
+    ("masked-mean", [lambda x, m: total(x * m) / lax.pmean(m.sum(), "data")], "psum and pmean"),
+    ("masked-mean", [mean_over("model", "model")], "'model' is the wrong axis"),
+    ("masked-mean", [mean_over("model", ())], "'model' is the wrong axis"),
+    ("masked-mean", [mean_over(BOTH, "data")], "counts everything twice"),
+    ("masked-mean", [mean_over("data", BOTH)], "counts everything twice"),
+    ("masked-mean", [mean_over(BOTH, ())], "counts everything twice"),
+    ("masked-mean", [mean_over("data", "model")], "counts everything twice"),
+    ("masked-mean", [mean_over("data", ())], "Add up the counts too"),
+    ("masked-mean", [mean_over((), "data")], "but not the losses"),
+    ("masked-mean", [mean_over("batch", "batch")], "no mesh axis 'batch'"),
     ("masked-mean", [lambda x, m: 2 * gathered_mean(x, m)], "2 times the right value"),
     ("masked-mean", [lambda x, m: x * m], "must have shape (), not (2, 16)"),
     ("masked-mean", [lambda x, m: None], "must return an array"),
@@ -158,7 +197,16 @@ WRONG = [
     ("all-gather", [gathering_by_another_name], "moves 128 KiB"),
     ("all-gather", [uncounted_mlp], "Not all of the traffic can be counted"),
     ("all-gather", [lambda x, u, d: jax.nn.relu(x @ u) @ d], "along 'model' disagree"),
-    ("all-gather", [lambda x, u, d: lax.psum(x @ u @ d, "model")], "not what the slow"),
+    ("all-gather", [lambda x, u, d: lax.psum(x @ u @ d, "model")], "the relu is missing"),
+    ("all-gather", [lambda x, u, d: jax.nn.relu(lax.psum(x @ u @ d, "model"))], "belongs between"),
+    ("all-gather", [lambda x, u, d: swapping_mlp(x, u, d) + 1], "not what the slow"),
+    ("all-gather", [lambda x, u, d: lax.psum(slow_mlp(x, u, d), "model")], "already the whole"),
+    ("all-gather", [mlp_over("data")], "'data' is the wrong axis"),
+    ("all-gather", [mlp_over(BOTH)], "'data' is the wrong axis"),
+    ("all-gather", [mlp_over("tp")], "no mesh axis 'tp'"),
+    ("all-gather", [mlp_over("model", lax.pmean)], "averages the devices' parts"),
+    ("all-gather", [early_sum_mlp], "after both matmuls"),
+    ("all-gather", [half_edited_mlp], "Is an all-gather left"),
     ("all-gather", [lambda x, u, d: swapping_mlp(x[:8], u, d)], "(16, 64), not (8, 64)"),
     ("llama-70b", [{"data": 64, "model": 8}, UNCHAINED, P("data")], "must give 128"),
     (

@@ -1,18 +1,21 @@
 """Write what each device does in a `shard_map`. An answer is judged by running it."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jaxviz.checks.function import check_function
 from jaxviz.checks.report import Report
+from jaxviz.placement.records import Leaf
 from jaxviz.planning.plan import Plan
 from jaxviz.text import size
-from jaxviz.workshop.exercises import common
+from jaxviz.workshop.exercises import common, mistakes
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict, WrongAnswer, require
 
 Arrays = dict[str, np.ndarray]
@@ -32,38 +35,20 @@ def masked_mean() -> Exercise:
 def _batch(seed: int) -> Arrays:
     """Sequences get longer down the batch, so devices count different numbers of tokens."""
     loss = np.random.default_rng(seed).uniform(0, 4, (8, 16)) + np.arange(8)[:, None]
-    mask = np.arange(16) < np.arange(1 + seed, 17, 2)[:, None]
+    # Not half padding, or counting the padding would look like counting twice.
+    mask = np.arange(16) < np.array([1 + seed, 3, 6, 9, 11, 13, 15, 16])[:, None]
     return {"loss": loss.astype("float32"), "mask": mask.astype("float32")}
 
 
 def _judge_mean(fn: Any) -> Verdict:
     def right(loss: Any, mask: Any) -> Any:
-        return (loss * mask).sum() / mask.sum()
+        return jnp.full(tuple(common.MESH.values()), (loss * mask).sum() / mask.sum())
 
-    def local(loss: Any, mask: Any) -> Any:
-        pairs = zip(*(jnp.split(x, common.MESH["data"]) for x in (loss, mask)), strict=True)
-        return jnp.stack([right(*pair) for pair in pairs])[:, None]
-
-    slips = {
-        "Each device has the mean of its own rows only. They must exchange something.": local,
-        "That is the mean of the devices' means, but they count different numbers of tokens.": (
-            lambda loss, mask: local(loss, mask).mean()
-        ),
-        "That is the mean over the padding too.": lambda loss, mask: loss.mean(),
-    }
     # Every device's result is kept, so that the picture is of the mesh.
     mapped = _mapped(fn, _MEAN_SPECS, P(*common.MESH), ())
-
-    def against(reference: Callable[..., Any], seed: int) -> Report:
-        def everywhere(*arrays: Any) -> Any:
-            return jnp.broadcast_to(reference(*arrays), tuple(common.MESH.values()))
-
-        return _compare(mapped, everywhere, _batch(seed), _MEAN_SPECS)
-
-    for seed in _SEEDS:
-        if not (report := against(right, seed)).ok:
-            causes = (hint for hint, slip in slips.items() if against(slip, seed).ok)
-            hint = next(causes, report.findings[0].message)
+    for arrays in map(_batch, _SEEDS):
+        if not (report := _compare(mapped, right, arrays, _MEAN_SPECS)).ok:
+            hint = _mistake(mistakes.in_mean, fn, arrays, _MEAN_SPECS) or report.findings[0].message
             where = "The picture has a cell for each device: 'data' down, 'model' across."
             return Verdict(False, f"{hint} {where}", report.figure())
     return Verdict(True, "Every simulated device has the mean of the whole batch.")
@@ -85,12 +70,10 @@ def _judge_mlp(fn: Any) -> Verdict:
         return jax.nn.relu(x @ up) @ down
 
     mapped = _mapped(fn, _MLP_SPECS, P("data", None), (_ROWS // common.MESH["data"], _WIDTH))
-    for seed in _SEEDS:
-        if not (report := _compare(mapped, right, _mlp_inputs(seed), _MLP_SPECS)).ok:
-            if any(finding.code == "replicas-differ" for finding in report.findings):
-                hint = "Devices along 'model' disagree: each has only its own part of the result."
-                return Verdict(False, hint)
-            hint = f"That is not what the slow function computes. {report.findings[0].message}"
+    for arrays in map(_mlp_inputs, _SEEDS):
+        if not (report := _compare(mapped, right, arrays, _MLP_SPECS)).ok:
+            otherwise = f"That is not what the slow function computes. {report.findings[0].message}"
+            hint = _mistake(mistakes.in_mlp, fn, arrays, _MLP_SPECS) or otherwise
             return Verdict(False, hint, report.figure())
 
     def step(x: Any, up: Any, down: Any) -> Any:  # Rules go by these names.
@@ -113,7 +96,19 @@ def _mapped(fn: Any, specs: Mapping[str, P], out_spec: P, shape: tuple[int, ...]
     require(fn, Callable, f"a function of ({', '.join(specs)}), without calling it")
 
     def body(*shards: Any) -> Any:
-        result = fn(*shards)
+        try:
+            result = fn(*shards)
+        except NameError as error:
+            if unknown := re.search(r"unbound axis name: (\w+)", str(error)):
+                hint = f"There is no mesh axis {unknown[1]!r}. The axes are 'data' and 'model'."
+                raise WrongAnswer(hint) from error
+            raise
+        except TypeError as error:
+            if "contracting dimensions" not in str(error):
+                raise
+            given = ", ".join(f"{name} {x.shape}" for name, x in zip(specs, shards, strict=True))
+            hint = f"The shapes in a matmul do not match. A device is given {given}."
+            raise WrongAnswer(f"{hint} Is an all-gather left on one of them?") from error
         if not isinstance(result, jax.Array | np.ndarray | np.generic | float | int):
             raise WrongAnswer(f"The function must return an array, not {type(result).__name__}.")
         if (got := jnp.shape(result)) != shape:
@@ -133,6 +128,33 @@ def _compare(
     return check_function(fn, *arguments, reference=reference, rtol=1e-4, atol=1e-4)
 
 
-def _inputs_picture(arrays: Arrays, specs: Mapping[str, P]) -> Any:
+def _mistake(
+    name_it: Callable[..., str | None], fn: Any, arrays: Arrays, specs: Mapping[str, P]
+) -> str | None:
+    """What `name_it` makes of every device's result, and of the axes that `fn` names."""
+    in_specs, every_device = tuple(specs.values()), P(*common.MESH)
+    mesh = Mesh(np.reshape(common.simulated(), tuple(common.MESH.values())), tuple(common.MESH))
+    shards = [jax.ShapeDtypeStruct(x.shard_shape, x.dtype) for x in _previews(arrays, specs)]
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=in_specs, out_specs=every_device, check_vma=False)
+    def run(*shards: Any) -> Any:
+        return jnp.asarray(fn(*shards))[None, None]
+
+    axes = []
+    for axis in common.MESH:
+        others = [pair for pair in common.MESH.items() if pair[0] != axis]
+        try:
+            jax.make_jaxpr(fn, axis_env=others)(*shards)
+        except NameError:  # It cannot do without this axis.
+            axes.append(axis)
+    return name_it(lambda *values: np.asarray(run(*values)), axes, *arrays.values())
+
+
+def _previews(arrays: Arrays, specs: Mapping[str, P]) -> list[Leaf]:
     placement = Plan(common.MESH, specs).preview(arrays)
-    return common.side_by_side(*(common.described(placement[name]) for name in specs))
+    return [placement[name] for name in specs]
+
+
+def _inputs_picture(arrays: Arrays, specs: Mapping[str, P]) -> Any:
+    return common.side_by_side(*map(common.described, _previews(arrays, specs)))
