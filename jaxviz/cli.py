@@ -22,6 +22,8 @@ _OFFLINE = {
     "--LabApp.check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
     "--LabApp.extension_manager": "readonly",
 }
+# Turns off JupyterLab's question about news, which covers the figures. No option can.
+_CONFIG = Path(__file__).with_name("workshop") / "jupyter"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -98,6 +100,8 @@ def _lab(folder: Path, options: Sequence[str]) -> None:
     command += [f"{name}={value}" for name, value in _OFFLINE.items() if name not in given]
     if hasattr(os, "geteuid") and os.geteuid() == 0 and "--allow-root" not in options:
         command.append("--allow-root")  # In a container, root is often the only user.
+    config_path = [os.environ.get("JUPYTER_CONFIG_PATH"), str(_CONFIG)]
+    os.environ["JUPYTER_CONFIG_PATH"] = os.pathsep.join(filter(None, config_path))
     sys.stdout.flush()
     if sys.platform == "win32":  # There execv splits a path at its spaces, and does not wait.
         sys.exit(subprocess.call([*command, *options]))

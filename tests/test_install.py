@@ -18,6 +18,27 @@ NOTEBOOKS = sorted(
 )
 
 
+@pytest.mark.lab
+def test_a_first_start_asks_nothing_about_news(lab):
+    from tests.lab import expect
+
+    for file in lab.home.glob("settings/*/apputils-extension/notification.*"):
+        file.unlink()
+    with lab.notebook("6 * 7") as notebook:
+        expect(notebook.page.locator(".jp-OutputArea-output")).to_have_text("42")
+        assert notebook.page.get_by_text("Jupyter news").count() == 0
+
+
+def test_lab_keeps_the_users_own_config_path_first(tmp_path, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name)
+    monkeypatch.setattr(os, "execv", lambda *_: None)
+    monkeypatch.setenv("JUPYTER_CONFIG_PATH", "mine")
+    cli.main(["lab", str(tmp_path)])
+    mine, bundled = os.environ["JUPYTER_CONFIG_PATH"].split(os.pathsep)
+    assert mine == "mine"
+    assert Path(bundled, "labconfig/default_setting_overrides.json").is_file()
+
+
 def test_lab_never_overwrites_an_edit(tmp_path, monkeypatch, capsys):
     started = []
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name)
@@ -48,6 +69,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")
     assert (tmp_path / "site/jaxviz/py.typed").exists()
+    assert list(tmp_path.glob("site/jaxviz/workshop/jupyter/labconfig/*.json"))
     code = """
 import os, sys
 os.chdir(sys.argv[1])
