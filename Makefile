@@ -1,12 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
-# Which JAX `make lab` installs: cpu, cuda12 or cuda13. As on JAX's install page, CUDA 12 needs
-# driver 525. CUDA 13 needs driver 580, and GPUs of compute capability 7.5.
+# Which JAX `make lab` installs: cpu, cuda-compiler, cuda12 or cuda13. As on JAX's install page,
+# CUDA 12 needs driver 525. CUDA 13 needs driver 580, and GPUs of compute capability 7.5.
 ifndef JAX
 JAX := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, '$$1 + 0 >= 525 { gpus++; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old++ } \
 		END { print (gpus ? (old ? "cuda12" : "cuda13") : "cpu") }')
 IDLE_GPUS := $(and $(filter cpu,$(JAX)),$(shell nvidia-smi -L >/dev/null 2>&1 && echo yes))
+# Beside a GPU that it cannot use, the compiler's plugin would try to start it, and fail.
+ifeq ($(JAX) $(shell uname -s)$(IDLE_GPUS),cpu Linux)
+JAX := cuda-compiler
+endif
+endif
+JAX_PACKAGES := 'jax[$(JAX)]'
+ifeq ($(JAX),cuda-compiler)
+JAX_PACKAGES := --editable '.[cuda-compiler]'
+# Or a notebook that does not call jv.setup() is told that cuDNN, which only running needs, is absent.
+lab: export JAX_SKIP_CUDA_CONSTRAINTS_CHECK := 1
 endif
 # PINNED=1 installs the versions in constraints.txt.
 PINNED ?= 0
@@ -64,7 +74,10 @@ constraints: $(VENV)/.installed
 		--no-python-downloads $(if $(filter 1,$(UPGRADE)),--upgrade)
 
 announce:
-ifneq ($(JAX),cpu)
+ifeq ($(JAX),cuda-compiler)
+	@echo "Using JAX on the CPU, with XLA's CUDA compiler for dry runs: about 600 MB on disk."
+	@echo "It is the default on Linux without a GPU. To do without: make lab JAX=cpu"
+else ifneq ($(JAX),cpu)
 	@echo "Using CUDA-enabled JAX ($(JAX)), a download of about 3 GB the first time."
 	@echo "It is the default with an NVIDIA driver. To do without: make lab JAX=cpu"
 else ifneq ($(IDLE_GPUS),)
@@ -88,5 +101,5 @@ ifneq ($(filter-out %/.jax-$(JAX),$(wildcard $(VENV)/.jax-*)),)
 		test -z "$$old" || $(BIN)/python -m pip uninstall --quiet --yes $$old
 endif
 	rm -f $@ && touch $(VENV)/.jax-unfinished
-	$(INSTALL) 'jax[$(JAX)]'
+	$(INSTALL) $(JAX_PACKAGES)
 	mv $(VENV)/.jax-unfinished $@ && touch $@
