@@ -1,13 +1,14 @@
 """Leaves that are not on the devices where the rest of the tree is."""
 
-from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 
+from jaxviz.checks.majority import side_of_weights
 from jaxviz.checks.report import Finding
 from jaxviz.placement.devices import Device, Roster
 from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.moments import Owners, is_moment
+from jaxviz.placement.records import Placement
 from jaxviz.text import listed, ranges
 
 Devices = tuple[Device, ...]
@@ -17,23 +18,16 @@ _MOVE = (
 )
 
 
-def findings(
-    alike: dict[LeafInfo, list[str]], owners: Owners, explained: set[str]
-) -> Iterator[Finding]:
+def findings(placement: Placement, owners: Owners, explained: set[str]) -> Iterator[Finding]:
     """Uncommitted leaves in `explained` are left out, since another finding covers them."""
+    alike = placement.alike
     real = {x: x.holder.devices for x in alike if x.holder and not x.holder.planned}
     if not real:
         return
-    # Uncommitted arrays follow committed ones, so only those can say where home is.
-    committed = [info for info in real if info.committed]
-    # Optimizer state outnumbers its parameters, but it is the one that should follow.
-    voters = [info for info in committed if not info.optimizer] or committed or real
-    votes: Counter[Devices] = Counter()
-    nbytes: Counter[Devices] = Counter()
-    for info in voters:
-        votes[real[info]] += len(alike[info])
-        nbytes[real[info]] += info.nbytes
-    home = max(votes, key=lambda devices: (votes[devices], len(devices), nbytes[devices]))
+    # Uncommitted arrays follow committed ones, so as a rule only those can say where home is.
+    committed = {info: devices for info, devices in real.items() if info.committed}
+    anchors = {} if _is_dragging(committed, real) else committed
+    home = side_of_weights(placement, anchors or real)
     is_home = cache(lambda mesh: mesh.devices == home)
 
     for info, paths in alike.items():
@@ -42,12 +36,27 @@ def findings(
             yield Finding("mixed-devices", "warning", tuple(paths), message, _MOVE)
         elif info not in real or is_home(info.holder):
             continue
-        elif info.committed:
+        elif info in anchors:
             yield _conflict(tuple(paths), real[info], home)
+        elif info.committed:
+            message = (
+                f"Committed to {_named(real[info])}, while the weights are uncommitted on "
+                f"{_named(home)}. Every call copies them over to it."
+            )
+            yield Finding("mixed-devices", "warning", tuple(paths), message, _MOVE)
         else:
             for path in paths:
                 if path not in explained:
                     yield _detour(path, real[info], _is_bookkeeping(info, path, owners), home)
+
+
+def _is_dragging(committed: dict[LeafInfo, Devices], real: dict[LeafInfo, Devices]) -> bool:
+    """Whether vectors and scalars alone are committed, all to one device, beside matrices."""
+    places = set(committed.values())
+    if len(places) != 1 or len(places.pop()) != 1:
+        return False
+    matrices = [info for info in real if len(info.shape) > 1]
+    return bool(matrices) and not any(info.committed for info in matrices)
 
 
 def _conflict(paths: tuple[str, ...], devices: Devices, home: Devices) -> Finding:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from jaxviz.checks import coverage
 from jaxviz.checks.fit import spec_findings
 from jaxviz.checks.report import Finding, Report, Severity, merged
 from jaxviz.placement import trees
@@ -65,7 +66,8 @@ def check_specs(tree: Any, specs: Any, mesh: Any) -> SpecsReport:
         message = "This sharding's devices, or their order, differ from the other shardings'."
         fix = "build every sharding on one mesh."
         walk.findings.append(Finding("mixed-devices", "error", tuple(fewest), message, fix))
-    return SpecsReport(merged(walk.findings), pairs=tuple(walk.pairs))
+    findings = [*walk.findings, *coverage.findings(placement)]
+    return SpecsReport(merged(findings), pairs=tuple(walk.pairs))
 
 
 class _Walk:

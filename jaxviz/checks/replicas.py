@@ -7,24 +7,38 @@ from itertools import chain
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
+from jaxviz.checks import coverage
 from jaxviz.checks.report import Finding, Report, merged
 from jaxviz.checks.values import on_host, require_values
+from jaxviz.hardware import machine
 from jaxviz.placement import trees
 from jaxviz.placement.devices import as_device
+from jaxviz.placement.reader import inspect
 from jaxviz.text import listed
 
+Checksums = dict[Any, bytes]  # By device.
+_CHECKSUM_BYTES = 8
 _FIX = (
     "look for a missing psum under shard_map(check_vma=False), or for processes that supplied "
     "different data. If there is neither, run jv.check_transfers()."
 )
+_PROCESSES_FIX = (
+    "only different processes disagree. Give them all the same values: use one seed, or pass the "
+    "data through multihost_utils.broadcast_one_to_all. If they began alike, look for a missing "
+    "psum over the axis that crosses processes."
+)
 
 
-def check_replicas(tree: Any) -> Report:
-    """Compare the replicas of every array, bit for bit.
+def check_replicas(tree: Any, *, across_processes: bool = False) -> Report:
+    """Compare the replicas of every array, by a checksum of all their bits.
 
     Args:
         tree: Any tree of real arrays. Each replicated shard is copied to the host.
+        across_processes: Also compare with the replicas that other processes hold. Every process
+            must then make this call, or those that do will wait.
 
     Returns:
         A `Report` that names the devices whose copies differ.
@@ -34,38 +48,151 @@ def check_replicas(tree: Any) -> Report:
         True
     """
     require_values(tree, "check_replicas")
+    placement = inspect(tree)
+    findings = [*replica_findings(tree, across_processes), *coverage.findings(placement)]
+    if any(leaf.status != "not-array" for leaf in placement):
+        findings += _uncompared(_arrays(tree), across_processes)
+    return Report(findings)
+
+
+def replica_findings(tree: Any, across_processes: bool = False) -> list[Finding]:
+    arrays = _arrays(tree)
+    groups = {path: _replica_groups(array) for path, array in arrays.items()}
+    checksums = {path: _own_checksums(array) for path, array in arrays.items() if groups[path]}
+    if across_processes and jax.process_count() > 1:
+        shared = {path: arrays[path] for path in checksums if _spans_processes(arrays[path])}
+        checksums |= _exchanged(shared, checksums)
+    findings: list[Finding] = []
+    for path, known in checksums.items():
+        findings += _compare(path, groups[path], known)
+    return merged(findings)
+
+
+def _uncompared(arrays: dict[str, jax.Array], across_processes: bool) -> Iterator[Finding]:
+    if not arrays:
+        message = "No array is on a device, so nothing was checked."
+        fix = "pass the arrays as the step gets them, after jax.device_put."
+        yield Finding("nothing-checked", "warning", (), message, fix)
+    elif not any(map(_replica_groups, arrays.values())):
+        message = "No shard is on more than one device, so there were no replicas to compare."
+        yield Finding("partly-checked", "note", (), message, "none is needed.")
+    own = tuple(path for path, array in arrays.items() if not _spans_processes(array))
+    if own and across_processes and jax.process_count() > 1:
+        message = "It belongs to one process, so it was not compared with the others'."
+        fix = "if it should be alike everywhere, replicate it on a mesh of all devices."
+        yield Finding("partly-checked", "note", own, message, fix)
+
+
+def _arrays(tree: Any) -> dict[str, jax.Array]:
     items, _ = trees.flatten(tree)
-    arrays = {item.path: item.value for item in items if isinstance(item.value, jax.Array)}
-    return Report(merged(f for path, array in arrays.items() for f in _findings(path, array)))
+    return {item.path: item.value for item in items if isinstance(item.value, jax.Array)}
 
 
-def _findings(path: str, array: jax.Array) -> Iterator[Finding]:
+def _spans_processes(array: jax.Array) -> bool:
+    return len({device.process_index for device in array.sharding.device_set}) > 1
+
+
+def _replica_groups(array: jax.Array) -> list[list[Any]]:
+    """For each shard that several devices hold, those devices, in any process."""
     if getattr(getattr(array.sharding, "spec", None), "unreduced", None):
-        return  # Its shards are partial sums, which are meant to differ.
-    if not array.is_fully_addressable:
-        message = "It spans processes, and only this process's replicas were compared."
-        yield Finding("partly-checked", "note", (path,), message, "run the check on every process.")
-    by_index = defaultdict(list)
-    for shard in array.addressable_shards:
-        by_index[str(shard.index)].append(shard)
-    outvoted: list[str] = []
+        return []  # Its shards are partial sums, which are meant to differ.
+    holders = defaultdict(list)
+    for device, index in array.sharding.devices_indices_map(array.shape).items():
+        holders[str(index)].append(device)
+    return [devices for devices in holders.values() if len(devices) > 1]
+
+
+def _checksum(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=_CHECKSUM_BYTES).digest()
+
+
+def _own_checksums(array: jax.Array) -> Checksums:
+    shards = array.addressable_shards
+    return {shard.device: _checksum(on_host(shard.data).tobytes()) for shard in shards}
+
+
+def _exchanged(arrays: dict[str, jax.Array], own: dict[str, Checksums]) -> dict[str, Checksums]:
+    """Every device's checksum of each array, from two all-gathers that all processes join."""
+    # Tables of different sizes would hang or abort the second gather, so compare contents first.
+    contents = [(path, array.shape, str(array.dtype)) for path, array in arrays.items()]
+    fingerprints = _from_every_process(_checksum(repr(contents).encode()))
+    if strangers := [str(n) for n, other in enumerate(fingerprints) if other != fingerprints[0]]:
+        raise ValueError(
+            f"The arrays given to check_replicas in process {listed(strangers, 8)} differ from "
+            "those in process 0 in their paths, shapes or types. Pass the same tree everywhere."
+        )
+    if not arrays:
+        return {}
+    # A process's table has a row for each array, and in it a slot for each of its devices.
+    held = {path: _by_process(array) for path, array in arrays.items()}
+    slots = max(len(devices) for by_process in held.values() for devices in by_process.values())
+    table = bytearray()
+    for path, by_process in held.items():
+        row = b"".join(own[path][device] for device in by_process.get(jax.process_index(), ()))
+        table += row.ljust(slots * _CHECKSUM_BYTES)
+    tables = _from_every_process(bytes(table))
+    checksums: defaultdict[str, Checksums] = defaultdict(dict)
+    for number, (path, by_process) in enumerate(held.items()):
+        for process, devices in by_process.items():
+            for slot, device in enumerate(devices):
+                start = (number * slots + slot) * _CHECKSUM_BYTES
+                checksums[path][device] = tables[process][start : start + _CHECKSUM_BYTES]
+    return checksums
+
+
+def _by_process(array: jax.Array) -> dict[int, list[Any]]:
+    devices = defaultdict(list)
+    for device in sorted(array.sharding.device_set, key=lambda device: device.id):
+        devices[device.process_index].append(device)
+    return devices
+
+
+def _from_every_process(data: bytes) -> list[bytes]:
+    """Each process's data, in order. JAX gathers in the order of devices, which may differ."""
+    tagged = np.r_[jax.process_index(), np.frombuffer(data, np.uint32)].astype(np.uint32)
+    with machine.under_mesh(None):
+        rows = process_allgather(tagged)
+    return [row[1:].tobytes() for row in sorted(rows, key=lambda row: row[0])]
+
+
+def _compare(path: str, groups: list[list[Any]], checksums: Checksums) -> Iterator[Finding]:
+    outvoted: list[Any] = []
     undecided: list[str] = []
-    for shards in by_index.values():
+    splits_a_process = has_unseen = False
+    for devices in groups:
         camps = defaultdict(list)
-        for shard in shards if len(shards) > 1 else ():
-            digest = hashlib.blake2b(on_host(shard.data).tobytes()).digest()
-            camps[digest].append(str(as_device(shard.device)))
-        if len(camps) > 1:
-            largest, *others = sorted(camps.values(), key=len, reverse=True)
-            if len(largest) > len(others[0]):
-                outvoted += chain(*others)
+        for device in devices:
+            if device in checksums:
+                camps[checksums[device]].append(device)
             else:
-                undecided.append(" against ".join(listed(camp, 8) for camp in camps.values()))
+                has_unseen = True
+        if len(camps) < 2:
+            continue
+        members = [{device.process_index for device in camp} for camp in camps.values()]
+        splits_a_process |= sum(map(len, members)) > len(set().union(*members))
+        largest, *others = sorted(camps.values(), key=len, reverse=True)
+        if len(largest) > len(others[0]):
+            outvoted += chain(*others)
+        else:
+            undecided.append(" against ".join(map(_named, list(camps.values())[:8])))
     message = ""
     if outvoted:
-        message += f"The copy on {listed(outvoted, 16)} differs from most replicas. "
+        message += f"The copy on {_named(outvoted)} differs from most replicas. "
     if undecided:
         message += f"Replicas disagree, with no majority: {'; '.join(undecided[:4])}. "
     if message:
         message += "Printing the array reads one replica, and hides this."
-        yield Finding("replicas-differ", "error", (path,), message, _FIX)
+        fix = _FIX if splits_a_process else _PROCESSES_FIX
+        yield Finding("replicas-differ", "error", (path,), message, fix)
+    if has_unseen:
+        message = "Other processes hold replicas, and those were not compared."
+        fix = "call jv.check_replicas(tree, across_processes=True) in every process."
+        yield Finding("partly-checked", "note", (path,), message, fix)
+
+
+def _named(devices: list[Any]) -> str:
+    names = listed([str(as_device(device)) for device in devices], 8)
+    if jax.process_count() == 1:
+        return names
+    processes = sorted({device.process_index for device in devices})
+    return f"{names} (process {listed(list(map(str, processes)), 8)})"

@@ -4,21 +4,66 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from jaxviz.checks.fit import nearest_spec
-from jaxviz.checks.report import Finding
+from jaxviz.checks.report import Finding, Severity
 from jaxviz.placement import folding
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.info import LeafInfo
+from jaxviz.placement.moments import Owners
 from jaxviz.placement.records import Placement
 from jaxviz.placement.roles import INPUT
 from jaxviz.placement.specs import format_spec, used_axes
 from jaxviz.text import size
 
 _LARGE, _HUGE = 2**20, 2**27
+_TOLERATED = 0.05  # The share of a device's bytes that may be wasted without a warning.
 
 
-def findings(placement: Placement) -> Iterator[Finding]:
+class _Suspect(NamedTuple):
+    """Replicated leaves that are alike, and their peers that are sharded."""
+
+    paths: tuple[str, ...]
+    info: LeafInfo
+    mesh: DeviceMesh
+    split: Counter[LeafInfo]
+    has_sibling: bool
+
+
+def findings(placement: Placement, owners: Owners) -> Iterator[Finding]:
+    """The smallest wastes pass, for as long as they add up to little of a device's bytes."""
+    suspects = list(_suspects(placement))
+    if not suspects:
+        return
+    copied = _bytes_with_moments(placement, owners)
+
+    def waste(suspect: _Suspect) -> float:
+        ways = max(math.prod(peer.shard_counts) for peer in suspect.split)
+        return sum(copied[path] for path in suspect.paths) * (1 - 1 / ways)
+
+    wasted = 0.0
+    for suspect in sorted(suspects, key=waste):
+        total = placement.bytes_per_device[suspect.mesh.devices[0]]
+        wasted += waste(suspect)
+        if wasted >= _TOLERATED * total:
+            yield _finding(suspect, "warning", waste(suspect), total)
+        elif suspect.has_sibling:  # Cheap, but hardly meant: other layers shard the same weight.
+            yield _finding(suspect, "note", waste(suspect), total)
+
+
+def _bytes_with_moments(placement: Placement, owners: Owners) -> dict[str, int]:
+    """Each leaf's bytes on a device, with those of its optimizer state if that is replicated."""
+    nbytes = {leaf.path: 0 if leaf.tied_to else leaf.info.device_bytes for leaf in placement}
+    for path, candidates in owners.items():
+        moment = placement[path]
+        parameters = [leaf.path for leaf in candidates if leaf.shape == moment.shape]
+        if parameters and _is_suspect(moment.info):
+            nbytes[parameters[0]] += nbytes[path]
+    return nbytes
+
+
+def _suspects(placement: Placement) -> Iterator[_Suspect]:
     """Peers are the matrices under the same top-level key, or failing those, all matrices.
 
     That keeps data parallelism, where only the batch or the optimizer state is sharded, quiet.
@@ -51,7 +96,7 @@ def findings(placement: Placement) -> Iterator[Finding]:
         typical = statistics.median_low(peer.nbytes for peer in split.elements())
         mostly_split = 2 * split.total() >= peers.total() - 1
         if has_sibling or (mostly_split and info.nbytes >= min(typical, _HUGE)):
-            yield _finding(tuple(paths), info, info.holder, split)
+            yield _Suspect(tuple(paths), info, info.holder, split, has_sibling)
 
 
 def _is_split(info: LeafInfo) -> bool:
@@ -63,9 +108,8 @@ def _is_suspect(info: LeafInfo) -> bool:
     return is_copied and info.device_bytes >= _LARGE
 
 
-def _finding(
-    paths: tuple[str, ...], info: LeafInfo, mesh: DeviceMesh, split: Counter[LeafInfo]
-) -> Finding:
+def _finding(suspect: _Suspect, severity: Severity, waste: float, total: int) -> Finding:
+    paths, info, mesh, split, _ = suspect
     used = {axis for peer in split for axis in used_axes(peer.entries)}
     axes = sorted(info.replica_axes, key=lambda axis: (axis not in used, -mesh.sizes[axis]))
     spec = next(
@@ -73,9 +117,11 @@ def _finding(
     )
     message = (
         f"{info.type_text} ({size(info.nbytes)}) is replicated on {mesh.roster}, while its "
-        "peers are sharded. Inside jit, a constraint that does not divide replicates in silence."
+        f"peers are sharded. That wastes {size(waste)} of each device's {size(total)}. "
+        "Inside jit, a constraint that does not divide replicates in silence."
     )
     fix = f"no mesh axis divides it; pad a dimension to a multiple of {mesh.sizes[axes[0]]}."
     if spec:
         fix = f"shard it as {format_spec(spec)}, which divides."
-    return Finding("large-replicated", "warning", paths, message, fix)
+    fix += " If it is meant, use report.ignoring('large-replicated', glob)."
+    return Finding("large-replicated", severity, paths, message, fix)

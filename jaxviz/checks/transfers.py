@@ -109,8 +109,7 @@ def check_transfers(
     custom = copy is not jax.device_put
     findings = [*_corruption(transfers, custom), *_mixed_hardware(chosen)]
     if not pairs:
-        message = "There are fewer than two devices, so no copy was tried."
-        findings.append(Finding("partly-checked", "note", (), message, "call jv.setup() first."))
+        findings.append(_no_pair(chosen[0]))
     return TransferReport(
         findings,
         devices=tuple(map(as_device, chosen)),
@@ -126,6 +125,17 @@ def default_devices() -> list[Any]:
     if len(real) == 1:
         return real + simulated[:1]
     return real or simulated
+
+
+def _no_pair(device: Any) -> Finding:
+    message = f"{as_device(device)} is the only device to probe, so no copy was tried."
+    fix = "pass two or more devices, or leave devices out."
+    if len(default_devices()) < 2:
+        fix = (
+            "give this process a second device. To add simulated ones, start Python again and "
+            "call jv.setup(cpu_devices=8) before anything creates an array."
+        )
+    return Finding("nothing-checked", "warning", (), message, fix)
 
 
 def _is_local(device: Any) -> bool:

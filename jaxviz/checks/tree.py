@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jaxviz.checks import annotations, mixed_devices, optimizer, replication
+from jaxviz.checks import annotations, axis_types, coverage, mixed_devices, optimizer, replication
 from jaxviz.checks.fit import spec_findings
 from jaxviz.checks.report import Finding, Report, merged
 from jaxviz.placement import moments
@@ -33,15 +33,28 @@ def check(tree: Any) -> Report:
     owners = moments.owners(placement)
     mismatches = list(optimizer.findings(placement, owners))
     explained = {path for finding in mismatches for path in finding.paths}
+    strays = list(mixed_devices.findings(placement, owners, explained))
+    elsewhere = {path for finding in strays for path in finding.paths}
     findings = [
+        *coverage.findings(placement),
+        *_unplaced(alike),
         *_unusable(alike),
-        *mixed_devices.findings(alike, owners, explained),
+        *strays,
+        *axis_types.findings(placement, elsewhere),
         *mismatches,
-        *replication.findings(placement),
+        *replication.findings(placement, owners),
         *annotations.findings(alike),
         *_aliased(placement),
     ]
     return Report(merged(findings))
+
+
+def _unplaced(alike: dict[LeafInfo, list[str]]) -> Iterator[Finding]:
+    statuses = {info.status for info in alike} - {"not-array"}
+    if statuses and statuses <= {"host", "unplaced"}:
+        message = "No array is on a device yet, so there is no placement to judge."
+        fix = "check the tree once it is placed, or judge a plan for it with plan.check(tree)."
+        yield Finding("partly-checked", "note", (), message, fix)
 
 
 def _unusable(alike: dict[LeafInfo, list[str]]) -> Iterator[Finding]:

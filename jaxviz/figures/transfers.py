@@ -23,6 +23,8 @@ def draw_transfers(report: TransferReport) -> theme.Drawing:
     broken = sum(transfer.fault is not None for transfer in report.transfers)
     pairs = count(len(by_pair), "ordered pair")
     title = f"{broken or 'None'} of {pairs} corrupt, on {Roster.of(devices)}"
+    if not by_pair:
+        title = f"No copy was tried on {Roster.of(devices)}"
     facts = [f"Numbers are GB/s, from one timed copy of {size(SIZES[-1])}."]
     if all(device.platform == "cpu" for device in devices):
         facts.append("These devices share the host's memory, so speeds say nothing about hardware.")

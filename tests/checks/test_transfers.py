@@ -7,6 +7,7 @@ import pytest
 import jaxviz as jv
 from jaxviz.checks import transfers
 from jaxviz.hardware.machine import Machine
+from tests.helpers import output_of, python
 
 DEVICES = jax.devices()
 
@@ -64,3 +65,21 @@ def test_mock_gpus_of_two_models_and_a_lone_gpu(monkeypatch):
     assert not list(transfers._mixed_hardware([gpus[0], DEVICES[0]]))
     monkeypatch.setattr(transfers.machine, "attached", lambda: Machine((gpus[0],), tuple(DEVICES)))
     assert transfers.default_devices() == [gpus[0], DEVICES[0]]
+
+
+def test_one_device_is_no_probe():
+    report = jv.check_transfers(DEVICES[:1], progress=False)
+    assert [(f.code, f.severity) for f in report.findings] == [("nothing-checked", "warning")]
+    assert "leave devices out" in report.findings[0].fix
+    assert "No copy was tried" in report.figure().layout.title.text
+
+
+@pytest.mark.slow
+def test_the_advice_for_a_lone_device_works():
+    probe = "report = jv.check_transfers(progress=False); print(report.ok, report)"
+    alone = output_of(python(f"import jaxviz as jv; {probe}"))
+    assert "False" in alone
+    assert "start Python again and call jv.setup(cpu_devices=8)" in alone
+    assert "True 56 of 56" in output_of(
+        python(f"import jaxviz as jv; jv.setup(cpu_devices=8); {probe}")
+    )

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from flax import linen as nn
 from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
@@ -204,3 +205,133 @@ def test_deleted_aliased_and_invalid_leaves():
         ("deleted", "error", ("old",)),
         ("aliased", "note", ("a", "b")),
     ]
+
+
+def on(device, *shape):
+    return jax.device_put(np.ones(shape, "float32"), DEVICES[device])
+
+
+@pytest.mark.parametrize("stack", [(), (3,)])
+@pytest.mark.parametrize("layers", [1, 2])
+def test_the_tree_belongs_with_its_weights(layers, stack):
+    kernels = [on(1, *stack, 32, 32) for _ in range(layers + len(stack))]
+    tree = {"kernels": kernels, "biases": [on(0, *stack, 32) for _ in range(6)]}
+    assert verdict(tree) == [("mixed-devices", "error", *(f"biases/{n}" for n in range(6)))]
+
+
+def test_one_large_table_or_batch_does_not_outvote_the_layers():
+    layers = [put((8, 8), "data") for _ in range(2)]
+    assert verdict((layers, on(0, 999, 8))) == [("mixed-devices", "error", "1")]
+    tree = {"w": layers[0], "batch": [on(0, 999, 8), on(0, 999, 8)]}
+    assert verdict(tree) == [("mixed-devices", "error", "batch/0", "batch/1")]
+
+
+def test_a_committed_bias_that_draws_the_weights_after_it():
+    tree = {"kernel": jnp.ones((8, 8)), "bias": on(1, 8)}
+    assert jax.jit(lambda t: t["kernel"] @ t["bias"])(tree).devices() == {DEVICES[1]}
+    assert verdict(tree) == [("mixed-devices", "warning", "bias")]
+    assert not jv.check(tree | {"bias": on(0, 8)}).findings
+
+
+@st.composite
+def meshes_of_four(draw):
+    sizes = draw(st.sampled_from([{"a": 2, "b": 2}, {"a": 4, "b": 1}, {"b": 4}]))
+    kinds = [draw(st.sampled_from([AxisType.Auto, AxisType.Explicit])) for _ in sizes]
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), tuple(kinds), devices=DEVICES[:4])
+
+
+@given(st.lists(st.tuples(meshes_of_four(), st.sampled_from([None, "b"])), min_size=2, max_size=3))
+def test_axis_types_are_an_error_exactly_when_jax_raises(places):
+    def raises(tree):
+        try:
+            jax.jit(lambda tree: sum(leaf.sum() for leaf in tree)).lower(tree)
+        except ValueError:
+            return True
+        return False
+
+    tree = [put((4,), axis, mesh=mesh) for mesh, axis in places]
+    findings = jv.check(tree).findings
+    assert {finding.code for finding in findings} == ({"axis-types"} if raises(tree) else set())
+    blamed = {int(path) for finding in findings for path in finding.paths}
+    mesh = next(leaf.sharding.mesh for n, leaf in enumerate(tree) if n not in blamed)
+    for n in blamed:
+        tree[n] = jax.device_put(tree[n], NamedSharding(mesh, tree[n].sharding.spec))
+    assert not raises(tree)
+    assert not jv.check(tree).findings
+
+
+def test_axis_types_leave_other_devices_and_uncommitted_leaves_to_mixed_devices():
+    explicit = mesh_of(kind=AxisType.Explicit)
+    tree = {"w": put((8, 8), mesh=explicit), "b": put((8,), mesh=mesh_of({"x": 2}))}
+    assert verdict(tree | {"step": jnp.zeros(())}) == [("mixed-devices", "error", "b")]
+
+
+def experts_and_router(experts):
+    layer = {
+        "router": sharded((2048, 128)),
+        "up": struct(experts, 2048, 768, dtype="int8", sharding=sharded((8,), "data").sharding),
+        "scales": [sharded((128, 768), "data")] * 3,
+    }
+    return {"layers": [layer] * 4}
+
+
+def test_a_replicated_router_is_a_warning_only_where_its_waste_matters():
+    assert not jv.check(experts_and_router(128)).findings
+    report = jv.check(experts_and_router(8))
+    assert "wastes 3 MiB of each device's 17.1 MiB" in report.findings[0].message
+    assert not report.ok
+    report.ignoring("large-replicated", "router").raise_if_failed()
+
+
+def test_small_wastes_add_up_and_moments_count():
+    def state(*widths):
+        params = {f"w{width}": sharded((1024, width)) for width in widths}
+        return params | {"big": sharded((1024, 2**15), "data"), "s": [sharded((8, 8), "data")] * 4}
+
+    assert verdict({"params": state(300)}) == []
+    assert verdict({"params": state(300, 400)}) == [("large-replicated", "warning", "params/w400")]
+    assert verdict({"params": state(300), "opt": {"mu": state(300)}}) == []
+    with_moments = {"params": state(700), "opt": {"mu": state(700), "nu": state(700)}}
+    assert verdict(with_moments) == [("large-replicated", "warning", "params/w700")]
+
+
+def test_one_cheap_replicated_layer_is_a_note():
+    layers = [sharded((512, 512), "data")] * 99 + [sharded((512, 512))]
+    [finding] = jv.check({"layers": layers}).findings
+    assert (finding.severity, finding.paths) == ("note", ("layers/99",))
+
+
+@dataclasses.dataclass
+class Plain:
+    w: object
+
+
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (dict, "The tree is empty"),
+        (lambda: None, "The tree is empty"),
+        (lambda: "checkpoints/100", "holds only: str"),
+        (lambda: nn.Dense(4), "holds only: Dense"),
+        (lambda: Plain(put((8,))), "register_dataclass"),
+        (lambda: jax.jit(abs).lower(1.0), "jv.dry_run"),
+        (lambda: jax.jit(abs).lower(1.0).compile(), "jv.dry_run"),
+    ],
+)
+def test_a_tree_without_arrays_is_not_ok(make, advice):
+    for report in (jv.check(make()), jv.check_replicas(make()), jv.check_specs(make(), None, {})):
+        assert [(f.code, f.severity) for f in report.findings] == [("nothing-checked", "warning")]
+        assert advice in str(report)
+
+
+@pytest.mark.parametrize(
+    ("tree", "paths"),
+    [
+        ({"w": put((8,)), "hidden": Plain(put((8,))), "name": "run", "f": jnp.tanh}, ("hidden",)),
+        ({"w": np.ones(8)}, ()),
+        ({"w": struct(8)}, ()),
+    ],
+)
+def test_what_could_not_be_judged_is_said(tree, paths):
+    [finding] = jv.check(tree).findings
+    assert (finding.code, finding.severity, finding.paths) == ("partly-checked", "note", paths)
