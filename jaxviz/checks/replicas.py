@@ -89,7 +89,7 @@ def _arrays(tree: Any) -> dict[str, jax.Array]:
 
 
 def _spans_processes(array: jax.Array) -> bool:
-    return len({device.process_index for device in array.sharding.device_set}) > 1
+    return len(_by_process(array)) > 1
 
 
 def _replica_groups(array: jax.Array) -> list[list[Any]]:
@@ -142,7 +142,8 @@ def _exchanged(arrays: dict[str, jax.Array], own: dict[str, Checksums]) -> dict[
 
 def _by_process(array: jax.Array) -> dict[int, list[Any]]:
     devices = defaultdict(list)
-    for device in sorted(array.sharding.device_set, key=lambda device: device.id):
+    holders: set[Any] = array.sharding.device_set
+    for device in sorted(holders, key=as_device):
         devices[device.process_index].append(device)
     return devices
 
