@@ -10,6 +10,7 @@ from typing import Any
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from msgspec.structs import replace
 
+from jaxviz.checks import coverage
 from jaxviz.checks.report import Report
 from jaxviz.display import Shown
 from jaxviz.hardware.accelerators import HardwareLike, as_hardware
@@ -204,7 +205,9 @@ class Plan(Shown):
             >>> [finding.code for finding in report.findings]
             ['indivisible']
         """
-        return validation.check(self, inspect(tree), as_hardware(hardware))
+        placement = inspect(tree)
+        report = validation.check(self, placement, as_hardware(hardware))
+        return Report([*report.findings, *coverage.findings(placement)])
 
     def repair(self, tree: Any) -> "Plan":
         """Find the nearest plan, on the same mesh, that passes `check`.

@@ -319,7 +319,9 @@ class Plain:
     ],
 )
 def test_a_tree_without_arrays_is_not_ok(make, advice):
-    for report in (jv.check(make()), jv.check_replicas(make()), jv.check_specs(make(), None, {})):
+    specs = lambda tree: jv.check_specs(tree, None, {})  # noqa: E731
+    for check in (jv.check, jv.check_replicas, specs, jv.Plan("data=8").check):
+        report = check(make())
         assert [(f.code, f.severity) for f in report.findings] == [("nothing-checked", "warning")]
         assert advice in str(report)
 
