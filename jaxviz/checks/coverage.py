@@ -23,7 +23,7 @@ def findings(placement: Placement) -> Iterator[Finding]:
         held = f"The tree holds only: {listed(kinds)}." if kinds else "The tree is empty."
         fix = _REVEAL if opaque else "pass the arrays themselves, such as the training state."
         if _STAGES.intersection(kinds):
-            reasons = "That is a program."
+            reasons = "That is a program, not a tree of arrays."
             fix = "pass the arrays that it takes or returns. jv.dry_run examines a program."
         message = f"No array was found, so nothing was checked. {held} {reasons}".rstrip()
         yield Finding("nothing-checked", "warning", (), message, fix)

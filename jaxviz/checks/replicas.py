@@ -48,10 +48,10 @@ def check_replicas(tree: Any, *, across_processes: bool = False) -> Report:
         True
     """
     require_values(tree, "check_replicas")
-    placement = inspect(tree)
-    findings = [*replica_findings(tree, across_processes), *coverage.findings(placement)]
+    placement, arrays = inspect(tree), _arrays(tree)
+    findings = [*replica_findings(arrays, across_processes), *coverage.findings(placement)]
     if any(leaf.status != "not-array" for leaf in placement):
-        findings += _uncompared(_arrays(tree), across_processes)
+        findings += _uncompared(arrays, across_processes)
     return Report(findings)
 
 
@@ -85,7 +85,9 @@ def _uncompared(arrays: dict[str, jax.Array], across_processes: bool) -> Iterato
 
 def _arrays(tree: Any) -> dict[str, jax.Array]:
     items, _ = trees.flatten(tree)
-    return {item.path: item.value for item in items if isinstance(item.value, jax.Array)}
+    with machine.under_mesh(None):  # A Ref shows its shards only once it is read.
+        values = {x.path: x.value[...] if isinstance(x.value, jax.Ref) else x.value for x in items}
+    return {path: value for path, value in values.items() if isinstance(value, jax.Array)}
 
 
 def _spans_processes(array: jax.Array) -> bool:

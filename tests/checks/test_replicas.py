@@ -148,3 +148,11 @@ class TestTwoProcesses:
         for one in answers:
             assert [finding[:2] for finding in one["own"]] == [["partly-checked", ["step"]]]
             assert "Pass the same tree" in one["other trees"]
+
+
+def test_a_ref_is_read():
+    good = put((4,))
+    shards = [shard.data + (shard.device.id == 3) for shard in good.addressable_shards]
+    bad = jax.make_array_from_single_device_arrays(good.shape, good.sharding, shards)
+    report = jv.check_replicas({"good": jax.new_ref(good), "bad": jax.new_ref(bad)})
+    assert codes(report) == [("replicas-differ", "bad")]
