@@ -60,7 +60,7 @@ def replica_findings(tree: Any, across_processes: bool = False) -> list[Finding]
     groups = {path: _replica_groups(array) for path, array in arrays.items()}
     checksums = {path: _own_checksums(array) for path, array in arrays.items() if groups[path]}
     if across_processes and jax.process_count() > 1:
-        shared = {path: arrays[path] for path in checksums if _spans_processes(arrays[path])}
+        shared = {path: arrays[path] for path in checksums if len(_by_process(arrays[path])) > 1}
         checksums |= _exchanged(shared, checksums)
     findings: list[Finding] = []
     for path, known in checksums.items():
@@ -76,7 +76,7 @@ def _uncompared(arrays: dict[str, jax.Array], across_processes: bool) -> Iterato
     elif not any(map(_replica_groups, arrays.values())):
         message = "No shard is on more than one device, so there were no replicas to compare."
         yield Finding("partly-checked", "note", (), message, "none is needed.")
-    own = tuple(path for path, array in arrays.items() if not _spans_processes(array))
+    own = tuple(path for path, array in arrays.items() if len(_by_process(array)) == 1)
     if own and across_processes and jax.process_count() > 1:
         message = "It belongs to one process, so it was not compared with the others'."
         fix = "if it should be alike everywhere, replicate it on a mesh of all devices."
@@ -88,10 +88,6 @@ def _arrays(tree: Any) -> dict[str, jax.Array]:
     with machine.under_mesh(None):  # A Ref shows its shards only once it is read.
         values = {x.path: x.value[...] if isinstance(x.value, jax.Ref) else x.value for x in items}
     return {path: value for path, value in values.items() if isinstance(value, jax.Array)}
-
-
-def _spans_processes(array: jax.Array) -> bool:
-    return len(_by_process(array)) > 1
 
 
 def _replica_groups(array: jax.Array) -> list[list[Any]]:

@@ -34,9 +34,7 @@ class _Suspect(NamedTuple):
 def findings(placement: Placement, owners: Owners) -> Iterator[Finding]:
     """The smallest wastes pass, for as long as they add up to little of a device's bytes."""
     suspects = list(_suspects(placement))
-    if not suspects:
-        return
-    copied = _bytes_with_moments(placement, owners)
+    copied = _bytes_with_moments(placement, owners) if suspects else {}
 
     def waste(suspect: _Suspect) -> float:
         ways = max(math.prod(peer.shard_counts) for peer in suspect.split)

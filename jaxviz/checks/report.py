@@ -59,15 +59,6 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
     return [replace(finding, paths=tuple(dict.fromkeys(names))) for finding, names in paths.items()]
 
 
-def _parted(paths: tuple[str, ...], glob: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The paths that the glob selects, and the others."""
-    selected = globs.selected(glob, paths)
-    return (
-        tuple(path for index, path in enumerate(paths) if index in selected),
-        tuple(path for index, path in enumerate(paths) if index not in selected),
-    )
-
-
 @dataclass(frozen=True, repr=False)
 class Report(Illustrated):
     """What a check returns. It is always truthy, so read `ok` for the verdict.
@@ -125,7 +116,9 @@ class Report(Illustrated):
             elif glob is None:
                 ignored.append(finding)
             else:
-                matched, others = _parted(finding.paths, glob)
+                selected = globs.selected(glob, finding.paths)
+                matched = tuple(path for n, path in enumerate(finding.paths) if n in selected)
+                others = tuple(path for n, path in enumerate(finding.paths) if n not in selected)
                 if matched:
                     ignored.append(replace(finding, paths=matched))
                 if others or not matched:

@@ -148,11 +148,8 @@ def facts_text(record: object) -> str:
 
 
 def report_text(report: Report) -> str:
-    if report.findings:
-        return "\n\n".join([*map(str, report.findings), *ignored_text(report)])
-    return "\n".join(
-        ["ok: no other findings" if report.ignored else "ok: no findings", *ignored_text(report)]
-    )
+    passed = "ok: no other findings" if report.ignored else "ok: no findings"
+    return "\n\n".join([*map(str, report.findings or [passed]), *ignored_text(report)])
 
 
 def ignored_text(report: Report) -> list[str]:
