@@ -15,6 +15,7 @@ from jaxviz.cluster.environment import local_device_ids
 from jaxviz.cluster.launch import check_launch
 from jaxviz.compiler.dry_run import dry_run
 from jaxviz.compiler.hlo.collectives import Collective
+from jaxviz.compiler.step import Step
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.machine import setup
 from jaxviz.models.examples import example
@@ -34,6 +35,7 @@ __all__ = [
     "Placement",
     "Plan",
     "Report",
+    "Step",
     "check",
     "check_function",
     "check_launch",

@@ -157,9 +157,9 @@ def explore(
     from jaxviz.widgets.forecast import Forecast
 
     prepared = None
-    if step is not None:
-        prepared = Step.taking(step, tree, out_specs=out_specs, donate_argnums=donate_argnums)
-        tree = prepared.arguments
+    if step is not None or isinstance(tree, Step):
+        prepared = Step.taking(step, tree, out_specs, donate_argnums)
+        tree = prepared.on(plan.device_mesh if isinstance(plan, Plan) else None).arguments
     forecast = Forecast(hardware, prepared, compiler)
     if tree is not None:
         return Explorer(tree, plan, forecast)

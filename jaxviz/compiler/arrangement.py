@@ -1,61 +1,99 @@
 """Where a step's arguments go for a dry run: where a plan puts them, or where they are."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxviz.checks.report import Finding
-from jaxviz.compiler.step import Step
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import read_mesh
+from jaxviz.placement.records import Placement
+from jaxviz.placement.specs import Entry
 from jaxviz.planning import assignment, execution
-from jaxviz.planning.plan import Plan, require_plan
+from jaxviz.planning.plan import Plan
 
 _SAFE_NAME = re.compile(r"""(?:(?!['"\\])[ -~])+""")
 
 
+class Place(NamedTuple):
+    mesh: DeviceMesh
+    spec: PartitionSpec
+    memory_kind: str | None = None
+
+
 @dataclass(frozen=True)
 class Arrangement:
-    """`places` has a spec and a memory kind for each array. `findings` are the plan's warnings."""
+    """`places` has one for each array, and `findings` are the plan's warnings.
+
+    Without a plan, arrays may be on other meshes than `mesh`, over the same devices.
+    """
 
     mesh: DeviceMesh
-    places: Sequence[tuple[PartitionSpec, str | None]]
+    places: Sequence[Place]
+    is_planned: bool = False
+    logical_axes: Sequence[tuple[str, Entry]] = ()
     findings: Sequence[Finding] = ()
 
     def __post_init__(self) -> None:
-        if odd := [name for name in self.mesh.axis_names if not _SAFE_NAME.fullmatch(name)]:
-            raise ValueError(
-                f"XLA crashes on an axis name such as {odd[0]!r}. "
-                "Rename the axis, in plain ASCII with no quote or backslash."
-            )
+        for mesh in {self.mesh, *(place.mesh for place in self.places)}:
+            if odd := [name for name in mesh.axis_names if not _SAFE_NAME.fullmatch(name)]:
+                raise ValueError(
+                    f"XLA crashes on an axis name such as {odd[0]!r}. "
+                    "Rename the axis, in plain ASCII with no quote or backslash."
+                )
 
-    def shardings(self, mesh: Any) -> list[NamedSharding]:
-        sharding = cache(lambda spec, kind: NamedSharding(mesh, spec, memory_kind=kind))
-        return [sharding(*place) for place in self.places]
+    def shardings(self, devices: Sequence[Any] | None) -> list[NamedSharding]:
+        mesh_for = cache(lambda mesh: jax_mesh(mesh, devices))
+
+        @cache
+        def sharding(place: Place) -> NamedSharding:
+            return NamedSharding(mesh_for(place.mesh), place.spec, memory_kind=place.memory_kind)
+
+        return list(map(sharding, self.places))
 
 
-def as_planned(step: Step, plan: Plan) -> Arrangement:
-    report = execution.require_valid(require_plan(plan), step.placement)
-    specs = assignment.specs_by_leaf(plan, step.placement)
-    places = [(PartitionSpec(*specs[slot]), None) for slot in step.slots]
-    return Arrangement(plan.device_mesh, places, report.findings)
+def jax_mesh(mesh: DeviceMesh, devices: Sequence[Any] | None) -> Mesh | AbstractMesh:
+    """The mesh on these devices. With None, it is abstract."""
+    if devices is not None:
+        return execution.mesh_on(mesh, devices)
+    types = tuple(AxisType[kind] for kind in mesh.axis_types)
+    return AbstractMesh(mesh.axis_sizes, mesh.axis_names, types)
 
 
-def as_they_are(step: Step) -> Arrangement:
-    leaves = [step.placement.leaves[slot] for slot in step.slots]
+def as_planned(arrays: Placement, plan: Plan) -> Arrangement:
+    report = execution.require_valid(plan, arrays)
+    specs = sorted(assignment.specs_by_leaf(plan, arrays).items())
+    places = [Place(plan.device_mesh, PartitionSpec(*spec)) for _, spec in specs]
+    return Arrangement(plan.device_mesh, places, True, plan.logical_axes, report.findings)
+
+
+def as_they_are(arrays: Placement, bare_spec_of: Callable[[str], Any]) -> Arrangement:
+    """`bare_spec_of` gives the spec, if any, that a path has in the step's `in_shardings`."""
+    leaves = [leaf for leaf in arrays if leaf.info.placeable]
     paths = {x.info.mesh: x.path for x in reversed(leaves) if x.info.mesh and x.committed}
-    if len(paths) > 1:
-        one, other, *_ = sorted(paths.values())
+    by_devices = {mesh.devices: path for mesh, path in paths.items() if mesh.devices}
+    by_size = {mesh.size: path for mesh, path in paths.items()}
+    if len(by_devices) > 1 or len(by_size) > 1:
+        one, other, *_ = sorted(by_size.values() if len(by_size) > 1 else by_devices.values())
         raise ValueError(
             f"{one} and {other} are on different meshes or devices, so JAX would refuse the call. "
             "jv.check(arguments) shows how. Place them alike, or pass plan=."
         )
-    mesh = next(iter(paths), None) or read_mesh(jax.sharding.get_abstract_mesh())
+    # Collectives are told by the axes of one mesh: the one that is set, or else the fullest.
+    held: Counter[DeviceMesh] = Counter()
+    for leaf in leaves:
+        if leaf.info.mesh and leaf.committed:
+            held[without_devices(leaf.info.mesh)] += math.prod(leaf.shape)
+    mesh = read_mesh(jax.sharding.get_abstract_mesh())
+    if held and mesh not in held:
+        [(mesh, _)] = held.most_common(1)
     if not mesh.axis_names:
         raise ValueError(
             "No argument is on a mesh, so there is nothing to partition for. "
@@ -65,16 +103,14 @@ def as_they_are(step: Step) -> Arrangement:
     for leaf in leaves:
         if leaf.status == "invalid":
             raise ValueError(f"{leaf.path} cannot be placed. {leaf.note}")
-        spec = PartitionSpec(*(leaf.spec or ()), unreduced=frozenset(leaf.info.unreduced))
-        places.append((spec, None if leaf.memory_kind == "device" else leaf.memory_kind))
-    return Arrangement(DeviceMesh(mesh.axis_names, mesh.axis_sizes, mesh.axis_types), places)
+        spec = bare_spec_of(leaf.path)
+        own = leaf.info.mesh if leaf.committed else None
+        if not isinstance(spec, PartitionSpec):
+            spec = PartitionSpec(*(leaf.spec or ()), unreduced=frozenset(leaf.info.unreduced))
+        kind = None if leaf.memory_kind == "device" else leaf.memory_kind
+        places.append(Place(without_devices(own or mesh), spec, kind))
+    return Arrangement(mesh, places)
 
 
-def real_devices(step: Step, mesh: DeviceMesh) -> list[Any]:
-    """If an argument is on a real mesh of this shape, its devices: the step may name that mesh."""
-    for item, leaf in zip(step.items, step.placement, strict=True):
-        sharding = getattr(item.value, "sharding", None) if leaf.info.mesh else None
-        own = getattr(sharding, "mesh", None)
-        if isinstance(own, Mesh) and list(own.shape.items()) == list(mesh.sizes.items()):
-            return list(own.devices.flat)
-    return []
+def without_devices(mesh: DeviceMesh) -> DeviceMesh:
+    return DeviceMesh(mesh.axis_names, mesh.axis_sizes, mesh.axis_types)

@@ -1,33 +1,26 @@
 """`jv.dry_run`: compile a step for a planned mesh, and run nothing."""
 
-import re
-import textwrap
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
-from jaxviz.compiler import arrangement, backends, reading
+from jaxviz.compiler import arrangement, compiling, jobs, lowering, reading, stopping, worker
 from jaxviz.compiler.arrangement import Arrangement
-from jaxviz.compiler.backends import CPU, CUDA
+from jaxviz.compiler.backends import CPU, CUDA, Outcome
+from jaxviz.compiler.call import Call
 from jaxviz.compiler.context import Context
 from jaxviz.compiler.result import DryRun
 from jaxviz.compiler.step import Step
-from jaxviz.hardware import cuda_plugin
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
-from jaxviz.planning import execution
-from jaxviz.planning.plan import Plan
-
-_NAMES_A_MESH = (
-    "The step names its own mesh or closes over a placed array, so it cannot be compiled for this "
-    "mesh. Pass it without jit's in_shardings and out_shardings (step.__wrapped__), use bare "
-    "specs in with_sharding_constraint, leave mesh= out of shard_map, and pass arrays as arguments."
-)
+from jaxviz.placement.reader import read_items
+from jaxviz.placement.records import Leaf, Placement
+from jaxviz.planning.plan import Plan, require_plan
 
 
 def dry_run(
-    fn: Callable[..., Any],
+    fn: Callable[..., Any] | Step | jax.stages.Lowered | jax.stages.Compiled,
     *args: Any,
     plan: Plan | None = None,
     hardware: HardwareLike = None,
@@ -37,15 +30,16 @@ def dry_run(
 ) -> DryRun:
     """Compile `fn(*args)` for a mesh, and report its memory and its collectives.
 
-    Nothing is executed, so the arguments may be abstract and the devices absent.
+    Nothing is executed, so the arguments may be abstract and the devices absent. XLA works in a
+    process of its own: if it aborts, this raises a `RuntimeError` with its reason.
 
     Args:
-        fn: The step to compile.
-        *args: Its arguments. Each leaf's path starts with the name of its parameter.
+        fn: The step to compile: a function, a `Step`, or JAX's `Lowered` or `Compiled`.
+        *args: A function's arguments. Each leaf's path starts with its parameter's name.
         plan: Where the arguments go. Without one, they keep their own shardings.
         hardware: A preset's name or a `Hardware`. Needed for `fits` and for times.
         out_specs: Specs for the result, as a prefix tree. None leaves a part to the compiler.
-        donate_argnums: As for `jax.jit`.
+        donate_argnums: As for `jax.jit`. By default, as the step's own `jit` says.
         compiler: "cpu" or "cuda". By default, GPU hardware gets "cuda" if that is installed.
 
     Returns:
@@ -58,42 +52,51 @@ def dry_run(
         >>> [(c.kind, c.axes) for c in run.collectives]
         [('all-reduce', ('data',))]
     """
-    step = Step(fn, args, out_specs, donate_argnums)
+    step = Step.taking(fn, args, out_specs, donate_argnums)
     return compile_step(step, plan, as_hardware(hardware), compiler)
 
 
 def compile_step(
-    step: Step, plan: Plan | None, hardware: Hardware | None, compiler: str | None
+    step: Step,
+    plan: Plan | None,
+    hardware: Hardware | None,
+    compiler: str | None,
+    stop: threading.Event | None = None,
 ) -> DryRun:
+    """Setting `stop` from another thread makes this raise `stopping.Stopped`."""
     chosen = as_compiler(compiler)
-    where = arrangement.as_they_are(step) if plan is None else arrangement.as_planned(step, plan)
-    real = arrangement.real_devices(step, where.mesh)
-    platform = real[0].platform if real else None
+    with worker.borrowed() as process:  # A new one starts while the step is traced.
+        with stopping.interruptible(stop):
+            step = step.on(None if plan is None else require_plan(plan).device_mesh)
+            if plan is None:
+                where = arrangement.as_they_are(step.arrays, step.jit.sharding_of)
+            else:
+                where = arrangement.as_planned(step.arrays, plan)
+        platforms = {device.platform for device in step.arrays.devices}
+        is_for_gpus = hardware.platform == "gpu" if hardware else "gpu" in platforms
 
-    def using(name: str, note: str = "") -> DryRun:
-        on_real = platform == {CPU: "cpu", CUDA: "gpu"}[name]
-        devices = real if on_real else backends.devices_for(name, where.mesh.size)
-        mesh = execution.mesh_on(where.mesh, devices)
-        dump = backends.compile_lowered(name, _lower(step, where, mesh, name))
-        context = Context(
-            placement=step.placed(where.shardings(mesh.abstract_mesh)),
-            mesh=where.mesh,
-            hardware=hardware,
-            compiler=name,
-            target=devices[0].device_kind,
-            note=note,
-            findings=where.findings,
-        )
-        return reading.read(dump, context)
+        def using(name: str, note: str) -> DryRun:
+            with stopping.interruptible(stop):
+                program = lowering.lower(step, where, name, is_for_gpus or name == CUDA)
+                job = jobs.job_for(program.lowered, name, step.jit.compiler_options)
+            dump, outcome = compiling.run(job, process, stop)
+            call = program.call
+            context = Context(
+                placement=_placed(step, call, where),
+                mesh=where.mesh,
+                hardware=hardware,
+                compiler=name,
+                target=outcome.target,
+                note=note,
+                findings=[*where.findings, *compiling.stand_in_notes(program.notes, outcome)],
+                donated=frozenset(call.paths[number] for number in call.donated),
+                successors=_successors(step, program, where, outcome),
+                fit_unknown=compiling.fit_unknown(job),
+            )
+            with stopping.interruptible(stop):
+                return reading.read(dump, context)
 
-    for_gpus = (hardware.platform if hardware else platform) == "gpu"
-    if chosen or not for_gpus or not cuda_plugin.installed():
-        return using(chosen or CPU)
-    try:
-        return using(CUDA)
-    except Exception as error:  # Some operations need a real GPU. A faulty step fails again below.
-        reason = str(error).strip().partition("\n")[0][:200]
-    return using(CPU, f"The CUDA compiler could not compile this step: {reason}")
+        return compiling.with_best_compiler(using, chosen, is_for_gpus)
 
 
 def as_compiler(given: str | None) -> str | None:
@@ -103,20 +106,27 @@ def as_compiler(given: str | None) -> str | None:
     return name
 
 
-def _lower(step: Step, where: Arrangement, mesh: Mesh, compiler: str) -> jax.stages.Lowered:
-    try:
-        lowered = step.lower(mesh, where.shardings(mesh), compiler)
-    except (TypeError, ValueError) as error:
-        if re.search("incompatible devices|context mesh", str(error)):
-            cause = textwrap.shorten(str(error), 250, placeholder=" …")
-            raise ValueError(f"{_NAMES_A_MESH} JAX says: {cause}") from None
-        if re.search("[Tt]race[rd]", str(error)):
-            error.add_note("Arguments are all traced. Fix static ones with functools.partial.")
-        raise
-    # If the step names another shape of the same devices, JAX raises nothing and reshards to it.
-    if mesh.size <= jax.device_count(CPU if compiler == CPU else None):
-        for axes in re.findall(r"sdy\.mesh @\S+ = <\[(.*?)\]", lowered.as_text()):
-            sizes = {name: int(size) for name, size in re.findall(r'"(.*?)"=(\d+)', axes)}
-            if sizes.keys() == where.mesh.sizes.keys() and sizes != where.mesh.sizes:
-                raise ValueError(_NAMES_A_MESH)
-    return lowered
+def _placed(step: Step, call: Call, where: Arrangement) -> Placement:
+    """The array arguments as they were compiled for."""
+    structs = zip(step.slots, call.structs(where.shardings(None)), strict=True)
+    placed = read_items([step.items[slot]._replace(value=struct) for slot, struct in structs])
+    return step.with_roles(placed, [call.paths[n] for n in call.donated or call.successors])
+
+
+def _successors(
+    step: Step, program: lowering.Program, where: Arrangement, outcome: Outcome
+) -> dict[str, Leaf]:
+    """The next value of each array that is donated or changed in place, as XLA returns it."""
+    call, results = program.call, program.lowered.out_info
+    structs = call.structs(where.shardings(None))
+    tokens = len(outcome.outputs) - len(results)  # Ordered effects come first.
+    items = []
+    for number, output in call.successors.items():
+        if number in call.donated or number in call.in_place:
+            struct, result = structs[number], results[output]
+            sharding = struct.sharding
+            if outcome.outputs:
+                sharding = jobs.sharding_like(outcome.outputs[tokens + output], struct)
+            value = jax.ShapeDtypeStruct(result.shape, result.dtype, sharding=sharding)
+            items.append(step.items[step.slots[number]]._replace(value=value))
+    return read_items(items).by_path

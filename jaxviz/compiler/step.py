@@ -1,160 +1,256 @@
-"""A user's function with its arguments, lowered for a mesh without touching their values."""
+"""`jv.Step`: a user's function with its arguments."""
 
+import copy
 import inspect
-import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from msgspec.structs import replace
 
+from jaxviz.compiler import tracing
+from jaxviz.compiler.call import Call
+from jaxviz.compiler.own_jit import own_jit
 from jaxviz.hardware import machine
 from jaxviz.placement import trees
-from jaxviz.placement.reader import read_items
-from jaxviz.placement.records import Placement
-
-_VALUES = (jax.Array, np.ndarray, np.generic, int, float, complex)
+from jaxviz.placement.devices import DeviceMesh
+from jaxviz.placement.reader import on_named_mesh, read_items, read_mesh
+from jaxviz.placement.records import Leaf, Placement
+from jaxviz.placement.step_roles import with_step_roles
+from jaxviz.planning import execution
+from jaxviz.planning.parts import as_mesh
 
 
 class Step:
-    """A function and its arguments. Each leaf's path starts with its argument's name."""
+    """A function and its arguments, for dry runs. It also stands for the arguments as a tree.
+
+    The donation, shardings and static arguments of the function's own `jit` count.
+
+    Args:
+        fn: The step, jitted or not.
+        *args: Its arguments, real or abstract. A leaf's path starts with its parameter's name.
+        out_specs: Specs for the result, as a prefix tree. By default, as its own `jit` says.
+        donate_argnums: As for `jax.jit`. By default, as its own `jit` says.
+
+    Attributes:
+        fn: The function.
+        arguments: Its arguments by name, without the static ones.
+
+    Example:
+        >>> double = jax.jit(lambda state: state * 2, donate_argnums=0)
+        >>> step = jv.Step(double, jax.ShapeDtypeStruct((1024,), "float32"))
+        >>> jv.dry_run(step, plan=jv.Plan("data=8", {"state": P("data")})).total_bytes
+        512
+    """
 
     def __init__(
         self,
         fn: Callable[..., Any],
-        args: Sequence[Any],
+        *args: Any,
         out_specs: Any = None,
-        donate_argnums: int | Iterable[int] = (),
+        donate_argnums: int | Iterable[int] | None = None,
     ) -> None:
-        trees.shallow_flatten(out_specs)
-        self.fn, self._out_specs = fn, out_specs
-        self.arguments = dict(zip(_names(fn, args), args, strict=True))
-        numbers = [donate_argnums] if isinstance(donate_argnums, int) else list(donate_argnums)
-        if strays := [n for n in numbers if n not in range(len(args))]:
-            raise ValueError(
-                f"donate_argnums names argument {strays[0]!r}, but there are {len(args)}. "
-                "Count them from 0."
-            )
-        self._donated_names = [list(self.arguments)[number] for number in sorted(numbers)]
-        donated = tuple(f"{name}/" for name in self._donated_names)
+        self.fn = fn
+        self._all = dict(zip(_names(fn, args), args, strict=True))
+        self.jit = own_jit(fn, list(self._all))
+        self.arguments = {k: v for k, v in self._all.items() if k not in self.jit.static}
+        self.out_specs: Any = None
+        self.donated: Sequence[str] | None = None
+        self.keeps_specs = False
+        self._override(out_specs, donate_argnums)
         self.items, self._rebuild = trees.flatten(self.arguments)
-        self.placement = read_items(self.items)
-        self.slots = [i for i, leaf in enumerate(self.placement) if leaf.info.placeable]
-        paths = (f"{self.items[slot].path}/" for slot in self.slots)
-        self._donated = tuple(n for n, path in enumerate(paths) if path.startswith(donated))
-        if deleted := [leaf.path for leaf in self.placement if leaf.status == "deleted"]:
+        self._as_given = read_items(self.items)
+        self.slots = [i for i, leaf in enumerate(self._as_given) if leaf.info.placeable]
+        if deleted := [leaf.path for leaf in self._as_given if leaf.status == "deleted"]:
             raise ValueError(
                 f"{deleted[0]} has been deleted or donated. "
                 "Pass the tree that the donating call returned, or its shapes."
             )
 
-    @classmethod
-    def taking(cls, fn: Callable[..., Any], tree: Any, **options: Any) -> "Step":
-        """`tree` is a tuple of the arguments, a dict of them by name, or the only one."""
+    @staticmethod
+    def per_mesh(build: Callable[[Mesh], "Step"], *, mesh: Any = None) -> "Step":
+        """Make a step from code that needs the mesh. It is built anew for each mesh that is tried.
+
+        An argument that no rule of the plan matches keeps the spec that `build` gave it.
+
+        Args:
+            build: Takes a `jax.sharding.Mesh` and returns a `Step`. The mesh may stand for
+                absent devices, so make the arguments abstract, as `jax.eval_shape` does.
+            mesh: A mesh as for `Plan`, to build on where there is no plan, as in `jv.inspect`.
+                The default is the mesh that is set, or else "data=1, model=1".
+
+        Returns:
+            A step.
+
+        Example:
+            >>> def build(mesh):
+            ...     rows = jax.sharding.NamedSharding(mesh, P("data"))
+            ...     batch = jax.ShapeDtypeStruct((4 * mesh.size, 8), "float32", sharding=rows)
+            ...     return jv.Step(lambda batch: batch.sum(), batch)
+            >>> jv.dry_run(jv.Step.per_mesh(build), plan=jv.Plan("data=64")).argument_bytes
+            128
+        """
+        if not callable(build):
+            raise TypeError("per_mesh takes a function from a mesh to a jv.Step.")
+        if mesh is None and not jax.sharding.get_abstract_mesh().empty:
+            mesh = jax.sharding.get_abstract_mesh()
+        return PerMesh(build, None if mesh is None else as_mesh(mesh))
+
+    @staticmethod
+    def taking(
+        fn: Any, tree: Any, out_specs: Any = None, donate_argnums: int | Iterable[int] | None = ()
+    ) -> "Step":
+        """The step that the arguments of `dry_run`, `sweep` or `explore` describe.
+
+        Either `fn` or `tree` is a `Step`, or else `tree` holds the arguments of `fn`: a tuple,
+        a dict by name, or the only one.
+        """
+        numbers = _as_numbers(donate_argnums) or None
+        for step, other in ((fn, tree), (tree, fn)):
+            if isinstance(step, Step):
+                if not (other is None or other is step or (type(other) is tuple and not other)):
+                    raise TypeError("A jv.Step holds its function and arguments. Pass it alone.")
+                return step.with_options(out_specs, numbers)
         names = _positional(_signature(fn))
         if isinstance(tree, Mapping) and tree and set(tree) == set(names[: len(tree)]):
             tree = tuple(tree[name] for name in names[: len(tree)])
-        return cls(fn, tree if type(tree) is tuple else (tree,), **options)
+        args = tree if type(tree) is tuple else (tree,)
+        return Step(fn, *args, out_specs=out_specs, donate_argnums=numbers)
 
-    def placed(self, shardings: Sequence[NamedSharding]) -> Placement:
-        """The array arguments, with one sharding for each of `slots`."""
-        structs = zip(self.slots, self._structs(shardings), strict=True)
-        return read_items([self.items[slot]._replace(value=struct) for slot, struct in structs])
+    def with_options(self, out_specs: Any, donate_argnums: Sequence[int] | None) -> "Step":
+        """A copy, with those of the options that are not None."""
+        step = copy.copy(self)
+        for name in ("placement", "arrays"):
+            vars(step).pop(name, None)
+        step._override(out_specs, donate_argnums)  # noqa: SLF001
+        return step
 
-    def _structs(self, shardings: Sequence[NamedSharding]) -> list[jax.ShapeDtypeStruct]:
-        structs = []
-        for slot, sharding in zip(self.slots, shardings, strict=True):
-            value = self.items[slot].value
-            dtype = value.dtype if hasattr(value, "dtype") else np.dtype(type(value))
-            structs.append(
-                jax.ShapeDtypeStruct(
-                    self.placement.leaves[slot].shape,
-                    jax.dtypes.canonicalize_dtype(_dtype(dtype), allow_extended_dtype=True),
-                    sharding=sharding,
-                    weak_type=getattr(value, "weak_type", not hasattr(value, "dtype")),
+    def on(self, mesh: DeviceMesh | None) -> "Step":
+        """The step for this mesh. Only one from `per_mesh` differs from mesh to mesh."""
+        return self
+
+    @cached_property
+    def placement(self) -> Placement:
+        """The arguments, with the roles that they have in the step."""
+        call = self.call()
+        updated = call.donated
+        if not updated:
+            # A step that needs its mesh cannot be traced yet. Names then decide the roles.
+            with suppress(Exception), tracing.isolated():
+                jax.eval_shape(call, *call.structs([None] * len(self.slots)))
+                updated = set(call.successors)
+        paths = [call.paths[number] for number in updated]
+        return self._with_own_specs(self.with_roles(self._as_given, paths))
+
+    @cached_property
+    def arrays(self) -> Placement:
+        """Like `placement`, without the trace that finds the roles."""
+        return self._with_own_specs(self._as_given)
+
+    def with_roles(self, placement: Placement, updated: Sequence[str]) -> Placement:
+        """`placement` holds the arguments, and `updated` the paths that have a next value."""
+        order = {name: number for number, name in enumerate(self.arguments)}
+        leaves = sorted(placement, key=lambda leaf: order.get(leaf.path.split("/")[0], len(order)))
+        found = with_step_roles(Placement(tuple(leaves)), updated)
+        return Placement(tuple(found[path] for path in placement.paths))
+
+    def call(self) -> Call:
+        """The step as a function of its arrays alone."""
+
+        def run(arguments: Mapping[str, Any]) -> Any:
+            return self.jit.fn(*(arguments.get(name, value) for name, value in self._all.items()))
+
+        donated = self.jit.donated if self.donated is None else self.donated
+        return Call(run, self.items, self._rebuild, self._as_given, donated)
+
+    def _with_own_specs(self, placement: Placement) -> Placement:
+        """A spec that the step's code gives becomes an annotation, which a plan falls back on."""
+        if not (self.keeps_specs or self.jit.in_shardings):
+            return placement
+        leaves = list(placement)
+        for slot in self.slots:
+            leaf = leaves[slot]
+            info, own = leaf.info, self.jit.sharding_of(leaf.path)
+            if isinstance(own, NamedSharding):
+                info = on_named_mesh(info, read_mesh(own.mesh), own.spec)
+                info = replace(info, committed=True, memory=own.memory_kind or "device")
+            if isinstance(own, PartitionSpec):
+                info = replace(info, annotation=trees.plain_entries(own))
+            elif (own or self.keeps_specs) and info.mesh and info.mesh.axis_names:
+                info = replace(info, annotation=info.spec)
+            leaves[slot] = Leaf(leaf.path, info, leaf.tied_to)
+        return Placement(tuple(leaves))
+
+    def _override(self, out_specs: Any, donate_argnums: int | Iterable[int] | None) -> None:
+        if out_specs is not None:
+            trees.shallow_flatten(out_specs)
+            self.out_specs = out_specs
+        if donate_argnums is not None:
+            names, numbers = list(self._all), _as_numbers(donate_argnums)
+            if strays := [n for n in numbers if n not in range(len(names))]:
+                raise ValueError(
+                    f"donate_argnums names argument {strays[0]!r}, but there are {len(names)}. "
+                    "Count them from 0."
                 )
+            self.donated = [names[number] for number in sorted(numbers)]
+
+    def __repr__(self) -> str:
+        return f"<jv.Step {getattr(self.fn, '__name__', 'step')}({', '.join(self._all)})>"
+
+
+class PerMesh(Step):
+    """A step that is built for each mesh. Without a plan, it stands for the one on `mesh`."""
+
+    def __init__(self, build: Callable[[Mesh], Step], mesh: DeviceMesh | None) -> None:
+        self.build, self.mesh = build, mesh
+
+    def on(self, mesh: DeviceMesh | None) -> Step:
+        if mesh is None:
+            return self._default
+        with tracing.isolated(), machine.under_mesh(None):
+            built = self.build(execution.mesh_on(mesh, tracing.stand_in_devices(mesh.size)))
+        if not isinstance(built, Step):
+            raise TypeError(
+                f"The function given to per_mesh returned a {type(built).__name__}. "
+                "Return jv.Step(step, *arguments)."
             )
-        return structs
+        step = built.with_options(None, None)
+        step.keeps_specs = True
+        return step
 
-    def lower(self, mesh: Mesh, shardings: Sequence[NamedSharding], platform: str) -> Any:
-        def call(*arrays: jax.Array) -> Any:
-            return self._call(arrays)
+    def with_options(self, out_specs: Any, donate_argnums: Sequence[int] | None) -> Step:
+        return PerMesh(lambda m: self.build(m).with_options(out_specs, donate_argnums), self.mesh)
 
-        # A hit in the compilation cache would leave no module to read, so the name is new.
-        call.__name__ = f"dry_run_{uuid.uuid4().hex}"
-        results = jax.tree.map(partial(_on_mesh, mesh), self._out_specs)
-        jitted = jax.jit(
-            call,
-            out_shardings=(results, list(shardings)),
-            donate_argnums=self._donated,
-            keep_unused=True,  # An argument takes its memory whether or not it is read.
-        )
-        with machine.under_mesh(mesh):
-            return jitted.trace(*self._structs(shardings)).lower(lowering_platforms=(platform,))
+    @cached_property
+    def _default(self) -> Step:
+        try:
+            return self.on(self.mesh or as_mesh("data=1, model=1"))
+        except Exception as error:
+            if self.mesh is None:
+                error.add_note(
+                    "With no plan, the step was built on the mesh data=1, model=1. "
+                    "Name your own axes: jv.Step.per_mesh(build, mesh={'fsdp': 8})."
+                )
+            raise
 
-    def _call(self, arrays: Sequence[jax.Array]) -> tuple[Any, list[jax.Array | None]]:
-        """The step's result, and separately the next value of each argument that has one.
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("fn", "arguments"):
+            raise AttributeError(name)
+        return getattr(self._default, name)
 
-        A next value is placed like its argument, or the next call would have to move it. nnx
-        updates its arguments in place. Return those updates too, or XLA removes the backward
-        pass as unused.
-        """
-        values = [item.value for item in self.items]
-        for slot, array in zip(self.slots, arrays, strict=True):
-            values[slot] = jax.new_ref(array) if isinstance(values[slot], jax.Ref) else array
-        arguments = self._rebuild(values)
-        donated = [_outline(arguments[name]) for name in self._donated_names]
-        result = self.fn(*(arguments[name] for name in self.arguments))
-        trees.shallow_flatten(result)
-        after = {item.path: item.value for item in trees.flatten(arguments)[0]}
-        following = _successors(donated, result) if self._out_specs is None else {}
-        updates = []
-        for slot, array in zip(self.slots, arrays, strict=True):
-            final = after.get(self.items[slot].path)
-            final = final[...] if isinstance(final, jax.Ref) else final
-            updates.append(following.get(id(array), None if final is array else final))
-        moved = set(map(id, updates))
-        kept = jax.tree.map(
-            lambda x: x if isinstance(x, _VALUES) and id(x) not in moved else None, result
-        )
-        return kept, updates
+    @cached_property
+    def placement(self) -> Placement:
+        return self._default.placement
+
+    def __repr__(self) -> str:
+        return "<jv.Step, built for each mesh>"
 
 
-def _outline(tree: Any) -> tuple[list[Any], Any]:
-    """A tree's leaves, and its structure and shapes."""
-    leaves, structure = trees.shallow_flatten(tree)
-    return leaves, (structure, [getattr(leaf, "shape", None) for leaf in leaves])
-
-
-def _successors(donated: list[tuple[list[Any], Any]], result: Any) -> dict[int, Any]:
-    """The next value of each donated array, by the array's id.
-
-    It comes from the first part of the result that has the structure and shapes of the argument.
-    """
-    found: dict[int, Any] = {}
-
-    def claim(part: Any) -> bool:
-        leaves, form = _outline(part)
-        for index, (old, old_form) in enumerate(donated):
-            if form == old_form:
-                found.update(zip(map(id, old), leaves, strict=True))
-                del donated[index]
-                return True
-        return not donated
-
-    jax.tree.leaves(result, is_leaf=claim)
-    return found
-
-
-def _on_mesh(mesh: Mesh, given: Any) -> NamedSharding:
-    if isinstance(given, NamedSharding):
-        kind = None if given.memory_kind == "device" else given.memory_kind
-        return NamedSharding(mesh, given.spec, memory_kind=kind)
-    if not isinstance(given, PartitionSpec):
-        raise TypeError(f"out_specs holds {given!r}. Write each spec as P('data'), or P().")
-    return NamedSharding(mesh, given)
+def _as_numbers(given: int | Iterable[int] | None) -> list[int]:
+    return [given] if isinstance(given, int) else list(given or ())
 
 
 def _signature(fn: Any) -> inspect.Signature:
@@ -181,11 +277,3 @@ def _names(fn: Any, args: Sequence[Any]) -> list[str]:
         ) from error
     names = _positional(signature)[: len(args)]
     return names + [f"{list(bound)[-1]}/{n}" for n in range(len(args) - len(names))]
-
-
-def _dtype(name: Any) -> Any:
-    """The dtype with this name. NumPy knows every name but those of PRNG keys."""
-    if not (isinstance(name, str) and name.startswith("key<")):
-        return name
-    kind = name[4:-1].replace("fry", "threefry2x32").replace("urbg", "unsafe_rbg")
-    return jax.eval_shape(lambda: jax.random.key(0, impl=kind)).dtype

@@ -1,6 +1,7 @@
 """`jv.sweep`: every shape of a plan's axes for one device count."""
 
 import itertools
+import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from jaxviz.checks.report import Finding
 from jaxviz.compiler.dry_run import as_compiler, compile_step
 from jaxviz.compiler.result import DryRun
 from jaxviz.compiler.step import Step
+from jaxviz.compiler.stopping import Stopped
 from jaxviz.display import Illustrated, pictures
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
 from jaxviz.placement.reader import inspect
@@ -117,7 +119,8 @@ def sweep(
     """Try a plan's rules on every shape of its mesh axes, and rank the shapes.
 
     Args:
-        tree: The arrays. With `step`, its arguments: a tuple, a dict by name, or the only one.
+        tree: The arrays, or a `Step`. With `step`, its arguments: a tuple, a dict by name, or the
+            only one.
         plan: The axes and the rules.
         devices: The number of devices in each shape. The default is the plan's.
         hardware: A preset's name, a `Hardware` or None.
@@ -135,11 +138,12 @@ def sweep(
         >>> dict(jv.sweep(tree, plan, devices=64).candidates[0].plan.mesh)
         {'data': 4, 'model': 16}
     """
-    if step is None:
+    if step is None and not isinstance(tree, Step):
         return by_memory(inspect(tree), plan, devices, as_hardware(hardware))
     compiler = as_compiler(compiler)
-    prepared = Step.taking(step, tree, out_specs=out_specs, donate_argnums=donate_argnums)
-    found = by_memory(prepared.placement, plan, devices, as_hardware(hardware))
+    prepared = Step.taking(step, tree, out_specs, donate_argnums)
+    arrays = prepared.on(require_plan(plan).device_mesh).arrays
+    found = by_memory(arrays, plan, devices, as_hardware(hardware))
     return with_runs(found, prepared, compiler, progress_bar)
 
 
@@ -184,10 +188,11 @@ def with_runs(
     step: Step,
     compiler: str | None,
     progress: Callable[[list[Candidate]], Iterable[Candidate]],
+    stop: threading.Event | None = None,
 ) -> Sweep:
     """Give a dry run to each candidate whose arrays fit.
 
-    If `progress` ends early or the user interrupts, the runs made so far are kept.
+    If `progress` ends early, `stop` is set or the user interrupts, the runs made so far are kept.
     """
     candidates = {candidate.shape: candidate for candidate in found.candidates}
     rejected, errors = dict(found.rejections), []
@@ -195,8 +200,10 @@ def with_runs(
     with suppress(KeyboardInterrupt):
         for candidate in progress(todo):
             try:
-                run = compile_step(step, candidate.plan, found.hardware, compiler)
+                run = compile_step(step, candidate.plan, found.hardware, compiler, stop)
                 candidates[candidate.shape] = replace(candidate, fits=run.fits, run=run)
+            except Stopped:
+                break
             except Exception as error:  # A step may suit one shape and not another.
                 errors.append(error)
                 reason = str(error).strip().partition("\n")[0][:300]

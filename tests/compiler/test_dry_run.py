@@ -19,7 +19,6 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.compiler import backends
 from jaxviz.hardware import cuda_plugin
 from jaxviz.models import training
 from tests.helpers import fitting, mesh_of, mesh_sizes, output_of, put, python, struct
@@ -279,8 +278,8 @@ def test_a_jitted_step_follows_bare_specs_and_refuses_another_shape_of_its_mesh(
     named = jax.jit(jnp.sum, in_shardings=NamedSharding(mesh_of(), P("data")))
     assert jv.dry_run(named, x, plan=plan).collectives
     for mesh in ("data=2, model=4", "data=256, model=2"):
-        with pytest.raises(ValueError, match="__wrapped__") as caught:
-            dry_run(named, struct(512, 64), plan=plan.replace(mesh=mesh))
+        with pytest.raises(ValueError, match="per_mesh") as caught:
+            dry_run(lambda a: named(a), struct(512, 64), plan=plan.replace(mesh=mesh))
         assert len(str(caught.value)) < 600
     with pytest.raises(TypeError, match=r"functools\.partial"):
         dry_run(lambda a, train: a if train else -a, x, True, plan=plan)
@@ -345,16 +344,18 @@ def test_nothing_is_executed_donated_or_allocated():
     assert run.argument_bytes > 2**42
 
 
-def test_one_device_listed_many_times_compiles_as_many_devices_do(monkeypatch):
-    def figures():
-        plan = jv.Plan("x=4, y=2", {"a": P("x", "y"), "b": P("y", "x")})
-        run = jv.dry_run(matmul, bf16(64, 64), bf16(64, 64), plan=plan, out_specs=P("y"))
-        return run.collectives, run.total_bytes
+def test_the_worker_compiles_as_jit_does_on_real_devices():
+    mesh = mesh_of({"x": 4, "y": 2})
+    a, b = (struct(64, 64, sharding=NamedSharding(mesh, s)) for s in (P("x", "y"), P("y", "x")))
 
-    distinct = figures()
-    monkeypatch.setattr(backends, "devices_for", lambda _, n: jax.devices()[:1] * n)
-    assert figures() == distinct
-    assert distinct[0]
+    def step(a, b):
+        return jnp.tanh(a @ b) + a, b.sum(0)
+
+    real = jax.jit(step, donate_argnums=0).lower(a, b).compile().memory_analysis()
+    run = jv.dry_run(step, a, b, donate_argnums=0)
+    assert run.argument_bytes == real.argument_size_in_bytes
+    assert run.output_bytes == real.output_size_in_bytes - real.alias_size_in_bytes
+    assert run.temp_bytes == real.temp_size_in_bytes
 
 
 def test_over_memory_names_what_would_help(dry_run):
@@ -445,7 +446,6 @@ def test_the_choice_of_compiler(monkeypatch):
 
     assert compiler("h100") == ("cuda" if cuda_plugin.installed() else "cpu")
     assert compiler("tpu-v5e") == compiler(None) == compiler("attached") == "cpu"
-    backends._absent_h100s.cache_clear()
     monkeypatch.setattr(cuda_plugin, "installed", lambda: None)
     with pytest.raises(ModuleNotFoundError, match="cuda-compiler extra"):
         on_four(jv.dry_run, summed, compiler="cuda")
@@ -454,8 +454,7 @@ def test_the_choice_of_compiler(monkeypatch):
 @needs_cuda
 def test_what_cuda_cannot_compile_goes_to_the_cpu_with_the_reason():
     def step(x):
-        call = jax.ffi.ffi_call("no_such_kernel", x)
-        return lax.platform_dependent(x, cuda=call, default=jnp.sin)
+        return jax.scipy.linalg.schur(x[:, :1])[0]  # JAX has this for the CPU alone.
 
     run = on_four(jv.dry_run, step, hardware="h100")
     assert run.compiler == "cpu"

@@ -1,0 +1,63 @@
+"""Choosing a compiler and a process for a job, and saying where the result is not to be trusted."""
+
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+
+from jaxviz.checks.report import Finding
+from jaxviz.compiler import backends, dump
+from jaxviz.compiler.backends import CPU, CUDA, Job, Outcome
+from jaxviz.compiler.result import DryRun
+from jaxviz.compiler.stopping import Stopped
+from jaxviz.compiler.worker import CompilerCrash, Worker
+from jaxviz.hardware import cuda_plugin
+
+# `custom_partitioning` has XLA call back into Python functions, which only this process has.
+_CALLS_BACK = "CustomSPMDPartitioning"
+
+
+def with_best_compiler(
+    using: Callable[[str, str], DryRun], chosen: str | None, is_for_gpus: bool
+) -> DryRun:
+    """`using` takes the compiler's name, and the reason why it is not the better one."""
+    if chosen == CUDA and not cuda_plugin.installed():
+        raise ModuleNotFoundError(
+            "The CUDA compiler is not installed. On Linux, install jaxviz-explorer with its "
+            "cuda-compiler extra, which needs no GPU. Or pass compiler='cpu'."
+        )
+    if chosen or not is_for_gpus or not cuda_plugin.installed():
+        return using(chosen or CPU, "")
+    try:
+        return using(CUDA, "")
+    except (Stopped, CompilerCrash):
+        raise
+    except Exception as error:  # Some operations need a real GPU. A faulty step fails again below.
+        reason = str(error).strip().partition("\n")[0][:200]
+    return using(CPU, f"The CUDA compiler could not compile this step: {reason}")
+
+
+def run(job: Job, worker: Worker, stop: threading.Event | None) -> tuple[dump.Dump, Outcome]:
+    if _CALLS_BACK not in job.kernels:
+        return worker.compile(job, stop)
+    with tempfile.TemporaryDirectory() as folder:
+        outcome = backends.compile_job(job, folder)
+        return dump.read_folder(folder, outcome.totals), outcome
+
+
+def stand_in_notes(notes: Sequence[str], outcome: Outcome) -> list[Finding]:
+    unknown = [
+        f"The foreign function {name!r} is compiled as an opaque call. Its inputs and results "
+        "count. Its FLOPs, and any traffic or scratch memory of its own, are left out."
+        for name in outcome.unknown_kernels
+    ]
+    fix = "allow for what is left out, or measure on the hardware and open that with jv.read_dump."
+    return [Finding("stand-in", "note", (), note, fix) for note in [*notes, *unknown]]
+
+
+def fit_unknown(job: Job) -> str:
+    if job.compiler == CPU and job.offloads:
+        return (
+            "The step offloads values to host memory. The CPU compiler ignores that, and counts "
+            "them among the temporaries."
+        )
+    return ""
