@@ -14,7 +14,7 @@ from jaxviz.checks.tree import check
 from jaxviz.cluster.environment import local_device_ids
 from jaxviz.cluster.launch import check_launch
 from jaxviz.compiler.dry_run import dry_run
-from jaxviz.compiler.hlo.collectives import Collective
+from jaxviz.compiler.records import Collective
 from jaxviz.compiler.step import Step
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.machine import setup

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from jaxviz.checks.report import Report
-from jaxviz.compiler.hlo.collectives import Collective
+from jaxviz.compiler.records import Buffer, Collective, Moment, Values, Work
 from jaxviz.display import pictures
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.devices import DeviceMesh
@@ -33,6 +33,14 @@ class DryRun(Report):
         collectives: A `Collective` for each operation that communicates.
         unread: Operations that communicate but could not be read. They are in no total.
         fit_unknown: Why `temp_bytes` says nothing of the hardware, if it does not.
+        constant_bytes: Arrays that are part of the program, such as those the step closes over.
+        values: A `Value` for each intermediate, in program order.
+        peak: A `Buffer` for all that is alive at the peak, largest first. They add up to
+            `total_bytes`.
+        timeline: Memory through the step, as at most 300 `Moment`s. The fullest is the peak.
+        work: The FLOPs of each place that multiplies matrices.
+        touched_bytes: A lower bound on what one call reads from and writes to device memory.
+        sources: The text of each of the user's files that a `stack` names, as it was compiled.
 
     Example:
         >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
@@ -53,11 +61,23 @@ class DryRun(Report):
     collectives: tuple[Collective, ...]
     unread: tuple[str, ...]
     fit_unknown: str = ""
+    constant_bytes: int = 0
+    values: Values = field(default_factory=Values)
+    peak: tuple[Buffer, ...] = ()
+    timeline: tuple[Moment, ...] = ()
+    work: tuple[Work, ...] = ()
+    touched_bytes: int = 0
+    sources: dict[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def total_bytes(self) -> int:
-        """Arguments, results and temporaries together."""
-        return self.argument_bytes + self.output_bytes + self.temp_bytes
+        """Arguments, results, temporaries and constants together."""
+        return self.argument_bytes + self.output_bytes + self.temp_bytes + self.constant_bytes
+
+    @property
+    def flops(self) -> int:
+        """Those of matmuls and convolutions on one device in one call, loops multiplied out."""
+        return sum(work.flops for work in self.work)
 
     @property
     def fits(self) -> bool | None:

@@ -7,7 +7,7 @@ from functools import singledispatch
 from jaxviz.checks.report import Report
 from jaxviz.checks.transfers import TransferReport
 from jaxviz.compiler.backends import CUDA
-from jaxviz.compiler.hlo.collectives import Collective
+from jaxviz.compiler.records import Collective
 from jaxviz.compiler.result import DryRun
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.machine import Machine

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable
 from itertools import chain
 
-from jaxviz.compiler.hlo.collectives import KINDS, Collective
+from jaxviz.compiler.hlo.collectives import KINDS
+from jaxviz.compiler.records import Collective
 from jaxviz.compiler.result import DryRun
 from jaxviz.figures import theme
 from jaxviz.figures.bars import Bar, draw_bars

@@ -4,6 +4,9 @@ import pytest
 
 import jaxviz as jv
 from jaxviz.compiler.hlo import collectives
+from jaxviz.compiler.hlo.groups import extents
+from jaxviz.compiler.hlo.module import Module
+from jaxviz.compiler.hlo.program import Program
 
 MESH = jv.Plan("a=2, b=4").device_mesh
 
@@ -11,8 +14,9 @@ MESH = jv.Plan("a=2, b=4").device_mesh
 def read(*lines, before=""):
     body = "\n".join(f"  {line}" for line in ("%p = bf16[8,2]{1,0} parameter(0)", *lines))
     text = f"HloModule m\n\n{before}\nENTRY %main (p: bf16[8,2]) -> bf16[8,2] {{\n{body}\n}}\n"
-    found, unread = collectives.read(text, MESH, None, is_final=True)
-    return [(c.kind, c.axes, c.bytes, c.count) for c in found], unread
+    found, unread = collectives.read(Program(text, {}), MESH.size)
+    axes = [tuple(extents(x.groups, MESH.sizes)) for x in found]
+    return [(x.kind, a, x.array.nbytes, x.count) for x, a in zip(found, axes, strict=True)], unread
 
 
 @pytest.mark.parametrize(
@@ -45,7 +49,7 @@ def test_a_combined_asynchronous_gather_counts_once_by_its_outputs():
         "%s = ((bf16[8,2], s4[3]), (bf16[32,2], s4[12])) all-gather-start(%p, /*index=1*/%q), "
         "replica_groups=[2,4]<=[8]",
         "ROOT %d = (bf16[32,2], s4[12]) all-gather-done(%s)",
-    ) == ([("all-gather", ("b",), 128 + 6, 1)], [])
+    ) == ([("all-gather", ("b",), 128, 1), ("all-gather", ("b",), 6, 1)], [])
 
 
 def test_an_element_of_a_tuple_may_be_written_in_place():
@@ -93,7 +97,7 @@ def test_what_cannot_be_read_is_reported(line, words):
 
 
 def test_a_module_that_cannot_be_read_is_not_called_silent(monkeypatch):
-    monkeypatch.setattr(collectives.Module, "parse", lambda _: collectives.Module())
+    monkeypatch.setattr(Module, "parse", lambda _: Module())
     run = jv.dry_run(lambda x: x, 1.0, plan=jv.Plan("2"))
     assert [f.code for f in run.findings] == ["partly-checked"]
     assert "No collective that could be read" in str(run)

@@ -1,37 +1,37 @@
 """The text of an HLO module as computations and instructions."""
 
-import math
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
+
+from jaxviz.compiler.records import Array
 
 _COMPUTATION = re.compile(r"(ENTRY )?%([\w.-]+) \(.*\{")
-_INSTRUCTION = re.compile(r"\s+(ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)(,.*)?")
+_INSTRUCTION = re.compile(r"\s+(ROOT )?%([\w.-]+) = (\(.*?\)|\S+) ([a-z][\w-]*)\(([^)]*)\)(.*)")
 _ARRAY = re.compile(r"\b([a-z]\w*)\[([\d,]*)\]")
-_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
-_DEPTH_CHANGE = {"(": 1, "[": 1, "{": 1, ",": 0, ")": -1, "]": -1, "}": -1}
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+_METADATA = re.compile(rf"metadata=\{{(?:op_type={_STRING.pattern} )?op_name=({_STRING.pattern})")
+_MARK = re.compile(r"'(?:[^'\\]|\\.)*'|[()\[\]{},]")
+_DEPTH_CHANGE = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
 
 
 class UnreadableError(Exception):
     """A form of HLO that this package does not know."""
 
 
-@dataclass(frozen=True)
-class Array:
-    dtype: str
-    shape: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        bits = re.search(r"\d+", self.dtype)
-        return -(-math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8)
-
-    def __str__(self) -> str:
-        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+@contextmanager
+def expecting(what: str) -> Iterator[None]:
+    """Readers take the text to be consistent. Where it is not, that is an `UnreadableError`."""
+    try:
+        yield
+    except (LookupError, ValueError, ArithmeticError) as error:
+        raise UnreadableError(what) from error
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Instruction:
     name: str
     result: str
@@ -49,47 +49,93 @@ class Instruction:
         return _STRING.sub('""', self.rest)
 
     @property
-    def arrays(self) -> list[Array]:
-        found = _ARRAY.findall(self.result)
-        if len(found) != self.result.count("["):
-            raise UnreadableError(f"the shape {self.result}")
-        return [Array(dtype, tuple(integers(shape))) for dtype, shape in found]
+    def arrays(self) -> tuple[Array, ...]:
+        return arrays_in(self.result)
+
+    @property
+    def size(self) -> int:
+        return sum(array.size for array in self.arrays)
+
+    @cached_property
+    def elements(self) -> list[str]:
+        """The types in a tuple."""
+        return parts_of(self.result)
+
+    @cached_property
+    def op_name(self) -> str:
+        """JAX's scopes and transformations, and last the primitive."""
+        found = _METADATA.search(self.rest)
+        return unquoted(found[1]) if found else ""
+
+    @cached_property
+    def frame(self) -> int:
+        found = re.search(r" ?stack_frame_id=(\d+)(?: \w+=\S+)*\}", self.rest)
+        return int(found[1]) if found else 0
+
+    @property
+    def sharding(self) -> str:
+        """With its braces, or empty."""
+        _, found, after = self.rest.partition(", sharding=")
+        return _bracketed(after.partition(", metadata=")[0]) if found else ""
 
     def number(self, attribute: str) -> int | None:
         found = re.search(rf"\b{attribute}=(\d+)", self.attributes)
         return int(found[1]) if found else None
 
+    def numbers(self, attribute: str) -> list[int]:
+        found = re.search(rf"\b{attribute}=\{{([\d,]*)\}}", self.attributes)
+        return integers(found[1]) if found else []
+
     def callee(self, attribute: str) -> str:
         found = re.search(rf"\b{attribute}=%([\w.-]+)", self.attributes)
         return found[1] if found else ""
 
+    @cached_property
+    def callees(self) -> list[str]:
+        if "%" not in self.rest or self.opcode.endswith(("-done", "-update")):
+            return []
+        return re.findall(r"%([\w.-]+)", self.attributes.partition("control-predecessors")[0])
 
-@dataclass
+
+@dataclass(eq=False)
 class Computation:
+    name: str
     instructions: dict[str, Instruction] = field(default_factory=dict)
     root: str = ""
 
+    def __iter__(self) -> Iterator[Instruction]:
+        return iter(self.instructions.values())
+
     def __getitem__(self, name: str) -> Instruction:
         """Newer versions of XLA write an element of a tuple in place, as `name#index`."""
+        if name in self.instructions:
+            return self.instructions[name]
         whole, is_element, index = name.rpartition("#")
         if not is_element:
-            if name not in self.instructions:
-                raise UnreadableError(f"the operand {name}")
-            return self.instructions[name]
-        result = _elements(self[whole].result)[int(index)]
+            raise UnreadableError(f"the operand {name}")
+        with expecting(f"the operand {name}"):
+            result = self[whole].elements[int(index)]
         return Instruction(name, result, "get-tuple-element", f"%{whole}", f", index={index}")
 
     @cached_property
+    def parameters(self) -> dict[str, Instruction]:
+        """By number, as text."""
+        return {x.inside: x for x in self if x.opcode == "parameter"}
+
+    @cached_property
     def users(self) -> dict[str, list[Instruction]]:
-        users = defaultdict(list)
-        for instruction in self.instructions.values():
+        users: dict[str, list[Instruction]] = defaultdict(list)
+        for instruction in self:
             for operand in dict.fromkeys(instruction.operands):
-                users[operand.partition("#")[0]].append(instruction)
+                if "#" in operand and operand not in users:
+                    users[operand.rpartition("#")[0]].append(self[operand])
+                users[operand].append(instruction)
         return users
 
 
-@dataclass
+@dataclass(eq=False)
 class Module:
+    header: str = ""
     computations: dict[str, Computation] = field(default_factory=dict)
     entry: str = ""
     tables: defaultdict[str, dict[int, str]] = field(default_factory=lambda: defaultdict(dict))
@@ -97,8 +143,9 @@ class Module:
 
     @classmethod
     def parse(cls, text: str) -> "Module":
-        module, computation, table = cls(), None, ""
-        for line in text.split("\n"):
+        lines = text.split("\n")
+        module, computation, table = cls(lines[0]), None, ""
+        for line in lines:
             if computation is not None:
                 if found := _INSTRUCTION.fullmatch(line):
                     is_root, name, *parts = found.groups("")
@@ -110,25 +157,71 @@ class Module:
                 elif line.lstrip().startswith(("%", "ROOT")):
                     module.unparsed.append(line.strip())
             elif found := _COMPUTATION.fullmatch(line):
-                computation = module.computations[found[2]] = Computation()
+                computation = module.computations[found[2]] = Computation(found[2])
                 if found[1]:
                     module.entry = found[2]
-            elif found := re.fullmatch(r"(\d+) (.*)", line):
+            elif found := re.fullmatch(r"(\d{1,9}) (.*)", line):
                 module.tables[table][int(found[1])] = found[2]
             elif line.isalpha():
                 table = line
         return module
+
+    def __iter__(self) -> Iterator[tuple[Computation, Instruction]]:
+        for computation in self.computations.values():
+            for instruction in computation:
+                yield computation, instruction
+
+    @cached_property
+    def callers(self) -> dict[str, tuple[Computation, Instruction]]:
+        """What first calls each computation. It is printed after its callee, so none is its own."""
+        callers: dict[str, tuple[Computation, Instruction]] = {}
+        earlier = set()
+        for computation in self.computations.values():
+            for instruction in computation:
+                for callee in instruction.callees:
+                    if callee in earlier:
+                        callers.setdefault(callee, (computation, instruction))
+            earlier.add(computation.name)
+        return callers
+
+
+@lru_cache(maxsize=4096)
+def arrays_in(result: str) -> tuple[Array, ...]:
+    found = _ARRAY.findall(result)
+    if len(found) != result.count("["):
+        raise UnreadableError(f"the shape {result}")
+    return tuple(Array(dtype, tuple(integers(shape))) for dtype, shape in found)
 
 
 def integers(text: str) -> list[int]:
     return list(map(int, re.findall(r"-?\d+", text)))
 
 
-def _elements(tuple_type: str) -> list[str]:
-    elements, depth, start = [], 0, 1
-    for mark in re.finditer(r"[()\[\]{},]", tuple_type):
-        depth += _DEPTH_CHANGE[mark[0]]
+def unquoted(string: str) -> str:
+    """XLA escapes each byte of a string's UTF-8 as C does."""
+    if "\\" not in string:
+        return string[1:-1]
+    escaped = re.sub(r"\\(?![0-3][0-7]{2}|[nrt])(.)", lambda x: f"\\{ord(x[1]):03o}", string[1:-1])
+    return escaped.encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
+
+
+def parts_of(bracketed: str) -> list[str]:
+    """What commas separate at the top level of a bracketed text."""
+    parts, depth, start = [], 0, 1
+    for mark in _MARK.finditer(bracketed):
+        depth += _DEPTH_CHANGE.get(mark[0], 0)
         if depth == 0 or (depth == 1 and mark[0] == ","):
-            elements.append(re.sub(r"/\*.*?\*/", "", tuple_type[start : mark.start()]).strip())
+            parts.append(re.sub(r"/\*.*?\*/", "", bracketed[start : mark.start()]).strip())
             start = mark.end()
-    return elements
+    return parts
+
+
+@lru_cache(maxsize=256)
+def _bracketed(text: str) -> str:
+    """As far as the bracket that closes the first."""
+    depth = 0
+    for mark in _MARK.finditer(text):
+        depth += _DEPTH_CHANGE.get(mark[0], 0)
+        if depth == 0:
+            return text[: mark.end()]
+    raise UnreadableError("an open bracket")

@@ -1,34 +1,128 @@
-"""The line of the user's program that an instruction came from."""
+"""The place in the user's program that an instruction came from."""
 
-import codecs
 import linecache
 import re
 import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
-from jaxviz.compiler.hlo.module import Computation, Instruction, Module, integers
+from jaxviz.compiler.hlo import flow, scopes
+from jaxviz.compiler.hlo.flow import Spot
+from jaxviz.compiler.hlo.module import Computation, Instruction, Module, integers, unquoted
+from jaxviz.compiler.records import Where
 
 _COMPILER, _PACKAGE = Path(__file__).parents[1:3]
 _STEPS = 8
-_SCAN_SLICE = re.compile(r'op_name="[^"]*/while/body/[^"]*\b(squeeze|dynamic_slice)"')
+_DEEPEST = 1000
+# How a scan slices its inputs and stacks its outputs. All of that has the scan's own line.
+_SCAN_PLUMBING = re.compile(
+    r"(\A|/)while(/body/(jit\(dynamic_\w+\)/)?"
+    r"(squeeze|dynamic_slice|dynamic_update_slice|broadcast_in_dim))?\Z"
+)
+Line = tuple[str, int]
 
 
-def source_of(
-    module: Module, computation: Computation, instruction: Instruction
-) -> tuple[str, str]:
-    """The file:line and its code. An instruction that has none takes a neighbour's."""
-    for neighbour in _neighbours(computation, instruction):
-        if frames := list(_frames(module, neighbour.number("stack_frame_id") or 0)):
-            file, line = next((f for f in frames if not _is_library(Path(f[0]))), frames[0])
-            return f"{_readable(file)}:{line}", linecache.getline(file, line).strip()
-    return "", ""
+def is_plumbing(instruction: Instruction) -> bool:
+    return _SCAN_PLUMBING.search(instruction.op_name) is not None
+
+
+class Sources:
+    """Locates one module's instructions. `files` gathers the text of the files that it names."""
+
+    def __init__(self, module: Module, files: dict[str, str]) -> None:
+        self.module, self._files = module, files
+        self._stack = cache(self._read_stack)
+        self._file = cache(self._read_file)
+        self._around = cache(self._read_around)
+        self._line = cache(self._read_line)
+
+    def own(self, computation: Computation, instruction: Instruction) -> Where:
+        """From the instruction's own metadata."""
+        path, frames = self._with_callers(computation, instruction)
+        scope, phase = scopes.scope_and_phase(path.rpartition("/")[0])
+        return Where(stack=self._stack(frames), scope=scope, phase=phase)
+
+    def nearest(self, computation: Computation, instruction: Instruction) -> Where:
+        """An instruction that has no line takes a neighbour's."""
+        for neighbour in _neighbours(computation, instruction):
+            if neighbour.frame and (where := self.own(computation, neighbour)).stack:
+                return where
+        return self.own(computation, instruction)
+
+    def maker(self, spot: Spot) -> Spot:
+        """What computed a buffer's contents, rather than the loop or the copy that stored them."""
+        fallback = spot
+        for earlier in flow.backwards(self.module, spot):
+            instruction = earlier.instruction
+            if not instruction.frame:
+                continue
+            passes_on = instruction.opcode in ("fusion", "call", "tuple", "get-tuple-element")
+            if not (passes_on or instruction.opcode == "parameter" or is_plumbing(instruction)):
+                return earlier
+            if not fallback.instruction.frame:
+                fallback = earlier
+        return fallback
+
+    def _with_callers(
+        self, computation: Computation, instruction: Instruction
+    ) -> tuple[str, tuple[int, ...]]:
+        """Inside a call that is not inlined yet, names and frames start from that call."""
+        path, frames = self._around(computation.name)
+        if not path or instruction.op_name.startswith(path.partition("/")[0]):
+            return instruction.op_name, (instruction.frame,)
+        return f"{path}/{instruction.op_name}", (*frames, instruction.frame)
+
+    def _read_around(self, name: str) -> tuple[str, tuple[int, ...]]:
+        if name not in self.module.callers:
+            return "", ()
+        computation, caller = self.module.callers[name]
+        if caller.opcode == "call" and caller.op_name:
+            return self._with_callers(computation, caller)
+        return self._around(computation.name)
+
+    def _read_stack(self, frames: tuple[int, ...]) -> tuple[str, ...]:
+        lines = [line for frame in frames for line in reversed(list(self._lines(frame)))]
+        own = [line for line in lines if self._file(line[0])[1]] or lines[-1:]
+        labels = [f"{self._file(file)[0]}:{number}" for file, number in own]
+        # Each transformation repeats the frames around it.
+        outer = [label for label in dict.fromkeys(labels) if label != labels[-1]]
+        return (*outer, *labels[-1:])
+
+    def _lines(self, frame: int) -> Iterator[Line]:
+        """From the innermost call outwards, as far as the function that was compiled."""
+        for _ in range(_DEEPEST):
+            if frame not in self.module.tables["StackFrames"]:
+                return
+            line, frame = self._line(frame)
+            if line is None:
+                return
+            yield line
+
+    def _read_line(self, frame: int) -> tuple[Line | None, int]:
+        """A frame's line and its parent. There is no line for the dry run's own call."""
+        tables = self.module.tables
+        location, parent = integers(tables["StackFrames"][frame])
+        file_id, _, number, *_ = integers(tables["FileLocations"][location])
+        file = unquoted(tables["FileNames"][file_id])
+        # The first frame has no parent. If XLA prints 1 for it, every parent's id is 1 too high.
+        parent = min(parent - integers(tables["StackFrames"][1])[1], frame - 1)
+        return None if file.startswith(f"{_COMPILER}/") else (file, number), parent
+
+    def _read_file(self, file: str) -> tuple[str, bool]:
+        """A file's label, and whether it is the user's."""
+        label, is_own = _readable(file), not _is_library(Path(file))
+        # A dump can name any file, so only Python source is opened.
+        is_source = file in linecache.cache or (file.endswith(".py") and Path(file).is_file())
+        if is_own and is_source:
+            self._files[label] = "".join(linecache.getlines(file))
+        return label, is_own
 
 
 def _neighbours(computation: Computation, start: Instruction) -> Iterator[Instruction]:
     """`start`, then what it was made from, then what is made from it."""
     # A weight that a scan slices has the scan's line. The line that uses it says more.
-    if not _SCAN_SLICE.search(start.rest):
+    if not is_plumbing(start):
         yield (earlier := start)
         for _ in range(_STEPS):
             if not earlier.operands or earlier.operands[0] not in computation.instructions:
@@ -39,25 +133,9 @@ def _neighbours(computation: Computation, start: Instruction) -> Iterator[Instru
         if not computation.users[later.name]:
             break
         later = computation.users[later.name][0]
-        if not _SCAN_SLICE.search(later.rest):
+        if not is_plumbing(later):
             yield later
     yield start
-
-
-def _frames(module: Module, frame: int) -> Iterator[tuple[str, int]]:
-    """From the innermost call outwards, as far as the function that was compiled."""
-    stack = module.tables["StackFrames"]
-    # The first frame has no parent. If XLA prints 1 for it, every parent's id is too high by 1.
-    shift = integers(stack[1])[1] if stack else 0
-    while frame in stack:
-        location, parent = integers(stack[frame])
-        file_id, _, line, *_ = integers(module.tables["FileLocations"][location])
-        escaped = module.tables["FileNames"][file_id][1:-1]
-        file = codecs.decode(escaped, "unicode_escape").encode("latin-1").decode()
-        if Path(file).is_relative_to(_COMPILER):  # From here outwards, it is the dry run's call.
-            return
-        yield file, line
-        frame = min(parent - shift, frame - 1)
 
 
 def _is_library(file: Path) -> bool:

@@ -1,0 +1,93 @@
+"""The collectives of the finished program, each named after its twin in the partitioned one.
+
+The finished program says what runs and how often: it has hoisted, merged and removed collectives.
+The partitioned one still has each array's own line and, for the CPU compiler, its own dtype.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Mapping
+from functools import cache
+
+from jaxviz.compiler.hlo import collectives
+from jaxviz.compiler.hlo.collectives import Transfer
+from jaxviz.compiler.hlo.groups import extents
+from jaxviz.compiler.hlo.program import Program
+from jaxviz.compiler.records import Array, Collective
+from jaxviz.hardware import timing
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.placement.devices import DeviceMesh
+
+
+def paired(finished: list[Transfer], partitioned: list[Transfer]) -> dict[Transfer, Transfer]:
+    """Each finished transfer's twin, or itself if it has none, in the partitioned order."""
+    groups = {id(x.groups): x.groups for x in (*finished, *partitioned)}
+    members = {key: frozenset(map(frozenset, ids.tolist())) for key, ids in groups.items()}
+
+    def essence(x: Transfer) -> Hashable:
+        kind = "all-reduce" if x.kind == "reduce-scatter" else x.kind
+        return kind, members[id(x.groups)], x.array.size
+
+    # From the surest sign to the weakest. A merged instruction keeps one channel of several.
+    signs: list[Callable[[Transfer], Hashable]] = [
+        lambda x: (x.instruction.number("channel_id"), x.where),
+        lambda x: (x.instruction.number("channel_id"), x.count),
+        lambda x: (x.count, x.array.shape, x.where.phase),
+        lambda x: (x.count, x.array.shape),
+        lambda x: x.count,
+        lambda x: None,
+    ]
+    claimed: dict[Transfer, Transfer] = {}
+    single = finished
+    for sign in signs:
+        free: defaultdict[Hashable, deque[Transfer]] = defaultdict(deque)
+        for twin in partitioned:
+            if single and twin not in claimed:
+                free[essence(twin), sign(twin)].append(twin)
+        unmatched = []
+        for transfer in single:
+            if candidates := free[essence(transfer), sign(transfer)]:
+                claimed[candidates.popleft()] = transfer
+            else:
+                unmatched.append(transfer)
+        single = unmatched
+    twins = {claimed[twin]: twin for twin in partitioned if twin in claimed}
+    return twins | {transfer: transfer for transfer in single}
+
+
+def described(
+    twins: Mapping[Transfer, Transfer],
+    whole: Program,
+    mesh: DeviceMesh,
+    hardware: Hardware | None,
+    files: Mapping[str, str],
+    *,
+    is_cpu: bool,
+) -> list[Collective]:
+    """The CPU compiler widens bf16 and makes no reduce-scatters, which is undone here."""
+    arrays = {}
+    merged: Counter[object] = Counter()
+    for transfer, twin in twins.items():
+        arrays[transfer] = Array((twin if is_cpu else transfer).array.dtype, twin.array.shape)
+        merged[transfer.instruction] += arrays[transfer].nbytes
+    origins = {(x.op_name, x.frame): x for _, x in whole.module} if is_cpu else {}
+    lines = cache(lambda file: files.get(file, "").split("\n"))
+    spans_of: dict[int, dict[str, int]] = {}
+    found = []
+    for transfer, twin in twins.items():
+        kind, groups, array = transfer.kind, transfer.groups, arrays[transfer]
+        if is_cpu and twin.kind == "all-reduce" and twin is not transfer:
+            origin = origins.get((twin.instruction.op_name, twin.instruction.frame))
+            if collectives.is_scattered(twin, origin.sharding if origin else ""):
+                kind = "reduce-scatter"
+        if id(groups) not in spans_of:
+            spans_of[id(groups)] = extents(groups, mesh.sizes)
+        spans, together = spans_of[id(groups)], merged[transfer.instruction]
+        seconds = timing.seconds(kind, together, groups, spans.values(), mesh.size, hardware)
+        if seconds and together:
+            seconds *= array.nbytes / together
+        where = twin.where
+        file, _, number = where.source.rpartition(":")
+        code = "".join(lines(file)[int(number) - 1 : int(number)]).strip() if number else ""
+        figures = (array.nbytes, transfer.count, seconds, where.source, code, (array,))
+        found.append(Collective(kind, tuple(spans), *figures, **where.place()))
+    return found
