@@ -21,7 +21,7 @@ WORKSHOP = {
     "exercises": ["Exercise", "Verdict", "load"],
     "faulty_copies": ["FAULTS", "default_devices", "injected", "with_zeroed_replica"],
     "matmul": ["layouts"],
-    "split_parameters": ["FIXES", "WAYS", "init_conv", "two_devices"],
+    "split_parameters": ["FIXES", "WAYS", "init_conv", "two_devices", "what_moves"],
     "training": ["abstract_state", "init", "make_step"],
     "unfit_specs": [
         *("IMAGE_SHAPE", "MISTAKES", "errors_one_by_one", "init_state", "jax_error"),

@@ -1,5 +1,9 @@
-"""Notebook 01: the ways to initialise a convolution on a second device."""
+"""Notebook 01: its two devices, and its picture of the fixes.
 
+`init_conv` and its ways serve released copies of the notebook, which do not define their own.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,6 +12,8 @@ from flax import linen as nn
 from flax import nnx
 
 from jaxviz.checks.transfers import default_devices
+from jaxviz.figures import grid, theme
+from jaxviz.placement.reader import inspect
 
 FIXES = ("under jit", "with out_shardings", "on the CPU, then device_put", "under default_device")
 WAYS = ("as reported", *FIXES)
@@ -24,6 +30,41 @@ def two_devices() -> list[Any]:
         >>> first, second = two_devices()
     """
     return default_devices()[:2]
+
+
+def what_moves(before: Any, fixed: Mapping[str, Any]) -> theme.Figure:
+    """Draw where each of several fixes puts the leaves of a tree.
+
+    Args:
+        before: A tree whose arrays are each on one device.
+        fixed: The same tree after each fix, by the fix's name.
+
+    Returns:
+        A plotly figure, with a row for each fix and a column for each leaf.
+
+    Example:
+        >>> from jaxviz.workshop.split_parameters import what_moves
+        >>> bias = jnp.zeros(4)
+        >>> figure = what_moves([bias], {"put": [jax.device_put(bias, jax.devices()[1])]})
+        >>> figure.data[0].text[1][0]
+        'cpu:0 → cpu:1, committed'
+    """
+    names = ["no fix", *fixed]
+    trees = [inspect(tree) for tree in (before, *fixed.values())]
+    paths = trees[0].paths
+
+    def cell(row: int, column: int) -> grid.Cell:
+        was, now = trees[0][paths[column]], trees[row][paths[column]]
+        text = str(now.devices[0])
+        if now.devices != was.devices:
+            text = f"{was.devices[0]} → {text}"
+        text += ", committed" if now.committed else ", uncommitted"
+        return grid.Cell(grid.GOOD if now.committed else grid.BAD, text, [now.path, text])
+
+    lines = theme.heading("Where each fix puts the parameters", ["An arrow marks a move."], 120)
+    down = grid.Side(len(names), len(names), names.__getitem__)
+    across = grid.Side(len(paths), len(paths), paths.__getitem__)
+    return theme.Figure(grid.draw_grid(lines, down, across, cell, compact=False))
 
 
 def init_conv(library: str, way: str, key_device: Any, input_device: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Notebook 05: a Conv + Dense train state, and specs for it with any of four mistakes."""
+"""Notebook 05: a Conv + Dense train state, and its step.
+
+The mistakes and JAX's errors serve released copies of the notebook, which do not define their own.
+"""
 
 from collections.abc import Collection
 from typing import Any
