@@ -1,14 +1,36 @@
 """The notebooks, on the attached GPUs."""
 
+import os
+
 import pytest
 
-from tests.workshop.notebooks import FOUND, run_notebook
+from tests.helpers import output_of, python
+from tests.workshop.notebooks import BY_COUNT, COUNTS, FOUND, run_notebook
+
+pytestmark = [pytest.mark.gpu, pytest.mark.lab]
 
 ON_A_GPU = "assert jv.setup().accelerators[0].platform == 'gpu'\n"
 
 
-@pytest.mark.gpu
-@pytest.mark.lab
+@pytest.fixture(scope="module")
+def gpus():
+    """The names by which CUDA_VISIBLE_DEVICES can choose among the GPUs that we were given."""
+    if given := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return given.split(",")
+    code = "import jaxviz; print('count:', len(jaxviz.setup().accelerators))"
+    count = output_of(python(code, JAX_PLATFORMS="")).partition("count:")[2].split()[0]
+    return list(map(str, range(int(count))))
+
+
 @pytest.mark.parametrize("name", FOUND)
 def test_a_notebook_finds_its_fault_on_the_attached_devices(name):
-    run_notebook(name, ON_A_GPU + FOUND[name], platforms="")
+    run_notebook(name, ON_A_GPU + FOUND[name], JAX_PLATFORMS="")
+
+
+@pytest.mark.parametrize("count", COUNTS)
+@pytest.mark.parametrize("name", BY_COUNT)
+def test_a_notebook_finds_its_fault_on_a_few_of_them(name, count, gpus):
+    if count > len(gpus):
+        pytest.skip(f"This needs {count} GPUs.")
+    assertions = f"{ON_A_GPU}assert len(machine.accelerators) == {count}\n{FOUND[name]}"
+    run_notebook(name, assertions, JAX_PLATFORMS="", CUDA_VISIBLE_DEVICES=",".join(gpus[:count]))

@@ -11,7 +11,27 @@ SKIP = 'def skip(reason): print("SKIP", reason)\n'
 
 FOUND = {
     "01_split_parameters": """
-assert all(ok for (_, way), ok in verdicts.items() if way != "as reported")
+import itertools
+assert first != second and jv.inspect(jax.numpy.ones(1)).devices[0].id == first.id
+assert [second] == list(machine.accelerators[1:2]) or len(machine.accelerators) < 2
+for name, parameters in fixed.items():
+    assert {leaf.device for leaf in jax.tree.leaves(parameters)} == {second}
+    assert jv.check(parameters).ok
+
+def outcome(library, way, key_on, input_on):
+    try:
+        tree = way(libraries[library], jax.device_put(key, key_on), jax.device_put(x, input_on))
+    except ValueError:
+        return "raises"
+    return jv.check(tree).ok
+
+# What "Vary it" says.
+for way, key_on in itertools.product(ways.values(), [first, second]):
+    assert outcome("nnx", way, key_on, first) == outcome("nnx", way, key_on, second) != "raises"
+assert all(outcome("nnx", fix, second, second) is True for fix in fixes)
+assert outcome("linen", as_reported, second, first) == "raises"
+assert outcome("linen", under_jit, second, first) is True
+assert outcome("linen", as_reported, first, first) is True
 if len({leaf.device for leaf in jax.tree.leaves(variables)}) == 1:
     assert report.ok
     skip(f"On JAX {jax.__version__} the bias lands beside the kernel.")
@@ -20,15 +40,20 @@ else:
         ("mixed-devices", "warning", ("params/bias",))
     ]
     assert jv.check(committed).findings[0].severity == "error"
-    assert not verdicts["linen", "as reported"]
-    assert not verdicts["nnx", "as reported"]
+    assert outcome("nnx", as_reported, second, second) is False
+    biases = [row[0] for row in case.what_moves(variables, fixed).data[0].text]
+    assert ["→" in text for text in biases] == [False, True, True, True, True]
+    assert ["uncommitted" in text for text in biases] == [True, False, False, False, True]
     assert not jv.check(updated).ok
 """,
     "02_wrong_results": f"""
 assert old or not {bool(os.environ.get("CI"))}, "CI must run the old release"
 for run in old:
     factor = "right" if run.mesh[1] == 1 else f"×{{run.mesh[1]}}"
-    assert run.name != "concatenate" or run.verdict == factor
+    if run.name == "uniform":
+        np.testing.assert_allclose(run.sharded, run.mesh[1] * run.expected % 1, atol=1e-6)
+    else:
+        assert run.verdict == factor
 assert not old or {{r.name: r.verdict for r in old if r.mesh == (4, 2)}} == {{
     "concatenate": "×2", "linspace": "×2", "uniform": "wrong"
 }}
@@ -43,14 +68,32 @@ if lost.ok:
     skip(f"JAX {{jax.__version__}} does not lose the update on {{devices[0].platform}} devices.")
 """,
     "03_corrupt_copies": """
-assert real.ok and len(real.transfers) == 56 and detour.ok
-assert not with_it.ok and without_it.ok
-assert array.tolist() == [1, 2] and "cpu:7" in hidden.findings[0].message
+probed = max(2, len(machine.accelerators) or 8)
+assert real.ok and detour.ok and len(real.transfers) == probed * (probed - 1)
+assert not with_it.ok and without_it.ok and len(without_it.transfers) == 6
+assert all(source != destination for source, destination in routes.values())
+for fault in case.FAULTS:
+    report = jv.check_transfers(four, case.injected(fault, *four[:2]), progress=False)
+    assert [transfer.fault for transfer in report.transfers if transfer.fault] == [fault]
+assert array.tolist() == [1, 2] and f":{four[-1].id}" in hidden.findings[0].message
 """,
     "05_unfit_specs": """
-assert {mistake for mistake, _ in errors} == {f.code for f in report.findings} == set(case.MISTAKES)
+import itertools
+codes = ["structure", "rank", "indivisible", "shape-tuple"]
+assert {finding.code for finding in report.findings} == set(codes)
+assert with_mistakes(*[True] * 4) == (state, specs)
+assert with_mistakes(*[False] * 4) == (good_state, good_specs)
+assert good_state == jax.eval_shape(case.init_state)
+assert "mesh" in ask_jit(good_state, good_specs)
+with jax.set_mesh(mesh):
+    assert "FrozenDict" in ask_jit(state, specs)
+    assert "FrozenDict" not in ask_jit(state, specs | {"params": param_specs})
+    for ticked in itertools.product([True, False], repeat=4):
+        assert ("raises" in ask_jit(*with_mistakes(*ticked))) == any(ticked)
+        found = jv.check_specs(*with_mistakes(*ticked), mesh).findings
+        assert {finding.code for finding in found} == set(itertools.compress(codes, ticked))
 assert corrected.ok and repaired.ok and padding.ok and same.ok and losses[-1] < losses[0]
-assert jv.inspect(placed)["params/Conv_0/kernel"].shard_shape == (3, 3, 1, 4)
+assert jv.inspect(placed)["params/Conv_0/kernel"].shard_shape == (3, 3, 1, 32 // size)
 """,
     "06_what_sharding_costs": """
 assert [[c.kind for c in run.collectives] for run in (free, gathered, reduced, scattered)] == [
@@ -60,6 +103,9 @@ assert reduced.seconds == 2 * scattered.seconds
 assert scattered.collectives[0].source.startswith("Cell In[1]:")
 [moved] = cost(P(None, "x"), P(None, None), P("x", None)).collectives
 assert moved.kind == "all-to-all"
+assert inside.collectives[0].bytes == across.collectives[0].bytes
+assert across.seconds > 1.5 * inside.seconds
+assert round(inside.hardware.link_bandwidth / inside.hardware.network_bandwidth) == 9
 """,
     "07_design_a_mesh": """
 assert [finding.code for finding in too_large.findings] == ["over-memory"]
@@ -70,7 +116,9 @@ assert explorer.plan.mesh["model"] == 2 and not meshes.candidates[-1].fits
 assert sharded[-1] < sharded[0] and len(jv.inspect(placed).devices) == 8
 """,
 }
-
+# These choose their devices by how many accelerators there are. The others plan for absent ones.
+BY_COUNT = ["01_split_parameters", "02_wrong_results", "03_corrupt_copies", "05_unfit_specs"]
+COUNTS = [1, 2, 3, 4]
 
 # Of the eight 70B compiles, the first and the last tell the story.
 BEFORE = {
@@ -81,17 +129,22 @@ jaxviz.widgets.explorer.progress_bar = lambda candidates: [candidates[0], candid
 }
 
 
-def run_notebook(name, assertions, cwd=NOTEBOOKS, platforms="cpu"):
-    """Every output of the notebook. With `platforms=""` it uses the attached accelerators."""
+def run_notebook(name, assertions, cwd=NOTEBOOKS, first_cell="", **environment):
+    """Every output of the notebook. With `JAX_PLATFORMS=""` it uses the attached accelerators."""
     nbformat, nbclient = map(pytest.importorskip, ("nbformat", "nbclient"))
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
     notebook.cells[1].source += BEFORE.get(name, "")
+    if first_cell:
+        notebook.cells.insert(0, nbformat.v4.new_code_cell(first_cell))
     notebook.cells.append(nbformat.v4.new_code_cell(SKIP + assertions))
     client = nbclient.NotebookClient(notebook, timeout=600)
     # With its stand-in for Output widgets, nbclient sometimes stalls. Without it, what a
     # widget shows lands in the cell, and that includes any exception that interact caught.
     client.comm_open_handlers.clear()
-    client.execute(cwd=str(cwd), env=os.environ | {"JAX_PLATFORMS": platforms})
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | environment
+    # Under pytest a kernel would keep what XLA and CUDA print out of the cells.
+    environment.pop("PYTEST_CURRENT_TEST", None)
+    client.execute(cwd=str(cwd), env=environment)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert not [x for x in outputs if x.output_type == "error" or x.get("name") == "stderr"]
     assert any("application/vnd.plotly.v1+json" in output.get("data", {}) for output in outputs)

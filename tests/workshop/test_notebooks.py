@@ -1,15 +1,50 @@
 """The notebooks, on simulated devices."""
 
+import jax
 import pytest
 
-from jaxviz.workshop import wrong_results
-from tests.workshop.notebooks import FOUND, NOTEBOOKS, run_notebook
+import jaxviz as jv
+from jaxviz.workshop import split_parameters, unfit_specs, wrong_results
+from tests.workshop.notebooks import BY_COUNT, COUNTS, FOUND, NOTEBOOKS, run_notebook
+
+# The first CPU devices pose as accelerators, since an accelerator is also JAX's default device.
+STAND_INS = """
+import jaxviz.hardware.machine as _machine
+_cpus = _machine.setup(12).simulated
+_machine.attached = lambda: _machine.Machine(_cpus[:{count}], _cpus[-8:])
+"""
 
 
 @pytest.mark.lab
 @pytest.mark.parametrize("name", FOUND)
 def test_a_notebook_finds_its_fault(name):
-    run_notebook(name, FOUND[name])
+    # Many people have such a flag set, and the notebooks must still get their devices.
+    run_notebook(name, FOUND[name], JAX_NUM_CPU_DEVICES="1")
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("count", COUNTS)
+@pytest.mark.parametrize("name", BY_COUNT)
+def test_a_notebook_finds_its_fault_with_few_accelerators(name, count):
+    assertions = f"assert len(machine.accelerators) == {count}\n" + FOUND[name]
+    run_notebook(name, assertions, first_cell=STAND_INS.format(count=count))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["linen", "nnx"])
+def test_the_released_notebook_01_keeps_its_fixes(library):
+    second = split_parameters.two_devices()[1]
+    for way in split_parameters.FIXES:
+        parameters = split_parameters.init_conv(library, way, second, second)
+        assert {leaf.device for leaf in jax.tree.leaves(parameters)} == {second}
+
+
+@pytest.mark.slow
+def test_the_released_notebook_05_keeps_its_mistakes():
+    mesh = jax.sharding.Mesh(jax.devices(), "MP")
+    raised = {mistake for mistake, _ in unfit_specs.errors_one_by_one(mesh)}
+    report = jv.check_specs(*unfit_specs.state_and_specs(), mesh)
+    assert raised == {finding.code for finding in report.findings} == set(unfit_specs.MISTAKES)
 
 
 def test_offline_the_old_release_is_skipped_with_a_reason(tmp_path, monkeypatch, capsys):
