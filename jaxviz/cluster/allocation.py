@@ -6,7 +6,7 @@ from math import ceil
 from typing import NamedTuple
 
 from jaxviz import limits
-from jaxviz.cluster.sbatch import NODES, TASKS_OR_GPUS, TASKS_OR_GPUS_PER_NODE, Request
+from jaxviz.cluster.options import NODES, TASKS_OR_GPUS, TASKS_OR_GPUS_PER_NODE, Request
 from jaxviz.text import count
 
 # Only chooses which spread is drawn when the node count is open. No count rests on it.
@@ -28,12 +28,16 @@ class OpenQuestion(Exception):
     """The script does not say enough. The message says what is missing."""
 
 
+class Refusal(Exception):
+    """The launch would be turned down. The message says by whom, and why."""
+
+
 def job_spreads(job: Request, hardware: int | None) -> list[Spread]:
     """The even spread first, then the extremes that the directives also allow."""
     if job.unknown:
         raise OpenQuestion(" ".join(dict.fromkeys(job.unknown)))
     asked = job.counts.get
-    per_node, per_task, per_gpu = map(asked, ("gpus-per-node", "gpus-per-task", "ntasks-per-gpu"))
+    per_node, per_task, per_gpu = job.gpus_per_node, asked("gpus-per-task"), asked("ntasks-per-gpu")
     tasks, gpus, crowd = asked("ntasks"), asked("gpus"), asked("ntasks-per-node")
     if per_gpu and tasks and not (gpus or per_node):
         gpus = ceil(tasks / per_gpu)
@@ -52,9 +56,11 @@ def job_spreads(job: Request, hardware: int | None) -> list[Spread]:
         most = job.most_nodes or fewest
         sizes = [min(max(fewest, ceil((gpus or 1) / room)), most), most]
     elif gpus and per_node:
-        sizes = [ceil(gpus / per_node)]
+        sizes = [max(job.named_nodes, ceil(gpus / per_node))]
     elif tasks and crowd:
-        sizes = [ceil(tasks / crowd)]
+        sizes = [max(job.named_nodes, ceil(tasks / crowd))]
+    elif job.named_nodes:
+        sizes = [max(job.named_nodes, ceil((gpus or 1) / room))]
     elif gpus:
         usual = hardware or max(_USUAL_GPUS, per_task or 1)
         sizes = [ceil(gpus / usual), ceil(gpus / room), min(gpus, NODES)]
@@ -77,16 +83,24 @@ def job_spreads(job: Request, hardware: int | None) -> list[Spread]:
             else:
                 choices = _splits(gpus or 0, nodes, room)
             spreads += [tuple(map(Share, each, each, task_counts)) for each in choices]
-    _require_possible(spreads[0], hardware)
-    return [spread for spread in dict.fromkeys(spreads) if spread[0].gpus <= room]
+    require_possible(spreads[0], hardware)
+    possible = [spread for spread in dict.fromkeys(spreads) if spread[0].gpus <= room]
+    return [_as_held(spread, job, hardware) for spread in possible]
+
+
+def _as_held(spread: Spread, job: Request, hardware: int | None) -> Spread:
+    """--exclusive holds every GPU of a node, yet a step gets only those that were asked for."""
+    shares = []
+    for gpus, granted, tasks in spread:
+        held = hardware if job.exclusive and hardware else gpus
+        shares.append(Share(held, min(granted, job.counts.get("gpus-per-node", granted)), tasks))
+    return tuple(shares)
 
 
 def step_spreads(spreads: list[Spread], job: Request, step: Request) -> list[Spread]:
     """The same spreads as srun's own options leave them."""
-    if step.unknown:
-        raise OpenQuestion(" ".join(dict.fromkeys(step.unknown)))
     narrowed = [each for spread in spreads for each in _narrowed(spread, job, step)]
-    _require_possible(narrowed[0], None)
+    require_possible(narrowed[0], None)
     return list(dict.fromkeys(narrowed))
 
 
@@ -125,28 +139,40 @@ def _narrowed(spread: Spread, job: Request, step: Request) -> list[Spread]:
     nodes = min(nodes, len(spread))
     inherited = [share.tasks for share in spread]
     if per_gpu := asked("ntasks-per-gpu"):
-        crowd = crowd or per_gpu * spread[0].gpus
+        raise OpenQuestion(
+            f"What srun makes of --ntasks-per-gpu={per_gpu} varies with its version."
+        )
     total = tasks or (nodes * crowd if crowd else sum(inherited[:nodes]))
     if not tasks and total != sum(inherited) and {"ntasks", "ntasks-per-node"} & job.counts.keys():
-        raise OpenQuestion(
-            f"srun's options suggest {count(total, 'task')}, but it inherits "
-            f"SLURM_NTASKS={sum(inherited)} from the directives. Give it --ntasks too."
-        )
+        if nodes < len(spread):
+            raise OpenQuestion(
+                f"srun's options suggest {count(total, 'task')}, but it inherits "
+                f"SLURM_NTASKS={sum(inherited)} from the directives. Give it --ntasks too."
+            )
+        total, crowd = sum(inherited), None  # The inherited count beats srun's --ntasks-per-node.
     if nodes == len(spread) and total == sum(inherited) and not crowd:
         task_choices = [inherited]
     else:
         task_choices = _splits(total, nodes, crowd or TASKS_OR_GPUS_PER_NODE)
     gpus = [share.gpus for share in spread]
-    granted = [min(number, asked("gpus-per-node", number)) for number in gpus[:nodes]]
+    granted = [share.granted for share in spread[:nodes]]
+    if (per_node := step.gpus_per_node) is not None:
+        if per_node > spread[0].gpus and job.exclusive:
+            raise OpenQuestion("srun asks for more GPUs than the nodes are known to have.")
+        granted = [min(number, per_node) for number in gpus[:nodes]]
     if (wanted := asked("gpus", sum(granted))) < sum(granted):
-        granted = list(map(min, granted, _splits(wanted, nodes, max(granted))[0]))
+        granted = list(map(min, granted, even_split(wanted, nodes)))
     unused = [0] * (len(spread) - nodes)
     return [tuple(map(Share, gpus, granted + unused, each + unused)) for each in task_choices]
 
 
+def even_split(total: int, nodes: int) -> list[int]:
+    return [total // nodes + (node < total % nodes) for node in range(nodes)]
+
+
 def _splits(total: int, nodes: int, most: int) -> list[list[int]]:
     """`total` split evenly, and with the first nodes as full as they can be."""
-    even = [total // nodes + (node < total % nodes) for node in range(nodes)]
+    even = even_split(total, nodes)
     if not nodes <= total <= nodes * most or most == 1:
         return [even]
     full, rest = divmod(total - nodes, most - 1)
@@ -154,7 +180,7 @@ def _splits(total: int, nodes: int, most: int) -> list[list[int]]:
     return [even] if packed == even else [even, packed]
 
 
-def _require_possible(spread: Spread, hardware: int | None) -> None:
+def require_possible(spread: Spread, hardware: int | None) -> None:
     fix = "Check the numbers."
     for what, numbers in ("GPUs", [s.gpus for s in spread]), ("tasks", [s.tasks for s in spread]):
         limits.require(sum(numbers), TASKS_OR_GPUS, what, fix)

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from math import ceil
 
 from jaxviz import limits
-from jaxviz.cluster.sbatch import IDS_VARIABLE, TASKS_OR_GPUS_PER_NODE
+from jaxviz.cluster.options import TASKS_OR_GPUS_PER_NODE
 from jaxviz.text import count
 
-_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+IDS_VARIABLE = "JAX_LOCAL_DEVICE_IDS"
+VISIBLE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 OPEN_MPI_RANK = "OMPI_COMM_WORLD_LOCAL_RANK"
 
 
@@ -45,7 +46,7 @@ def local_device_ids(environ: Mapping[str, str] | None = None) -> list[int] | No
         raise ValueError(
             f"{count(tasks, 'task')} share this node's {count(on_node, 'GPU')} and this one sees "
             f"{seen}, so none is surely its own. Run at most one task for each GPU, and bind "
-            "GPUs with --gpus-per-task or not at all."
+            "no GPUs to tasks."
         )
     return [ordinal for ordinal in range(seen) if ordinal * tasks // seen == task]
 
@@ -60,11 +61,11 @@ def ids_in(value: str) -> list[int] | None:
 
 def visible_gpus(environ: Mapping[str, str]) -> int | None:
     """How many GPUs the process can see, or None if its variables do not say."""
-    if environ.get(_VISIBLE[0]) == "":
+    if environ.get(VISIBLE_VARIABLES[0]) == "":
         return 0
     # An invalid entry, such as -1 or Slurm's NoDevFiles, hides itself and all that follow.
     valid = r"(?:\s*(?:\d+|(?:GPU|MIG)-[^,]+)\s*(?:,|$))*"
-    lists = [re.match(valid, environ[name]) for name in _VISIBLE if environ.get(name)]
+    lists = [re.match(valid, environ[name]) for name in VISIBLE_VARIABLES if environ.get(name)]
     if lists:
         return min(len(re.findall("[^,]+", match[0])) for match in lists if match)
     return int(environ["SLURM_GPUS_ON_NODE"]) if "SLURM_GPUS_ON_NODE" in environ else None

@@ -1,22 +1,40 @@
 """What is wrong with a launch, and how to mend it, in words."""
 
 from collections.abc import Sequence
-from math import ceil
 
 from jaxviz.checks.report import Finding
 from jaxviz.cluster.allocation import Spread
 from jaxviz.cluster.environment import IDS_VARIABLE, local_device_ids
+from jaxviz.cluster.options import Request
 from jaxviz.cluster.ownership import Ids, Node, nodes_of
+from jaxviz.cluster.steps import Step
 from jaxviz.text import count, ranges
 
 ADAPTIVE_CALL = "jax.distributed.initialize(local_device_ids=jv.local_device_ids())"
 BARE = "Under Slurm, jax.distributed.initialize() gives each process one GPU, [SLURM_LOCALID]."
+BARE_MPI = "Under mpirun, jax.distributed.initialize() gives each process one GPU, its local rank."
+ALONE = (
+    "This job is one process, so it is fine if the program never calls initialize(): JAX then "
+    "uses every GPU that it sees."
+)
+BOUND = (
+    "GPUs are bound to tasks. Where cgroups hide the other tasks' GPUs, NCCL can fail to reach "
+    "them."
+)
+OPEN_MPI_5 = (
+    "JAX detects Open MPI 5 only from version 0.11.2, and then needs mpi4py. Before that, "
+    "jax.distributed.initialize() raises or misnumbers the processes."
+)
+USE_MPI4PY = (
+    'Install mpi4py and call jax.distributed.initialize(cluster_detection_method="mpi4py"), '
+    "or start the program with srun."
+)
 FROM_ZERO = "A process numbers the GPUs that it can see from 0."
 
 
-def fault(nodes: tuple[Node, ...], ids: Ids) -> Finding | None:
+def fault(nodes: tuple[Node, ...], ids: Ids, bare: str = BARE) -> Finding | None:
     """The first thing wrong. GPUs that are idle because a process failed are not a second fault."""
-    causes = [BARE] if ids is None else []
+    causes = [bare] if ids is None else []
     if isinstance(ids, Sequence):
         causes.append(f"Every process asks for local device {ranges(ids)}.")
     if stranded := sum(len(node.stranded) for node in nodes):
@@ -34,26 +52,55 @@ def fault(nodes: tuple[Node, ...], ids: Ids) -> Finding | None:
     return Finding("missing-gpu", "warning", (), " ".join(causes), "") if shared else None
 
 
-def directives(spread: Spread, gpu_type: str) -> str:
-    gpus = ceil(sum(share.gpus for share in spread) / len(spread))
-    typed = f"{gpu_type}:{gpus}" if gpu_type else gpus
-    options = (f"--nodes={len(spread)}", f"--ntasks-per-node={gpus}", f"--gpus-per-node={typed}")
+def directives(spread: Spread, job: Request) -> str:
+    """One unbound task for each GPU, on the nodes, GPUs and CPUs that the job asked for."""
+    gpus, tasks = sum(share.gpus for share in spread), sum(share.tasks for share in spread)
+    each, left_over = divmod(gpus, len(spread))
+    typed = job.typed.get("gres") or next(iter(job.typed.values()), "")
+    model = "" if "," in typed else "".join(typed.rpartition(":")[:2])
+    options = [f"--nodes={len(spread)}"]
+    if left_over:
+        options += [f"--ntasks={gpus}", f"--gpus-per-task={model}1", "--gpu-bind=none"]
+    else:
+        mixed = "," in typed and job.gpus_per_node == each
+        per_node = typed if mixed else f"{model}{each}"
+        options += [f"--ntasks-per-node={each}", f"--gpus-per-node={per_node}"]
+    if per_gpu := job.counts.get("cpus-per-gpu"):
+        options.append(f"--cpus-per-gpu={per_gpu}")
+    elif (cpus := tasks * job.counts.get("cpus-per-task", 1) // gpus) > 1:
+        options.append(f"--cpus-per-task={cpus}")
     return "\n".join(f"#SBATCH {option}" for option in options)
 
 
-def fix(directives: str, spreads: list[Spread], bind: str, ids: Ids) -> str:
+def replacing(directives: str, launcher: str) -> str:
+    included = f", {launcher}'s included" if launcher else ""
+    return f"Use these in place of the other task, CPU and GPU options{included}:\n{directives}"
+
+
+def fix(replacement: str, spreads: list[Spread], bind: str, ids: Ids) -> str:
     without = "" if ids is None else f", without local_device_ids or {IDS_VARIABLE}"
     advice = (
-        f"Run one task for each GPU and call jax.distributed.initialize(){without}. Use these "
-        f"in place of the other task and GPU options, srun's included:\n{directives}"
+        f"Run one task for each GPU and call jax.distributed.initialize(){without}. {replacement}"
     )
-    if fault(nodes_of(spreads[0], bind, local_device_ids), None):
+    if hides_peers(spreads[0], bind) or fault(nodes_of(spreads[0], bind, local_device_ids), None):
         return advice
     call = ADAPTIVE_CALL
     plain = list(range(spreads[0][0].gpus // spreads[0][0].tasks))
     if len(plain) <= 16 and not any(fault(nodes_of(each, bind, plain), None) for each in spreads):
         call = f"jax.distributed.initialize(local_device_ids={plain})"
     return f"{advice}\nOr keep the script and call {call}."
+
+
+def hides_peers(spread: Spread, bind: str) -> bool:
+    return bind != "none" and any(share.tasks > 1 and share.granted > 1 for share in spread)
+
+
+def lost_ids(step: Step) -> tuple[str, str]:
+    """Why the script's JAX_LOCAL_DEVICE_IDS does not arrive, and the remedy."""
+    if step.filtered:
+        return f"--export keeps {IDS_VARIABLE} from the tasks.", "Give srun --export=ALL."
+    cause = f"{IDS_VARIABLE} is set but not exported, so no task gets it."
+    return cause, f"Add `export {IDS_VARIABLE}` before the {step.launcher} line."
 
 
 def uneven(spreads: list[Spread], outcomes: list[tuple[Node, ...]], directives: str) -> Finding:
@@ -82,3 +129,7 @@ def no_srun(nodes: int, tasks: int, gpus: int | None) -> Finding:
 
 def unclear(message: str, fix: str) -> Finding:
     return Finding("launch-unclear", "note", (), message, fix)
+
+
+def assumed(message: str, fix: str = "Nothing, if that is so.") -> Finding:
+    return Finding("launch-assumed", "note", (), message, fix)

@@ -6,11 +6,24 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from jaxviz import limits
-from jaxviz.checks.report import Report
-from jaxviz.cluster import allocation, environment, findings, sbatch
+from jaxviz.checks.report import Finding, Report
+from jaxviz.cluster import (
+    allocation,
+    assumptions,
+    environment,
+    findings,
+    mpirun,
+    ownership,
+    refusals,
+    sbatch,
+    steps,
+)
+from jaxviz.cluster.allocation import Spread
+from jaxviz.cluster.options import TASKS_OR_GPUS_PER_NODE, Request
 from jaxviz.cluster.ownership import Ids, Node, nodes_of
 from jaxviz.text import count
 
+_REFUSED = "launch-refused"
 _ASK_THE_JOB = "Run `srun jaxviz doctor` in the job, to see what each task is given."
 
 
@@ -38,6 +51,8 @@ class LaunchReport(Report):
     @property
     def summary(self) -> str:
         """The two counts in a sentence."""
+        if any(finding.code == _REFUSED for finding in self.findings):
+            return "The launch would be refused"
         if self.allocated is None:
             known = "" if self.used is None else f"JAX uses {count(self.used, 'GPU')}. "
             return f"{known}The script leaves open how many GPUs the job gets"
@@ -70,46 +85,119 @@ def check_launch(
     _require_arguments(script_text, gpus_per_node)
     ids = local_device_ids if callable(local_device_ids) else _as_ids(local_device_ids)
     script = sbatch.read_script(script_text)
+    report = _predict(script, gpus_per_node, ids)
     notes = [findings.unclear(remark, "Nothing, if that is as meant.") for remark in script.remarks]
+    return replace(report, findings=[*report.findings, *notes])
+
+
+def _predict(script: sbatch.Script, hardware: int | None, ids: Ids) -> LaunchReport:
+    job = script.job
     try:
-        spreads = allocation.job_spreads(script.job, gpus_per_node)
+        spreads = allocation.job_spreads(job, hardware)
     except allocation.OpenQuestion as question:
         fix = "Write --gpus-per-node, or pass gpus_per_node=."
-        notes.append(findings.unclear(str(question), _ASK_THE_JOB if script.job.unknown else fix))
-        if script.step is None:
-            sizes = script.job.counts
-            tasks = sizes.get("ntasks", sizes.get("ntasks-per-node", 1))
-            notes.append(findings.no_srun(sizes.get("nodes", 1), tasks, None))
+        notes = [findings.unclear(str(question), _ASK_THE_JOB if job.unknown else fix)]
+        step = steps.find_step(script.body, {}, defaults=True)
+        if not step.launcher and not step.request.unknown:
+            tasks = job.counts.get("ntasks", job.counts.get("ntasks-per-node", 1))
+            notes.append(findings.no_srun(job.counts.get("nodes", 1), tasks, None))
         return LaunchReport(notes)
     allocated = _agreed(sum(share.gpus for share in spread) for spread in spreads)
-    directives = findings.directives(spreads[0], script.job.gpu_type)
-    if script.step is None:
-        tasks = min(sum(share.tasks for share in spread) for spread in spreads)
-        notes.append(findings.no_srun(min(map(len, spreads)), tasks, spreads[0][0].gpus))
-        outcomes = list(map(_without_srun, spreads))
-    else:
-        try:
-            spreads = allocation.step_spreads(spreads, script.job, script.step)
-            bind = allocation.binding(script.job, script.step)
-            if ids is None and re.search("[$`]", script.ids):
-                name = environment.IDS_VARIABLE
-                raise allocation.OpenQuestion(f"{name} is known only when the script runs.")
-        except allocation.OpenQuestion as question:
-            return LaunchReport([*notes, findings.unclear(str(question), _ASK_THE_JOB)], allocated)
-        ids = environment.ids_in(script.ids) if ids is None else ids
-        outcomes = [nodes_of(spread, bind, ids) for spread in spreads]
-        faults = [findings.fault(nodes, ids) for nodes in outcomes]
-        if (fault := faults[0]) is not None:
-            if None in faults:
-                fault = replace(fault, severity="warning", message=f"As drawn: {fault.message}")
-            notes.append(replace(fault, fix=findings.fix(directives, spreads, bind, ids)))
+    variables = _job_variables(job, spreads)
+    step = steps.find_step(script.body, variables, defaults=True)
+    directives = findings.directives(spreads[0], job)
+    replacement = findings.replacing(directives, step.launcher)
+    try:
+        refusals.require_accepted_job(job)
+        placed = _place(spreads, job, step)
+        if step.launcher:
+            outcomes, notes = _judge(placed, job, step, ids, replacement)
+        else:
+            tasks = min(sum(share.tasks for share in spread) for spread in spreads)
+            notes = [findings.no_srun(min(map(len, spreads)), tasks, spreads[0][0].gpus)]
+            outcomes = list(map(_without_srun, spreads))
+    except allocation.OpenQuestion as question:
+        return LaunchReport([findings.unclear(str(question), _ASK_THE_JOB)], allocated)
+    except allocation.Refusal as refusal:
+        finding = Finding(_REFUSED, "error", (), str(refusal), replacement)
+        return LaunchReport([finding], allocated, 0)
     used = _agreed(sum(node.used for node in nodes) for nodes in outcomes)
     if allocated is None or used is None:
-        notes.append(findings.uneven(spreads, outcomes, directives))
-    return LaunchReport(notes, allocated, used, outcomes[0], exact=len(spreads) == 1)
+        notes.append(findings.uneven(placed, outcomes, directives))
+    strict = steps.find_step(script.body, variables, defaults=False)
+    notes += assumptions.about_the_script(script.body, step, strict)
+    notes += assumptions.about_the_site(job, step, spreads[0], placed[0], hardware, replacement)
+    return LaunchReport(notes, allocated, used, outcomes[0], exact=len(placed) == 1)
 
 
-def _without_srun(spread: allocation.Spread) -> tuple[Node, ...]:
+def _job_variables(job: Request, spreads: list[Spread]) -> dict[str, str]:
+    """What Slurm tells the script's body, as far as the directives settle it."""
+    numbers: dict[str, int | None] = dict(job.counts)
+    numbers["nodes"] = _agreed(map(len, spreads))
+    if "ntasks-per-node" in job.counts:
+        numbers["ntasks"] = _agreed(sum(share.tasks for share in spread) for spread in spreads)
+    variables = {"SLURM_LOCALID": "0", "SLURM_PROCID": "0", "SLURM_EXPORT_ENV": job.export or "ALL"}
+    for option, names in steps.INHERITED.items():
+        if numbers.get(option):
+            variables |= dict.fromkeys(names, job.typed.get(option, str(numbers[option])))
+    on_node = _agreed(spread[0].gpus for spread in spreads)
+    variables["SLURM_GPUS_ON_NODE"] = str(on_node or "${SLURM_GPUS_ON_NODE}")
+    return variables | steps.assignments(job.export.split(","))
+
+
+def _place(spreads: list[Spread], job: Request, step: steps.Step) -> list[Spread]:
+    """The spreads as the launcher's own options leave them."""
+    request = step.request
+    if request.unknown:
+        raise allocation.OpenQuestion(" ".join(dict.fromkeys(request.unknown)))
+    if step.background and request.counts.items() - job.counts.items():
+        raise allocation.OpenQuestion("It runs in the background, so others may share the GPUs.")
+    if step.launcher == "srun":
+        refusals.require_accepted_step(spreads, job, request)
+        return allocation.step_spreads(spreads, job, request)
+    if step.launcher == "mpirun":
+        spreads = list(dict.fromkeys(mpirun.placed(spread, job, request) for spread in spreads))
+        allocation.require_possible(spreads[0], None)
+    return spreads
+
+
+def _judge(
+    spreads: list[Spread], job: Request, step: steps.Step, ids: Ids, replacement: str
+) -> tuple[list[tuple[Node, ...]], list[Finding]]:
+    """Who takes which GPU in each spread, and what is wrong with that."""
+    under_srun = step.launcher == "srun"
+    bind = allocation.binding(job, step.request) if under_srun else "none"
+    ids = ownership.ids_from(step.ids) if ids is None else ids
+    outcomes = [nodes_of(spread, bind, ids) for spread in spreads]
+    bare = findings.BARE if under_srun else findings.BARE_MPI
+    faults = [findings.fault(nodes, ids, bare) for nodes in outcomes]
+    if (fault := faults[0]) is None:
+        if not findings.hides_peers(spreads[0], bind):
+            return outcomes, []
+        fix = findings.fix(replacement, spreads, bind, ids)
+        return outcomes, [Finding("bound-gpus", "note", (), findings.BOUND, fix)]
+    if None in faults:
+        fault = replace(fault, severity="warning", message=f"As drawn: {fault.message}")
+    sentences, fix = [fault.message], findings.fix(replacement, spreads, bind, ids)
+    first = spreads[0][0]
+    if first.granted < first.gpus:
+        holder = "--exclusive" if job.exclusive else "The job"
+        sentences.append(f"{holder} holds {first.gpus} GPUs a node; the step gets {first.granted}.")
+    crowd = step.request.counts.get("ntasks-per-node", first.tasks)
+    if under_srun and crowd != first.tasks and "ntasks" not in step.request.counts:
+        sentences.append("srun ignores its --ntasks-per-node for the directives' task count.")
+    if ids is None and step.lost_ids:
+        cause, remedy = findings.lost_ids(step)
+        sentences.append(cause)
+        if re.fullmatch(r"\d{1,3}(,\d{1,3}){,63}", step.lost_ids):
+            meant = nodes_of(spreads[0], bind, environment.ids_in(step.lost_ids))
+            fix = fix if findings.fault(meant, None) else remedy
+    if ids is None and len(spreads[0]) == 1 and first.tasks == 1:
+        sentences.append(findings.ALONE)
+    return outcomes, [replace(fault, message=" ".join(sentences), fix=fix)]
+
+
+def _without_srun(spread: Spread) -> tuple[Node, ...]:
     """The script's body runs once, on the first node, and sees all of the GPUs there."""
     first, *others = spread
     return (Node(1, ((0,),) * first.gpus), *(Node(0, ((),) * share.gpus) for share in others))
@@ -126,7 +214,7 @@ def _as_ids(ids: int | Sequence[int] | None) -> list[int] | None:
     problem = f"local_device_ids must be ids such as [0, 1], not {ids!r:.40}."
     ids = [ids] if isinstance(ids, int) else ids
     try:
-        limits.require(len(ids), sbatch.TASKS_OR_GPUS_PER_NODE, "ids", "List one node's GPUs.")
+        limits.require(len(ids), TASKS_OR_GPUS_PER_NODE, "ids", "List one node's GPUs.")
         numbers = sorted(set(map(operator.index, ids)))
     except TypeError:
         raise TypeError(problem) from None
@@ -143,5 +231,6 @@ def _require_arguments(script_text: object, gpus_per_node: int | None) -> None:
         raise ValueError(f"{script_text[:40]!r} is not an sbatch script. {hint}")
     if gpus_per_node is not None:
         limits.require_positive(gpus_per_node, "gpus_per_node")
-        most = sbatch.TASKS_OR_GPUS_PER_NODE
-        limits.require(gpus_per_node, most, "GPUs on a node", "Check gpus_per_node.")
+        limits.require(
+            gpus_per_node, TASKS_OR_GPUS_PER_NODE, "GPUs on a node", "Check gpus_per_node."
+        )

@@ -1,13 +1,16 @@
 """Which GPUs each process of a job takes."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from jaxviz.cluster import allocation, environment
+from jaxviz.cluster.expansion import Budget, Expander
 
 # What a program passes as local_device_ids: ids, a function of its variables, or nothing.
 Ids = Sequence[int] | Callable[[Mapping[str, str]], Sequence[int] | None] | None
+_PER_TASK = re.compile(r"(?:[\d,]|\$\{\w+\}|\$\(\((?:[\w+*/%-]|\([\w+*/%-]+\))+\)\))+")
 
 
 class Node(NamedTuple):
@@ -27,6 +30,20 @@ class Node(NamedTuple):
     def used(self) -> int:
         """How many of its GPUs are taken."""
         return sum(map(bool, self.owners))
+
+
+def ids_from(value: str) -> Ids:
+    """The ids in a script's JAX_LOCAL_DEVICE_IDS, which may be worked out from the local rank."""
+
+    def filled(local_rank: str) -> str:
+        values = dict.fromkeys(("SLURM_LOCALID", environment.OPEN_MPI_RANK), local_rank)
+        return Expander(values, False, Budget()).text(f'"{value}"')
+
+    if "$" not in value:
+        return environment.ids_in(value)
+    if len(value) > 500 or not _PER_TASK.fullmatch(value) or "$" in filled("0"):
+        raise allocation.OpenQuestion(f"{environment.IDS_VARIABLE} is known only when it runs.")
+    return lambda environ: environment.ids_in(filled(environ["SLURM_LOCALID"]))
 
 
 def nodes_of(spread: allocation.Spread, bind: str, ids: Ids) -> tuple[Node, ...]:

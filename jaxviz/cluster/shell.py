@@ -1,90 +1,156 @@
-"""The simple commands of a shell script, found by reading it. Nothing is executed."""
+"""The commands of a shell script and the variables that they get, found by reading it."""
 
 import re
-import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import chain, takewhile
 from typing import NamedTuple
 
-from jaxviz import limits
+from jaxviz.cluster import words
+from jaxviz.cluster.expansion import Budget, Expander
 
-# shlex alone ends a word at any "#" and knows neither $(...) nor here-documents.
-_TOKEN = re.compile(
-    r"""
-      \#[^\n]*
-    | (?<!<)<<-?[ \t]*['"\\]?(?P<heredoc>[A-Za-z_]\w*)['"]?
-    | (?P<word>(?:
-          \$\((?:[^()]|\([^()]*+\))*+\) | `[^`]*+` | '[^']*+' | "(?:\\.|[^"\\])*+"
-        | \\. | [<>]& | &> | <<< | <(?!<) | [^\s;&|()'"\\<]
-      )++)
-    | (?P<end>&&|[;&|()\n])
-    """,
-    re.VERBOSE | re.DOTALL,
-)
-_KEYWORDS = {"if", "then", "else", "elif", "do", "while", "until", "{", "!", "export", "env"}
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
+_OPENS = {"if", "while", "until", "for", "case", "{"}
+_SWITCHES = {"else", "elif"}
+_CLOSES = {"fi", "done", "esac", "}"}
+_KEYWORDS = _OPENS | _SWITCHES | _CLOSES | {"then", "do", "!", "time", "exec", "eval", "env"}
+_DECLARES = {"export", "declare", "typeset", "local", "readonly"}
 
 
 class Command(NamedTuple):
+    """`assigned` holds the variables that are set for this command alone."""
+
     words: list[str]
-    variables: dict[str, str]
+    assigned: dict[str, str]
     background: bool
 
 
-def commands(text: str, watched: tuple[str, ...], most: int) -> Iterator[Command]:
-    """Each command with the script's own variables filled in, and the `watched` ones' values.
+class Shell:
+    """Follows a script's variables. One that a branch or a loop changes is unknown after it."""
 
-    A variable whose value cannot be known stays as written, dollar sign and all. Variables may
-    expand to `most` characters in all.
-    """
-    known: dict[str, str] = {}
-    expanded = 0
+    def __init__(self, environment: Mapping[str, str], defaults: bool, budget: Budget) -> None:
+        self.values = dict(environment)
+        self.expander = Expander(self.values, defaults, budget)
+        self._exported = set(environment)
+        self._exports_all = False
+        # For each open block, the earlier values of the variables that it has changed.
+        self._blocks: list[dict[str, str | None]] = []
 
-    def value(match: re.Match[str]) -> str:
-        nonlocal expanded
-        found = known.get(match[1] or match[2], match[0])
-        expanded += len(found)
-        limits.require(expanded, most, "characters from variables", "Shorten the script.")
-        return found
+    def commands(self, text: str) -> Iterator[Command]:
+        """Each command that is not the shell's own, with its variables filled in."""
+        conditional = False
+        for raw, end in words.split(text):
+            start = self._follow_keywords(raw)
+            if conditional:
+                self._blocks.append({})
+            command = self._command(raw[start:], background=end == "&")
+            if command:
+                yield command
+            if conditional:
+                self._close_block()
+            if end == ";;":
+                self._follow_keywords(["else"])
+            conditional = end == "||" or (end == "&&" and _is_test(raw[start:]))
 
-    for raw, background in _split(text.replace("\\\n", " ")):
-        assigned: dict[str, str] = {}
-        words: list[str] = []
+    def environment(self, command: Command) -> dict[str, str]:
+        """What the latest of `commands` inherits."""
+        self.expander.budget.spend(len(self._exported))
+        inherited = {name: self.values[name] for name in self._exported if name in self.values}
+        return inherited | command.assigned
+
+    def _follow_keywords(self, raw: list[str]) -> int:
+        """Open and close blocks, and return where the command itself starts."""
+        for index, word in enumerate(raw):
+            if word not in _KEYWORDS:
+                return index
+            if word in _CLOSES or word in _SWITCHES:
+                self._close_block()
+            if word in _OPENS or word in _SWITCHES:
+                self._blocks.append({})
+            if word in ("for", "case"):
+                if word == "for":
+                    self._forget(raw[index + 1 : index + 2])
+                break
+        return len(raw)
+
+    def _command(self, raw: list[str], background: bool) -> Command | None:
+        assignments = list(takewhile(bool, map(ASSIGNMENT.fullmatch, raw)))
+        raw = raw[len(assignments) :]
+        if not raw:
+            for match in filter(None, assignments):
+                self._set(match[1], self._assigned_value(match))
+            return None
+        if raw[0] in _DECLARES:
+            self._declare(raw[0], raw[1:])
+            return None
+        found = list(chain.from_iterable(map(self.expander.fields, raw)))
+        if not found or self._builtin(found, raw):
+            return None
+        assigned = {match[1]: self._assigned_value(match) for match in filter(None, assignments)}
+        return Command(found, assigned, background)
+
+    def _builtin(self, found: list[str], raw: list[str]) -> bool:
+        name, *arguments = found
+        if name == "unset":
+            for variable in arguments:
+                self._set(variable, None)
+                self._exported.discard(variable)
+        elif name == "set":
+            for word in arguments:
+                if re.fullmatch(r"[-+]\w*a\w*", word):
+                    self._exports_all = word[0] == "-"
+            if "allexport" in arguments:
+                self._exports_all = "+o" not in arguments
+        elif name in ("read", "mapfile", "readarray"):
+            self._forget(arguments)
+        elif name == "let" or raw[0].startswith("(("):
+            self._forget(re.findall(r"\b(\w+) *(?:[-+*/]?=(?!=)|\+\+|--)", " ".join(raw)))
+        else:
+            return False
+        return True
+
+    def _declare(self, builtin: str, raw: list[str]) -> None:
+        flags = "".join(word for word in raw if word.startswith("-"))
         for word in raw:
-            filled = _unquoted(_VARIABLE.sub(value, word))
-            if not words and (match := re.fullmatch(r"(\w+)=(.*)", filled, re.DOTALL)):
-                assigned[match[1]] = match[2]
-            elif words or word not in _KEYWORDS:
-                words += filled.split() if word.startswith("$") else [filled]
-        if not words:
-            # Two values may come from two branches, and which one runs is not known.
-            known.update({n: v if known.get(n, v) == v else f"${n}" for n, v in assigned.items()})
-            continue
-        if words[0] == "unset":
-            for name in words[1:]:
-                known.pop(name, None)
-        values = {n: assigned.get(n, known.get(n, "")) for n in watched}
-        yield Command(words, values, background)
+            if match := ASSIGNMENT.fullmatch(word):
+                name = match[1]
+                self._set(name, self._assigned_value(match))
+            else:
+                name, equals, value = self.expander.text(word).partition("=")
+                if equals:
+                    self._set(name, value)
+            if builtin == "export" and "n" in flags:
+                self._exported.discard(name)
+            elif builtin == "export" or "x" in flags:
+                self._exported.add(name)
+
+    def _assigned_value(self, match: re.Match[str]) -> str:
+        name, appends, word = match.groups()
+        value = self.expander.text(word)
+        if not appends:
+            return value
+        gap = " " if word.startswith("(") else ""
+        return self.expander.text(f'"${name}"') + gap + value
+
+    def _set(self, name: str, value: str | None) -> None:
+        if self._blocks:
+            self._blocks[-1].setdefault(name, self.values.get(name))
+        if value is None:
+            self.values.pop(name, None)
+        else:
+            self.values[name] = value
+        if self._exports_all:
+            self._exported.add(name)
+
+    def _forget(self, names: list[str]) -> None:
+        for name in names:
+            self._set(name, f"${{{name}}}")
+
+    def _close_block(self) -> None:
+        earlier = self._blocks.pop() if self._blocks else {}
+        self.expander.budget.spend(len(earlier))
+        self._forget([name for name, value in earlier.items() if self.values.get(name) != value])
 
 
-def _split(text: str) -> Iterator[tuple[list[str], bool]]:
-    text += "\n"
-    words: list[str] = []
-    position, heredoc = 0, None
-    while token := _TOKEN.search(text, position):
-        position = token.end()
-        heredoc = token["heredoc"] or heredoc
-        if token["word"]:
-            words.append(token["word"])
-        elif token["end"]:
-            yield words, token["end"] == "&"
-            words = []
-            if heredoc and token["end"] == "\n":
-                closing = re.compile(rf"^[ \t]*{heredoc}$", re.MULTILINE).search(text, position)
-                position, heredoc = closing.end() if closing else len(text), None
-
-
-def _unquoted(word: str) -> str:
-    try:
-        return " ".join(shlex.split(word)) if re.search(r"""['"\\]""", word) else word
-    except ValueError:  # Quotes nested in $(...); such a word is never an option's number.
-        return word
+def _is_test(raw: list[str]) -> bool:
+    """After any other command, `&&` is taken to go on."""
+    return bool(raw) and (raw[0] == "test" or raw[0].startswith(("[", "((")) or raw[-1] == "]]")

@@ -13,7 +13,7 @@ from jaxviz.display import mimebundle, pictures, wording
 from jaxviz.figures import cards, facts, theme
 from jaxviz.figures.candidates import draw_candidates
 from jaxviz.figures.device_map import draw_device_map
-from jaxviz.figures.launch import draw_launch
+from jaxviz.figures.launch import draw_launch, launch_card, launch_text
 from jaxviz.figures.layout import draw_layout
 from jaxviz.figures.memory import draw_memory
 from jaxviz.figures.mismatches import draw_mismatches
@@ -37,7 +37,7 @@ def register() -> None:
     for record in (Machine, Hardware):
         wording.register(record, facts.facts_text)
     wording.register(Report, facts.report_text)
-    wording.register(LaunchReport, lambda r: f"{r.summary}.\n\n{facts.report_text(r)}")
+    wording.register(LaunchReport, launch_text)
     wording.register(TransferReport, facts.transfers_text)
     wording.register(DryRun, facts.dry_run_text)
     wording.register(Sweep, facts.sweep_text)
@@ -45,6 +45,7 @@ def register() -> None:
     mimebundle.register(Placement, lambda placement: _as_figure(draw_device_map(placement)[0]))
     mimebundle.register(Leaf, lambda leaf: _as_figure(draw_layout(leaf)))
     mimebundle.register(Report, _as_html(cards.report_card))
+    mimebundle.register(LaunchReport, _as_html(launch_card))
     mimebundle.register(Plan, _as_html(cards.plan_card))
     for result in (Machine, Hardware, Sweep):
         mimebundle.register(result, _as_html(cards.facts_card))

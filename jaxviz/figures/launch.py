@@ -3,13 +3,30 @@
 from itertools import accumulate
 
 from jaxviz.cluster.launch import LaunchReport
-from jaxviz.figures import grid, theme
+from jaxviz.figures import cards, facts, grid, theme
 from jaxviz.text import count, ranges
 
 # Neighbouring processes alternate between two cool colours, which leaves the warm ones to faults.
 _COLOURS = (theme.BLUE, theme.TEAL, theme.ALERT, theme.YELLOW)
 _IDLE, _WITHOUT = 2, 3
 _MOST_NODES, _MOST_GPUS, _ROW_HEIGHT = 10, 16, 36
+
+
+def launch_text(report: LaunchReport) -> str:
+    return f"{_verdict(report)}\n\n{facts.report_text(report)}"
+
+
+def launch_card(report: LaunchReport) -> str:
+    heading = cards.notice(_verdict(report)) if _is_undecided(report) else ""
+    return heading + cards.report_card(report)
+
+
+def _verdict(report: LaunchReport) -> str:
+    return f"undecided: {report.summary}." if _is_undecided(report) else f"{report.summary}."
+
+
+def _is_undecided(report: LaunchReport) -> bool:
+    return report.used is None or (report.allocated is None and bool(report.nodes))
 
 
 def draw_launch(report: LaunchReport) -> theme.Drawing:
@@ -39,12 +56,12 @@ def draw_launch(report: LaunchReport) -> theme.Drawing:
         colour = _WITHOUT if len(tasks) > 1 else (row + tasks[0]) % 2
         return grid.Cell(colour, text, [place, name])
 
-    facts = [f"{count(first[-1], 'task')} on {count(len(nodes), 'node')}."]
+    notes = [f"{count(first[-1], 'task')} on {count(len(nodes), 'node')}."]
     if not report.exact:
-        facts[0] += " This is one layout that the script allows; Slurm may choose another."
+        notes[0] += " This is one layout that the script allows; Slurm may choose another."
     key = {"in use": theme.BLUE, "idle": theme.ALERT, "no GPU of its own": theme.YELLOW}
     legend = theme.coloured("■", theme.TEAL) + theme.legend(key)
-    lines = [*theme.heading(report.summary, facts, 120), legend]
+    lines = [*theme.heading(report.summary, notes, 120), legend]
     down = grid.Side(len(nodes), _MOST_NODES, "node {}".format)
     across = grid.Side(columns, _MOST_GPUS, lambda c: f"GPU {c}" if c < gpus else "missing")
     drawing = grid.draw_grid(lines, down, across, cell, compact=False)

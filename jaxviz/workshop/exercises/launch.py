@@ -1,9 +1,12 @@
 """Fix an sbatch script. An answer is right if the same program uses all of the same GPUs."""
 
+import re
 from typing import Any
 
-from jaxviz.cluster import sbatch, shell
-from jaxviz.cluster.launch import check_launch
+from jaxviz.cluster.environment import IDS_VARIABLE
+from jaxviz.cluster.expansion import Budget
+from jaxviz.cluster.launch import LaunchReport, check_launch
+from jaxviz.cluster.shell import Shell
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict, require
 
 _GPUS_PER_NODE, _GPUS = 4, 16
@@ -28,7 +31,7 @@ def _judge(script: Any) -> Verdict:
     if report.allocated not in (None, _GPUS):
         hint = f"The job must get {_GPUS} GPUs, and yours gets {report.allocated:,}."
     elif report.findings:  # Notes too: they mark what the check had to leave open or assume.
-        hint = f"{report.summary}. {report.findings[0].message}"
+        hint = f"{report.summary}. {_mistake(script, report) or report.findings[0].message}"
     elif not _starts_training(script):
         hint = "The script must still start train.py with srun."
     else:
@@ -36,8 +39,34 @@ def _judge(script: Any) -> Verdict:
     return Verdict(passed, hint, report.figure())
 
 
+def _mistake(script: str, report: LaunchReport) -> str | None:
+    """The option that is to blame for a fault, where one is."""
+    finding = report.findings[0]
+    if finding.code not in ("idle-gpus", "missing-gpu") or IDS_VARIABLE in _options_in(script):
+        return None
+    tasks = report.nodes[0].tasks
+    flag = re.search(r"--(gpus-per-task|ntasks-per-gpu|gpu-bind)=?[\w:,]*", _options_in(script))
+    if finding.code == "missing-gpu" and tasks <= _GPUS_PER_NODE and flag:
+        return (
+            f"{flag[0]} is the mistake. Each task then sees only its own GPU, as GPU 0, "
+            f"but JAX asks for the GPU with the task's number. {finding.message}"
+        )
+    if tasks != _GPUS_PER_NODE:
+        amount = "too few" if tasks < _GPUS_PER_NODE else "too many"
+        return (
+            f"There are {amount} tasks: {tasks} on a node with {_GPUS_PER_NODE} GPUs, and JAX "
+            "gives each task one GPU."
+        )
+    return None
+
+
+def _options_in(script: str) -> str:
+    """The script without its comments."""
+    return re.sub(r"#(?!SBATCH).*", "", script)
+
+
 def _starts_training(script: str) -> bool:
-    for command in shell.commands(script, (), sbatch.SCRIPT_CHARACTERS):
+    for command in Shell({}, True, Budget()).commands(script):
         names = {word.rpartition("/")[2] for word in " ".join(command.words).split()}
         if "srun" in names and names & {"train.py", "train"}:
             return True

@@ -1,0 +1,46 @@
+"""Options that sbatch or srun turns down, whatever the cluster."""
+
+from jaxviz.cluster.allocation import Refusal, Spread
+from jaxviz.cluster.options import Request
+
+_EXCLUSIVE_PAIRS = (
+    ("ntasks-per-gpu", "ntasks-per-node"),
+    ("ntasks-per-gpu", "gpus-per-task"),
+)
+_GPU_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task")
+
+
+def require_accepted_job(job: Request) -> None:
+    _require_consistent("sbatch", job.counts, set(job.typed))
+    if {"cpus-per-gpu", "cpus-per-task"} <= job.counts.keys():
+        raise Refusal("sbatch refuses --cpus-per-gpu together with --cpus-per-task.")
+
+
+def require_accepted_step(spreads: list[Spread], job: Request, step: Request) -> None:
+    """srun inherits each option that it is not given, except --gres."""
+    inherited = job.counts.keys() - step.counts.keys() - {"gres"}
+    counts = {name: job.counts[name] for name in inherited} | step.counts
+    _require_consistent("srun", counts, set(step.typed) | (inherited & job.typed.keys()))
+    nodes = max(map(len, spreads))
+    if step.counts.get("nodes", 1) > nodes:
+        raise Refusal(f"srun asks for {step.counts['nodes']:,} nodes, and the job has {nodes:,}.")
+    asked = counts.get("gres", counts.get("gpus-per-node", 0))
+    held = max(spread[0].gpus for spread in spreads)
+    if asked > held and not job.exclusive:
+        raise Refusal(f"srun asks for {asked} GPUs on a node, and the job has {held}.")
+    held = max(sum(share.gpus for share in spread) for spread in spreads)
+    if step.counts.get("gpus", 0) > held and not job.exclusive:
+        raise Refusal(f"srun asks for {step.counts['gpus']:,} GPUs, and the job has {held:,}.")
+
+
+def _require_consistent(command: str, counts: dict[str, int], typed: set[str]) -> None:
+    source = " It inherits the directives' options." if command == "srun" else ""
+    for first, second in _EXCLUSIVE_PAIRS:
+        if first in counts and second in counts:
+            raise Refusal(f"{command} refuses --{first} together with --{second}.{source}")
+    plain = [name for name in _GPU_OPTIONS if counts.get(name) and name not in typed]
+    if typed and plain:
+        raise Refusal(
+            f"{command} refuses --{min(typed)}, which names a GPU model, together with "
+            f"--{plain[0]}, which does not.{source}"
+        )
