@@ -152,6 +152,8 @@ def _narrowed(spread: Spread, job: Request, step: Request) -> list[Spread]:
         total, crowd = sum(inherited), None  # The inherited count beats srun's --ntasks-per-node.
     if nodes == len(spread) and total == sum(inherited) and not crowd:
         task_choices = [inherited]
+    elif len(set(inherited[:nodes])) == 1:  # srun deals tasks evenly over nodes that are alike.
+        task_choices = [even_split(total, nodes)]
     else:
         task_choices = _splits(total, nodes, crowd or TASKS_OR_GPUS_PER_NODE)
     gpus = [share.gpus for share in spread]

@@ -97,10 +97,14 @@ def hides_peers(spread: Spread, bind: str) -> bool:
 
 def lost_ids(step: Step) -> tuple[str, str]:
     """Why the script's JAX_LOCAL_DEVICE_IDS does not arrive, and the remedy."""
-    if step.filtered:
-        return f"--export keeps {IDS_VARIABLE} from the tasks.", "Give srun --export=ALL."
-    cause = f"{IDS_VARIABLE} is set but not exported, so no task gets it."
-    return cause, f"Add `export {IDS_VARIABLE}` before the {step.launcher} line."
+    causes, remedies = [], []
+    if not step.exported:
+        causes.append(f"{IDS_VARIABLE} is set but not exported, so no task gets it.")
+        remedies.append(f"Add `export {IDS_VARIABLE}` before the {step.launcher} line.")
+    if step.request.export:
+        causes.append(f"--export keeps {IDS_VARIABLE} from the tasks.")
+        remedies.append("Give srun --export=ALL.")
+    return " ".join(causes), " ".join(remedies)
 
 
 def uneven(spreads: list[Spread], outcomes: list[tuple[Node, ...]], directives: str) -> Finding:

@@ -191,10 +191,11 @@ def _judge(
         sentences.append(cause)
         if re.fullmatch(r"\d{1,3}(,\d{1,3}){,63}", step.lost_ids):
             meant = nodes_of(spreads[0], bind, environment.ids_in(step.lost_ids))
-            fix = fix if findings.fault(meant, None) else remedy
+            if remedy and not findings.fault(meant, None):
+                fix = remedy
     if ids is None and len(spreads[0]) == 1 and first.tasks == 1:
         sentences.append(findings.ALONE)
-    return outcomes, [replace(fault, message=" ".join(sentences), fix=fix)]
+    return outcomes, [replace(fault, message=" ".join(sentences).strip(), fix=fix)]
 
 
 def _without_srun(spread: Spread) -> tuple[Node, ...]:

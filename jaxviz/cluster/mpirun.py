@@ -6,6 +6,7 @@ from jaxviz.cluster import options
 from jaxviz.cluster.allocation import OpenQuestion, Refusal, Spread, even_split
 from jaxviz.cluster.options import Request
 
+_SLOTS = "It has one slot for each task that the directives ask for."
 _TOTAL = ("np", "n", "c")
 _PER_NODE = ("N", "npernode")
 # How many values follow each option that changes no count.
@@ -76,9 +77,9 @@ def placed(spread: Spread, job: Request, step: Request) -> Spread:
     room = [crowd] * len(spread) if crowd else slots
     total = total or sum(room)
     if total > sum(room) and (crowd or not step.overcommit):
-        raise Refusal(f"mpirun has room for {sum(room):,} processes, and is asked for {total:,}.")
+        raise Refusal(f"mpirun is asked for {total:,} processes in {sum(room):,} slots. {_SLOTS}")
     if crowd and crowd > min(slots) and not step.overcommit:
-        raise Refusal(f"mpirun has room for {min(slots):,} on a node, and is asked for {crowd:,}.")
+        raise Refusal(f"mpirun is asked for {crowd} processes a node, not {min(slots)}. {_SLOTS}")
     if step.round_robin or total > sum(room):
         counts = even_split(total, len(spread))
     else:

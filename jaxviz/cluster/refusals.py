@@ -2,6 +2,7 @@
 
 from jaxviz.cluster.allocation import Refusal, Spread
 from jaxviz.cluster.options import Request
+from jaxviz.text import count
 
 _EXCLUSIVE_PAIRS = (
     ("ntasks-per-gpu", "ntasks-per-node"),
@@ -14,6 +15,15 @@ def require_accepted_job(job: Request) -> None:
     _require_consistent("sbatch", job.counts, set(job.typed))
     if {"cpus-per-gpu", "cpus-per-task"} <= job.counts.keys():
         raise Refusal("sbatch refuses --cpus-per-gpu together with --cpus-per-task.")
+    asked = job.counts.get
+    tasks = asked("ntasks") or asked("nodes", 0) * asked("ntasks-per-node", 1)
+    gpus, per_task = asked("gpus"), asked("gpus-per-task")
+    fixed_size = job.most_nodes == asked("nodes")
+    if gpus and per_task and tasks and fixed_size and tasks * per_task != gpus:
+        raise Refusal(
+            f"sbatch refuses --gpus={gpus} with --gpus-per-task={per_task} and "
+            f"{count(tasks, 'task')}."
+        )
 
 
 def require_accepted_step(spreads: list[Spread], job: Request, step: Request) -> None:

@@ -36,14 +36,14 @@ class Step:
     """The start of a program. `launcher` is "srun", "mpirun", or empty if it runs by itself.
 
     `ids` is the value of JAX_LOCAL_DEVICE_IDS in its processes. `lost_ids` is a value that the
-    script sets and they do not get, because it is not exported or else because it is `filtered`.
+    script sets and they do not get: it is not `exported`, or `request.export` holds it back.
     """
 
     launcher: str
     request: Request = field(default_factory=Request)
     ids: str = ""
     lost_ids: str = ""
-    filtered: bool = False
+    exported: bool = False
     python: bool = False
     background: bool = False
     assumptions: list[str] = field(default_factory=list)
@@ -112,7 +112,7 @@ def _step(command: Command, shell: Shell) -> Step | None:
     step.ids = environment.get(IDS_VARIABLE, "")
     if not step.ids:
         step.lost_ids = command.assigned.get(IDS_VARIABLE) or shell.values.get(IDS_VARIABLE, "")
-        step.filtered = IDS_VARIABLE in shell.environment(command)
+        step.exported = IDS_VARIABLE in shell.environment(command)
     return step
 
 
@@ -125,11 +125,12 @@ def _read_srun(words: list[str], request: Request, environment: dict[str, str]) 
         elif name not in _CHANGE_NO_COUNT and value.strip("${}") not in INHERITED.get(name, ()):
             request.unknown.append(f"srun's --{name} is {value[:40]!r}, known only when it runs.")
     export = request.export or environment.get("SLURM_EXPORT_ENV", "ALL")
-    request.export = ""
+    request.export = ""  # From here on it says only whether variables are held back.
     items = re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", export)
     if any(item.startswith("$") for item in items):
         environment[IDS_VARIABLE] = export
     elif "ALL" not in map(str.upper, items):
+        request.export = "NONE"
         for name in environment.keys() - set(items):
             if not name.startswith("SLURM_"):
                 del environment[name]
@@ -177,6 +178,8 @@ def _doubts(program: list[str], direct: bool) -> list[str]:
     computed = first.startswith("$") and "/" not in first and "python" not in first.lower()
     if direct and (computed or _script_in(program)):
         return [f"The script does not show what {(_script_in(program) or first)[:40]!r} starts."]
+    if not direct and _name(" ".join(program)) in ("bash", "sh"):
+        return ["The tasks read their commands from standard input."]
     if computed and program[1:]:
         return [f"{first[:40]!r} may hold more options for the launcher."]
     return []

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 _CLOSERS = {"'": "'", '"': '"', "`": "`", "${": "}", "$(": ")", "(": ")"}
 _MARK_IN_QUOTES = re.compile(r"""\\.|\$[({]|["`]""", re.DOTALL)
 _MARK = re.compile(r"""\\.|\$[({]|["`'()}]|(?<=\s)\#[^\n}]*""", re.DOTALL)
-# A bracket after "=" opens an array, and two open arithmetic. Any other ends the command.
+# A bracket that starts a value opens an array, and two open arithmetic.
 _PIECE = re.compile(
     r"""
-      (?P<opener>['"`] | \$[({] | (?<==)\( | \((?=\())
+      (?P<opener>['"`] | \$[({] | (?<![^=])\( | \((?=\())
     | \\. | \$(?:[A-Za-z_]\w*|[\d@*\#?!$])? | [<>]& | &> | <<< | <(?!<)
     | [^\s;&|()'"`\\<>$]+ | >
     """,
@@ -35,7 +35,7 @@ class UnclosedError(Exception):
 
 def split(text: str) -> Iterator[tuple[list[str], str]]:
     """Each command's words, and the operator that ends it."""
-    text = text.replace("\\\n", " ") + "\n"
+    text = f"{text}\n".replace("\\\n", " ") + "\n"
     words: list[str] = []
     position, heredoc = 0, None
     while position < len(text):

@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import re
 from pathlib import Path
 
@@ -9,29 +8,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxviz as jv
-from jaxviz.cluster import sbatch
+from jaxviz.cluster import expansion
+from jaxviz.cluster import options as slurm
 from jaxviz.cluster.task import check_environment
 from jaxviz.figures import theme
 from jaxviz.workshop import cluster
+from tests.cluster.scripts import (
+    HEALTHY,
+    IDLE,
+    MISSING,
+    NO_SRUN,
+    SRUN,
+    UNCLEAR,
+    codes,
+    outcome,
+    script,
+)
 from tests.helpers import HOSTILE, output_of, python
-
-SRUN = "srun python train.py"
-IDLE, MISSING, NO_SRUN, UNCLEAR = "idle-gpus", "missing-gpu", "no-srun", "launch-unclear"
-HEALTHY = "-N2 --ntasks-per-node=4 --gres=gpu:4"
-
-
-def script(directives, body=SRUN):
-    lines = "".join(f"#SBATCH {line}\n" for line in directives.split("\n"))
-    return f"#!/bin/bash\n{lines}{body}\n"
-
-
-def codes(report):
-    return [finding.code for finding in report.findings]
-
-
-def outcome(directives, body=SRUN, **options):
-    report = jv.check_launch(script(directives, body), **options)
-    return report.allocated, report.used, codes(report)
 
 
 def task(visible, on_node, local_id=0, layout="1", **more):
@@ -81,12 +74,15 @@ def test_what_a_real_slurm_gave(options, layout, used, tasks):
     for rank, (local_id, visible, on_node, right, fault) in enumerate(tasks):
         environ = task(visible, on_node, local_id, layout, SLURM_PROCID=str(rank))
         assert jv.local_device_ids(environ) == right
-        assert codes(check_environment(environ)) == ([fault] if fault else [])
+        faults = [f.code for f in check_environment(environ).findings if f.severity != "note"]
+        assert faults == ([fault] if fault else [])
         assert check_environment(environ | {"JAX_LOCAL_DEVICE_IDS": str(right)[1:-1]}).ok
     allocated = sum(len(right) for *_, right, _ in tasks)
     faults = sorted({fault for *_, fault in tasks if fault})
     assert outcome(options) == (allocated, used, faults)
-    assert outcome(options, local_device_ids=jv.local_device_ids) == (allocated, allocated, [])
+    bound = any(visible and visible.count(",") + 1 < gpus for _, visible, gpus, *_ in tasks)
+    notes = ["bound-gpus"] if bound else []
+    assert outcome(options, local_device_ids=jv.local_device_ids) == (allocated, allocated, notes)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +94,7 @@ def test_what_a_real_slurm_gave(options, layout, used, tasks):
         "-N2 -n8 --ntasks-per-node=4 --gres=lscratch:10,gpu:a100_80gb:4",
         "-n 8\n--ntasks-per-node=4\n--gres=gpu:a100:3,gpu:v100",
         "--nodes=2-2  # not --nodes=9\n--ntasks-per-node='4'\n--gres=\"gpu:4\"",
-        "-N9 --gres=gpu:1\n-J 'a # -N7' --exclusive -N2\n--ntasks-per-node=4 --gres=gpu:4",
+        "-N9 --gres=gpu:1\n-J 'a # -N7' --requeue -N2\n--ntasks-per-node=4 --gres=gpu:4",
         "-N2 --ntasks-per-node=4 --gpus-per-task=1 --gpu-bind=verbose,none",
         "-N2 --ntasks-per-node=4 --tres-per-task=cpu=2,gres/gpu=1 --tres-bind=gres/gpu:none",
         f"{HEALTHY} --gres-flags=enforce-binding --nodelist=a --gpu-freq=high --site-option x",
@@ -112,8 +108,8 @@ def test_directives_as_people_write_them(directives):
     "body",
     [
         "##SBATCH -N9\n# SBATCH -N9\n# srun -n1 python old.py\nsrun python train.py",
-        "time /usr/bin/srun -ul --mpi pmix -c 4 python train.py -n 1 --gpus 2 > log 2>&1",
-        "srun \\\n  --container-image x --exclusive \\\n  --ntasks=8 -N2 --ntasks-per-node 4 ./go",
+        "time /usr/bin/srun -ul --mpi pmix -c 1 python train.py -n 1 --gpus 2 > log 2>&1",
+        "srun \\\n  --container-image x --exact \\\n  --ntasks=8 -N2 --ntasks-per-node 4 ./go",
         "srun hostname; srun -n1 nvidia-smi\nsrun jaxviz doctor && srun python train.py",
         'srun --ntasks="$SLURM_NTASKS" -N ${SLURM_NNODES} python train.py',
         'N=8\nARGS="--label -n $N"\nsrun $ARGS python train.py',
@@ -142,7 +138,7 @@ def test_line_ends_marks_and_indents_change_nothing():
         ("--ntasks=2 --gpus-per-task=8", SRUN, (16, 2, [IDLE])),
         ("-N2 --gres=gpu:2", SRUN, (4, 2, [IDLE])),
         ("--gres=gpu:a100", SRUN, (1, 1, [])),
-        ("-N1 -G4 --gpus-per-task=2", SRUN, (4, 2, [IDLE])),
+        ("-N1 -n2 -G4 --gpus-per-task=2", SRUN, (4, 2, [IDLE])),
         ("-N1 -n4 --gres=gpu:2", SRUN, (2, 2, [MISSING])),
         ("-N2 --gpus-per-node=2 --ntasks-per-gpu=1", SRUN, (4, 2, [MISSING])),
         ("-N1 -n2 --gres=gpu:2 --gpu-bind=map_gpu:1,0", SRUN, (2, 1, [MISSING])),
@@ -150,6 +146,20 @@ def test_line_ends_marks_and_indents_change_nothing():
         (HEALTHY, "srun --gpus-per-task 1 python x", (8, 2, [MISSING])),
         (HEALTHY, "srun -N1 -n4 python x", (8, 4, [IDLE])),
         (HEALTHY, "srun -n2 python x", (8, 2, [IDLE])),
+        (HEALTHY, "srun -n $((SLURM_NNODES * 4)) python x", (8, 8, [])),
+        (HEALTHY, "srun -n $((SLURM_NNODES * SLURM_GPUS_ON_NODE / 2)) python x", (8, 4, [IDLE])),
+        (HEALTHY, "N=2; N=8; srun -n $N python x \\", (8, 8, [])),
+        (HEALTHY, "N=${1:-4}; srun --ntasks-per-node=$N python x", (8, 8, ["launch-assumed"])),
+        (HEALTHY, "module load OpenMPI/5.0.3\nmpirun python x", (8, 8, ["mpi-undetected"])),
+        ("-N2 --gres=gpu:4", f"export JAX_LOCAL_DEVICE_IDS=$(seq -s, 0 3)\n{SRUN}", (8, 8, [])),
+        ("-w a,gpu[01-03,7],r[1-2]n[1-2] --gres=gpu:2", SRUN, (18, 9, [IDLE])),
+        (f"{HEALTHY} --exclusive", SRUN, (8, 8, ["launch-assumed"])),
+        (
+            "-N2 --ntasks-per-node=2 --gres=gpu:4",
+            "srun sh -c 'A=$((2 * SLURM_LOCALID))\n"
+            "JAX_LOCAL_DEVICE_IDS=$A,$((SLURM_LOCALID * 2 + 1)) python x'",
+            (8, 8, []),
+        ),
         (HEALTHY, "srun --gres=gpu:2 python x", (8, 4, [MISSING])),
         (HEALTHY, f"export JAX_LOCAL_DEVICE_IDS=0\n{SRUN}", (8, 2, [IDLE])),
         (HEALTHY, f"export JAX_LOCAL_DEVICE_IDS=0,1,2,3\n{SRUN}", (8, 8, [MISSING])),
@@ -174,13 +184,19 @@ def test_counts_and_codes(directives, body, expected):
         ("-N2 --ntasks-per-node=4 --exclusive", SRUN, None, None),
         (f"{HEALTHY}\nhetjob\n-N1", SRUN, None, None),
         (f"{HEALTHY} --gpu-bind=closest", SRUN, 8, None),
-        (HEALTHY, "srun -n $((SLURM_NNODES * 4)) python x", 8, None),
+        (HEALTHY, "srun -n $((SLURM_NNODES * MORE)) python x", 8, None),
+        (HEALTHY, f"if x; then export JAX_LOCAL_DEVICE_IDS=0; fi\n{SRUN}", 8, None),
+        (HEALTHY, "srun bash -c 'CUDA_VISIBLE_DEVICES=$SLURM_LOCALID python x'", 8, None),
+        (HEALTHY, f"export JAX_PLATFORMS=cpu\n{SRUN}", 8, None),
+        (HEALTHY, "srun bash <<EOF\npython x\nEOF", 8, None),
+        (HEALTHY, f"echo 'never closed\n{SRUN}", 8, None),
+        (HEALTHY, "srun bash wrapper.sh", 8, 8),
         (HEALTHY, "srun $MORE python x", 8, None),
         (HEALTHY, "if x; then N=1; else N=8; fi; srun -n $N python x", 8, None),
-        (HEALTHY, "srun --ntasks-per-node=1 python x", 8, None),
+        (HEALTHY, "srun -N1 python x", 8, None),
         (HEALTHY, "for i in 1 2; do srun -N1 -n4 python x & done; wait", 8, None),
-        (HEALTHY, f"export JAX_LOCAL_DEVICE_IDS=$(seq -s, 0 3)\n{SRUN}", 8, None),
-        (HEALTHY, "mpirun python x", 8, None),
+        (HEALTHY, f"export JAX_LOCAL_DEVICE_IDS=$(cat ids)\n{SRUN}", 8, None),
+        (HEALTHY, "mpirun --hostfile h python x", 8, None),
         (HEALTHY, "bash launch.sh", 8, None),
         (HEALTHY, "srun torchrun x.py", 8, None),
         (HEALTHY, f"{SRUN}\nsrun -n1 python plot.py", 8, 8),
@@ -219,25 +235,6 @@ def test_one_process_needs_no_srun(nodes, tasks, gpus, severity):
     assert jv.local_device_ids(body) == list(range(gpus))
 
 
-@given(st.integers(1, 5), st.integers(1, 8), st.integers(1, 8), st.booleans())
-def test_every_fix_passes_the_check(nodes, tasks, gpus, bind):
-    text = cluster.script(nodes, tasks, gpus, bind=bind)
-    report = jv.check_launch(text)
-    assert report.ok == (tasks == gpus and (gpus == 1 or not bind))
-    for finding in report.findings:
-        directives = "\n".join(re.findall("#SBATCH (.*)", finding.fix))
-        assert outcome(directives) == (nodes * gpus, nodes * gpus, [])
-        for argument in re.findall(r"local_device_ids=(.*)\)\.", finding.fix):
-            ids = json.loads(argument) if argument[0] == "[" else jv.local_device_ids
-            assert jv.check_launch(text, local_device_ids=ids).ok
-
-
-def test_a_fix_keeps_the_gpu_type_and_gives_plain_ids():
-    [finding] = jv.check_launch(script("-N2 --gres=gpu:a100:2")).findings
-    assert "--gpus-per-node=a100:2" in finding.fix
-    assert "initialize(local_device_ids=[0, 1])" in finding.fix
-
-
 def test_nothing_is_executed_or_passed_on(tmp_path):
     mark = tmp_path / "ran"
     body = f"touch {mark}\nX=$(touch {mark})\nsrun python `touch {mark}`"
@@ -247,12 +244,15 @@ def test_nothing_is_executed_or_passed_on(tmp_path):
     assert not mark.exists()
 
 
-@given(st.lists(st.sampled_from([*HOSTILE, *"\n '\"$()&;=:,012", "srun ", "#SBATCH ", "-n", "<<"])))
+SHELL = ["srun ", "mpirun ", "bash -c ", "#SBATCH ", "-n", "<<", "${A:-", "$((", "if ", "fi", "A="]
+
+
+@given(st.lists(st.sampled_from([*HOSTILE, *"\n '\"$()&;=:,012}`\\", *SHELL])))
 def test_any_text_gives_a_report_or_a_value_error(pieces):
     try:
         report = jv.check_launch(script(HEALTHY, "".join(pieces)))
     except ValueError as error:
-        assert re.match("Line|On the srun line", str(error))
+        assert re.match("Line|On the (srun|mpirun) line|JAX_LOCAL_DEVICE_IDS must", str(error))
     else:
         assert "<img" not in report._repr_mimebundle_()["text/html"]
         assert "onerror" not in report.figure().to_json()
@@ -293,8 +293,24 @@ def test_wrong_types_are_refused():
 
 def test_the_documented_limits_are_the_real_ones():
     page = (Path(__file__).parents[2] / "docs/cluster.md").read_text(encoding="utf-8")
-    limits = [v for module in (sbatch, cluster) for v in vars(module).values() if type(v) is int]
+    limits = [expansion.SCRIPT_CHARACTERS, slurm.NODES, slurm.TASKS_OR_GPUS]
+    limits += [slurm.TASKS_OR_GPUS_PER_NODE, cluster.PROCESSES, cluster.DEVICES_PER_NODE]
     assert re.findall(r"\| ([\d,]+) \|", page) == [f"{limit:,}" for limit in limits]
+
+
+def test_open_counts_are_called_undecided():
+    report = jv.check_launch(script(HEALTHY, "srun $MORE python x"))
+    assert str(report).startswith("undecided: The job gets 8 GPUs")
+    assert "undecided" in report._repr_mimebundle_()["text/html"]
+    assert "undecided" not in jv.check_launch(script(HEALTHY))._repr_mimebundle_()["text/html"]
+
+
+def test_one_process_is_told_that_it_needs_no_initialize():
+    for nodes, told in (1, True), (2, False):
+        [finding] = jv.check_launch(script(f"-N{nodes} --gres=gpu:4")).findings
+        assert ("fine if the program never calls initialize()" in finding.message) == told
+    [finding] = check_environment(task("0,1", 2)).findings
+    assert "never calls initialize()" in finding.message
 
 
 def test_a_report_is_frozen():

@@ -160,6 +160,8 @@ WRONG = [
     ("sbatch", [script("-N8 --ntasks-per-node=4 --gpus-per-node=4")], "yours gets 32"),
     ("sbatch", [script("-N1 --gpus-per-node=16", "python train.py")], "Slurm would refuse"),
     ("sbatch", [script(command="srun --gpus-per-task=1 python train.py")], "12 of 16 tasks"),
+    ("sbatch", [script(command="srun --gpus-per-task=1 python train.py")], "task=1 is the mistake"),
+    ("sbatch", [script("-N4 --gres=gpu:4")], "too few tasks: 1 on a node with 4"),
     ("sbatch", [script(command="python train.py")], "Without srun"),
     ("sbatch", [script(command="# srun python train.py")], "starts no program"),
     ("sbatch", [script(command="srun python idle.py  # train.py")], "still start train.py"),

@@ -20,7 +20,7 @@ for name, value, codes in [
     ("nodes", 3, ["idle-gpus"]),
     ("tasks", 4, []),
     ("bind", True, ["missing-gpu"]),
-    ("pass_ids", True, []),
+    ("pass_ids", True, ["bound-gpus"]),
 ]:
     controls[name].value = value
     assert [finding.code for finding in launch.widget.result.findings] == codes, name
