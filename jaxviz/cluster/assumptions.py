@@ -13,7 +13,7 @@ _LOADS_OPEN_MPI_5 = re.compile(r"^[ \t]*(module|ml) [^#\n]*openmpi[/-]5\b", re.I
 
 
 def about_the_script(body: str, step: Step, without_defaults: Step) -> list[Finding]:
-    notes = [findings.unclear(text, "Nothing, if that is as meant.") for text in step.assumptions]
+    notes = list(map(findings.unclear, step.assumptions))
     if (step.request, step.ids) != (without_defaults.request, without_defaults.ids):
         message = "The counts hold for the script's defaults, which arguments or variables replace."
         notes.append(findings.assumed(message))

@@ -23,7 +23,7 @@ BOUND = (
 )
 OPEN_MPI_5 = (
     "JAX detects Open MPI 5 only from version 0.11.2, and then needs mpi4py. Before that, "
-    "jax.distributed.initialize() raises or misnumbers the processes."
+    "jax.distributed.initialize() cannot tell the processes apart."
 )
 USE_MPI4PY = (
     'Install mpi4py and call jax.distributed.initialize(cluster_detection_method="mpi4py"), '
@@ -131,7 +131,11 @@ def no_srun(nodes: int, tasks: int, gpus: int | None) -> Finding:
     return Finding("no-srun", "note", (), message, fix)
 
 
-def unclear(message: str, fix: str) -> Finding:
+def refused(message: str, fix: str) -> Finding:
+    return Finding("launch-refused", "error", (), message, fix)
+
+
+def unclear(message: str, fix: str = "Nothing, if that is as meant.") -> Finding:
     return Finding("launch-unclear", "note", (), message, fix)
 
 

@@ -23,7 +23,6 @@ from jaxviz.cluster.options import TASKS_OR_GPUS_PER_NODE, Request
 from jaxviz.cluster.ownership import Ids, Node, nodes_of
 from jaxviz.text import count
 
-_REFUSED = "launch-refused"
 _ASK_THE_JOB = "Run `srun jaxviz doctor` in the job, to see what each task is given."
 
 
@@ -51,7 +50,7 @@ class LaunchReport(Report):
     @property
     def summary(self) -> str:
         """The two counts in a sentence."""
-        if any(finding.code == _REFUSED for finding in self.findings):
+        if any(finding.code == "launch-refused" for finding in self.findings):
             return "The launch would be refused"
         if self.allocated is None:
             known = "" if self.used is None else f"JAX uses {count(self.used, 'GPU')}. "
@@ -86,8 +85,7 @@ def check_launch(
     ids = local_device_ids if callable(local_device_ids) else _as_ids(local_device_ids)
     script = sbatch.read_script(script_text)
     report = _predict(script, gpus_per_node, ids)
-    notes = [findings.unclear(remark, "Nothing, if that is as meant.") for remark in script.remarks]
-    return replace(report, findings=[*report.findings, *notes])
+    return replace(report, findings=[*report.findings, *map(findings.unclear, script.remarks)])
 
 
 def _predict(script: sbatch.Script, hardware: int | None, ids: Ids) -> LaunchReport:
@@ -119,8 +117,7 @@ def _predict(script: sbatch.Script, hardware: int | None, ids: Ids) -> LaunchRep
     except allocation.OpenQuestion as question:
         return LaunchReport([findings.unclear(str(question), _ASK_THE_JOB)], allocated)
     except allocation.Refusal as refusal:
-        finding = Finding(_REFUSED, "error", (), str(refusal), replacement)
-        return LaunchReport([finding], allocated, 0)
+        return LaunchReport([findings.refused(str(refusal), replacement)], allocated, 0)
     used = _agreed(sum(node.used for node in nodes) for nodes in outcomes)
     if allocated is None or used is None:
         notes.append(findings.uneven(placed, outcomes, directives))

@@ -18,6 +18,7 @@ assert not psutil.Process().children()
 controls = {control.description: control for control in launch.widget.kwargs_widgets}
 for name, value, codes in [
     ("nodes", 3, ["idle-gpus"]),
+    ("tasks", 6, ["missing-gpu"]),
     ("tasks", 4, []),
     ("bind", True, ["missing-gpu"]),
     ("pass_ids", True, ["bound-gpus"]),
