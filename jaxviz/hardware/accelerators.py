@@ -139,8 +139,8 @@ _DEVICE_KINDS = {
 
 
 def _attached() -> Hardware:
-    with cuda_plugin.quietly():
-        devices = jax.local_devices()
+    cuda_plugin.allow_no_gpu()
+    devices = jax.local_devices()
     first, read = devices[0], "read from this machine"
     if first.platform == "cpu":
         share = psutil.virtual_memory().total // len(devices)

@@ -105,8 +105,8 @@ def setup(cpu_devices: int | None = None) -> Machine:
 
 def attached() -> Machine:
     """The devices that JAX has. This starts JAX if it has not started."""
-    with cuda_plugin.quietly():
-        accelerators = tuple(d for d in jax.devices() if d.platform != "cpu")
+    cuda_plugin.allow_no_gpu()
+    accelerators = tuple(d for d in jax.devices() if d.platform != "cpu")
     platforms = jax.config.values["jax_platforms"] or "cpu"
     return Machine(accelerators, tuple(jax.devices("cpu")) if "cpu" in platforms else ())
 
