@@ -1,7 +1,6 @@
 """The CPU and CUDA compilers, as the worker process calls them."""
 
 import math
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +16,6 @@ from jax.interpreters import mlir
 from jaxlib import lapack, xla_client
 
 from jaxviz.compiler import dump
-from jaxviz.hardware import cuda_plugin
 
 CPU, CUDA = "cpu", "cuda"
 OPAQUE = "jaxviz_stand_in"
@@ -58,10 +56,11 @@ class Job:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a compile gives besides its files. `outputs` has XLA's sharding of each."""
+    """What a compile gives besides its files. `inputs` and `outputs` are XLA's shardings."""
 
     target: str
     totals: dump.Totals
+    inputs: Sequence[Any]
     outputs: Sequence[Any]
     unknown_kernels: Sequence[str]
 
@@ -84,8 +83,9 @@ def compile_job(job: Job, folder: str) -> Outcome:
                 file.unlink()
         else:
             totals = dump.Totals.of(executable.get_compiled_memory_stats())
+            inputs = executable.get_parameter_shardings() or ()
             outputs = executable.get_output_shardings() or ()
-            return Outcome(devices[0].device_kind, totals, outputs, sorted(unknown))
+            return Outcome(devices[0].device_kind, totals, inputs, outputs, sorted(unknown))
 
 
 def custom_calls(module: Any) -> list[Any]:
@@ -144,12 +144,7 @@ def devices_for(compiler: str, number: int) -> list[Any]:
 def _absent_h100s(hosts: int) -> list[Any]:
     target = Path(__file__).with_name("h100.txtpb").read_text(encoding="utf-8")
     options = {"target_config": target, "topology": f"1x{hosts}x{_GPUS_PER_HOST}"}
-    try:
-        return topologies.get_topology_desc("h100", CUDA, **options).devices
-    except NotImplementedError:  # When JAX started, the plugin gave up for lack of CUDA libraries.
-        os.environ[cuda_plugin.SKIP_CHECK] = "1"
-        cuda_plugin.installed().load().initialize()  # type: ignore[union-attr]
-        return topologies.get_topology_desc("h100", CUDA, **options).devices
+    return topologies.get_topology_desc("h100", CUDA, **options).devices
 
 
 @cache

@@ -69,20 +69,20 @@ class Call:
         arguments = self._rebuild(values)
         # A donated argument has the first claim to a result that several could be replaced by.
         names = sorted(arguments, key=lambda name: name not in self._donated_names)
-        before = [_outline(arguments[name]) for name in names]
+        before = [outline(arguments[name]) for name in names]
         result = self._run(arguments)
         trees.shallow_flatten(result)
         kept = jax.tree.map(lambda x: x if isinstance(x, _VALUES) else None, result)
         outputs, self.result = jax.tree.flatten(kept)
         positions = {id(output): n for n, output in reversed(list(enumerate(outputs)))}
-        following = _following(before, result)
+        next_values = following(before, result)
         after = {item.path: item.value for item in trees.flatten(arguments)[0]}
         self.successors, self.in_place = {}, set()
         for number, (path, array) in enumerate(zip(self.paths, arrays, strict=True)):
             final = after.get(path, array)
             final = final[...] if isinstance(final, jax.Ref) else final
             if final is array or not isinstance(final, _VALUES):
-                final = following.get(id(array))
+                final = next_values.get(id(array), array)
             else:
                 # nnx updates its arguments in place. Return those updates too, or XLA removes
                 # the backward pass as unused.
@@ -94,7 +94,7 @@ class Call:
         return outputs
 
 
-def _outline(tree: Any) -> tuple[list[Any], Any]:
+def outline(tree: Any) -> tuple[list[Any], Any]:
     """A tree's leaves, and its structure and shapes."""
     leaves, structure = trees.shallow_flatten(tree)
     if any(isinstance(leaf, trees.graph_types()) for leaf in leaves):
@@ -102,7 +102,7 @@ def _outline(tree: Any) -> tuple[list[Any], Any]:
     return leaves, (structure, [getattr(leaf, "shape", None) for leaf in leaves])
 
 
-def _following(arguments: list[tuple[list[Any], Any]], result: Any) -> dict[int, Any]:
+def following(arguments: list[tuple[list[Any], Any]], result: Any) -> dict[int, Any]:
     """The next value of each array, by the array's id.
 
     It comes from the first part of the result that has the structure and shapes of the argument.
@@ -110,7 +110,7 @@ def _following(arguments: list[tuple[list[Any], Any]], result: Any) -> dict[int,
     found: dict[int, Any] = {}
 
     def claim(part: Any) -> bool:
-        leaves, form = _outline(part)
+        leaves, form = outline(part)
         for index, (old, old_form) in enumerate(arguments):
             if form == old_form:
                 found.update(zip(map(id, old), leaves, strict=True))

@@ -54,8 +54,8 @@ def stand_in_notes(notes: Sequence[str], outcome: Outcome) -> list[Finding]:
     return [Finding("stand-in", "note", (), note, fix) for note in [*notes, *unknown]]
 
 
-def fit_unknown(job: Job) -> str:
-    if job.compiler == CPU and job.offloads:
+def fit_unknown(compiler: str, offloads: bool) -> str:
+    if compiler == CPU and offloads:
         return (
             "The step offloads values to host memory. The CPU compiler ignores that, and counts "
             "them among the temporaries."

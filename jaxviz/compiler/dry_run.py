@@ -5,8 +5,18 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxviz.compiler import arrangement, compiling, jobs, lowering, reading, stopping, worker
+from jaxviz.compiler import (
+    arrangement,
+    compiling,
+    jobs,
+    lowering,
+    reading,
+    stages,
+    stopping,
+    worker,
+)
 from jaxviz.compiler.arrangement import Arrangement
 from jaxviz.compiler.backends import CPU, CUDA, Outcome
 from jaxviz.compiler.call import Call
@@ -52,6 +62,17 @@ def dry_run(
         >>> [(c.kind, c.axes) for c in run.collectives]
         [('all-reduce', ('data',))]
     """
+    if isinstance(fn, jax.stages.Lowered | jax.stages.Compiled):
+        if args or plan is not None or out_specs is not None or donate_argnums != ():
+            raise TypeError(
+                f"A {type(fn).__name__} has its arguments, shardings and donation built in. "
+                "Pass it alone, or to change them pass the function and its arguments."
+            )
+        if isinstance(fn, jax.stages.Lowered):
+            return stages.read_lowered(fn, as_hardware(hardware), as_compiler(compiler))
+        if compiler is not None:
+            raise TypeError("A Compiled has had its compiler. Pass the Lowered to choose one.")
+        return stages.read_compiled(fn, as_hardware(hardware))
     step = Step.taking(fn, args, out_specs, donate_argnums)
     return compile_step(step, plan, as_hardware(hardware), compiler)
 
@@ -91,7 +112,7 @@ def compile_step(
                 findings=[*where.findings, *compiling.stand_in_notes(program.notes, outcome)],
                 donated=frozenset(call.paths[number] for number in call.donated),
                 successors=_successors(step, program, where, outcome),
-                fit_unknown=compiling.fit_unknown(job),
+                fit_unknown=compiling.fit_unknown(name, program.offloads),
             )
             with stopping.interruptible(stop):
                 return reading.read(dump, context)
@@ -117,16 +138,17 @@ def _successors(
     step: Step, program: lowering.Program, where: Arrangement, outcome: Outcome
 ) -> dict[str, Leaf]:
     """The next value of each array that is donated or changed in place, as XLA returns it."""
-    call, results = program.call, program.lowered.out_info
-    structs = call.structs(where.shardings(None))
-    tokens = len(outcome.outputs) - len(results)  # Ordered effects come first.
-    items = []
-    for number, output in call.successors.items():
-        if number in call.donated or number in call.in_place:
-            struct, result = structs[number], results[output]
-            sharding = struct.sharding
-            if outcome.outputs:
-                sharding = jobs.sharding_like(outcome.outputs[tokens + output], struct)
-            value = jax.ShapeDtypeStruct(result.shape, result.dtype, sharding=sharding)
-            items.append(step.items[step.slots[number]]._replace(value=value))
+    call, arguments = program.call, where.shardings(None)
+    replaced = {output: number for number, output in call.successors.items()}
+    anywhere = NamedSharding(arrangement.jax_mesh(where.mesh, None), PartitionSpec())
+    results = []
+    for output, result in enumerate(program.lowered.out_info):
+        sharding = arguments[replaced[output]] if output in replaced else anywhere
+        results.append(jax.ShapeDtypeStruct(result.shape, result.dtype, sharding=sharding))
+    results = jobs.placed_as(outcome.outputs, results)
+    items = [
+        step.items[step.slots[number]]._replace(value=results[output])
+        for number, output in call.successors.items()
+        if number in call.donated or number in call.in_place
+    ]
     return read_items(items).by_path

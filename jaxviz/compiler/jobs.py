@@ -1,6 +1,6 @@
 """From a lowered step to a job for the worker, and from the worker's answer to results' specs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -54,8 +54,15 @@ def _open(main: Any, side: str, number: int) -> list[bool]:
     return found
 
 
-def sharding_like(chosen: Any, argument: jax.ShapeDtypeStruct) -> NamedSharding:
-    """XLA's `chosen` sharding, on the mesh of the argument that the result replaces."""
+def placed_as(chosen: Sequence[Any], structs: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    """`structs` with the shardings that XLA chose for them. On one device it chooses none."""
+    if not chosen:
+        return list(structs)
+    pairs = zip(chosen[len(chosen) - len(structs) :], structs, strict=True)  # Effects come first.
+    return [struct.update(sharding=_as_named(sharding, struct)) for sharding, struct in pairs]
+
+
+def _as_named(chosen: Any, argument: jax.ShapeDtypeStruct) -> NamedSharding:
     own, rank = argument.sharding, argument.ndim
     try:
         [spec] = parse_flatten_op_sharding(chosen, own.mesh)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import Jaxpr
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxviz.compiler import stand_ins, tracing
@@ -36,6 +37,7 @@ class Program(NamedTuple):
     lowered: jax.stages.Lowered
     call: Call
     notes: Sequence[str]
+    offloads: bool
 
 
 class _Setting(NamedTuple):
@@ -64,7 +66,7 @@ def lower(step: Step, where: Arrangement, platform: str, is_for_gpus: bool) -> P
                 error.add_note("Arguments are all traced. Fix static ones with functools.partial.")
             raise
         _require_planned_shape(lowered, where)
-        return Program(lowered, call, notes)
+        return Program(lowered, call, notes, _offloads(traced.jaxpr.jaxpr, set()))
     cause = textwrap.shorten(str(errors[0]), 250, placeholder=" …")
     raise ValueError(f"{_NAMES_A_MESH} JAX says: {cause}") from None
 
@@ -158,6 +160,21 @@ def _on_mesh(given: Any, where: Arrangement, devices: Sequence[Any] | None) -> N
     mesh = jax_mesh(read_mesh(given.mesh) if is_own else where.mesh, devices)
     kind = None if given.memory_kind == "device" else given.memory_kind
     return NamedSharding(mesh, given.spec, memory_kind=kind)
+
+
+def _offloads(jaxpr: Jaxpr, seen: set[int]) -> bool:
+    """Whether a value goes to host memory. Lowering for the CPU keeps no sign of that."""
+    seen.add(id(jaxpr))
+    for equation in jaxpr.eqns:
+        for value in equation.outvars:
+            if getattr(value.aval, "memory_space", None) == jax.memory.Space.Host:
+                return True
+        for parameter in equation.params.values():
+            for part in parameter if isinstance(parameter, tuple) else [parameter]:
+                inner = getattr(part, "jaxpr", part)
+                if isinstance(inner, Jaxpr) and id(inner) not in seen and _offloads(inner, seen):
+                    return True
+    return False
 
 
 def _require_planned_shape(lowered: jax.stages.Lowered, where: Arrangement) -> None:

@@ -1,9 +1,7 @@
 """Dry runs, on the CPU's compiler and, where the cuda-compiler extra is installed, on CUDA's."""
 
-import functools
 import inspect
 import math
-import os
 
 import equinox as eqx
 import jax
@@ -21,34 +19,14 @@ from jax.sharding import PartitionSpec as P
 import jaxviz as jv
 from jaxviz.hardware import cuda_plugin
 from jaxviz.models import training
+from tests.compiler.helpers import bf16, codes, needs_cuda, seen
 from tests.helpers import fitting, mesh_of, mesh_sizes, output_of, put, python, struct
 
-needs_cuda = pytest.mark.skipif(
-    not cuda_plugin.installed() and not os.environ.get("REQUIRE_CUDA_COMPILER"),
-    reason="needs the cuda-compiler extra",
-)
 CUBE = {"a": 2, "b": 4, "c": 2}
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
-def dry_run(request):
-    return functools.partial(jv.dry_run, compiler=request.param)
-
-
-def bf16(*shape):
-    return struct(*shape, dtype="bfloat16")
 
 
 def matmul(a, b):
     return a @ b
-
-
-def seen(run):
-    return [(c.kind, c.axes, c.bytes, c.count) for c in run.collectives]
-
-
-def codes(report):
-    return [(finding.code, finding.severity) for finding in report.findings]
 
 
 def per_device(fn, spec=None):
