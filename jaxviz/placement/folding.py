@@ -9,10 +9,14 @@ from functools import lru_cache
 _NUMBER = re.compile(r"([0-9]+)")
 
 
+def template(path: str) -> str:
+    """The path with its numbers blanked, so that repeated layers are equal."""
+    return _NUMBER.sub("0", path)
+
+
 @lru_cache(maxsize=2)  # Every edit in the explorer folds the same paths again.
 def templates(paths: tuple[str, ...]) -> tuple[str, ...]:
-    """Each path with its numbers blanked, so that repeated layers are equal."""
-    return tuple(_NUMBER.sub("0", path) for path in paths)
+    return tuple(map(template, paths))
 
 
 def fold(paths: tuple[str, ...], keys: Iterable[Hashable]) -> list[list[int]]:
@@ -44,7 +48,7 @@ def labels(paths: Sequence[str]) -> list[str]:
     """One glob for each template among `paths`."""
     groups = defaultdict(list)
     for path in paths:
-        groups[_NUMBER.sub("0", path)].append(path)
+        groups[template(path)].append(path)
     return [label(tuple(group)) for group in groups.values()]
 
 

@@ -14,7 +14,7 @@ ROLES = PARAMETER, OPTIMIZER, INPUT, OTHER = "parameter", "optimizer state", "in
 _OPTIMIZER_PATH = re.compile(r"(\A|/)(opt|optim|optimizer|opt_state|optimizer_state)/")
 _INPUT_PATH = re.compile(r"(\A(inputs?|labels?|targets?|x|y)|(\A|/)batch)(/|\Z)")
 _WEIGHT_PATH = re.compile(r"/(kernel|bias|weight|scale|embedding)\Z")
-_OTHER_PATH = re.compile(r"(\A|/)(batch_stats|(kv_)?cache|grads|ema\w*)(/|\Z)")
+_OTHER_PATH = re.compile(r"(\A|/)(batch_stats|(\w+_)?cache|cached_\w+|grads|ema\w*)(/|\Z)")
 _OTHER_DTYPE = re.compile(r"u?int(32|64)|bool|key<.*")
 
 

@@ -41,7 +41,7 @@ class Plan(Shown):
 
     Attributes:
         logical_axes: The pairs of an annotated name and its mesh axes.
-        changes: Sentences on what `repair` changed, or what `from_tree` could not keep.
+        changes: Sentences on what `repair` changed, or what `from_tree` or `preset` could not do.
 
     Example:
         >>> plan = jv.Plan({"data": 4, "model": 2}, {"kernel": P("data", "model")})
@@ -105,7 +105,7 @@ class Plan(Shown):
             roles: Corrections such as `{"images": "input"}`, as for `Placement.with_roles`.
 
         Returns:
-            A plan whose specs all fit the tree.
+            A plan whose specs all fit the tree. Its `changes` names what an axis does not divide.
 
         Example:
             >>> tree = {"kernel": np.ones((64, 16))}
@@ -115,7 +115,8 @@ class Plan(Shown):
         if not isinstance(name, str):
             raise TypeError("The preset's name comes first: Plan.preset('fsdp', tree, 8).")
         placement = inspect(tree) if roles is None else inspect(tree).with_roles(roles)
-        return presets.with_preset(cls(presets.mesh_for(name, mesh)), name, placement)
+        start = cls(presets.mesh_for(name, mesh))
+        return _with_changes(*presets.with_preset(start, name, placement))
 
     def reshaped(self, shape: tuple[int, ...]) -> "Plan":
         """The same axes with other sizes."""

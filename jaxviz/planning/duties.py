@@ -1,0 +1,80 @@
+"""What each axis of a mesh is for under a preset, going by its name."""
+
+from typing import NamedTuple
+
+from jaxviz.placement.devices import DeviceMesh
+from jaxviz.placement.specs import Entry, entry_of
+
+Axes = tuple[str, ...]
+
+_MODEL = ("model", "tensor", "tp", "mp")
+_EXPERT = ("expert", "experts", "ep")
+_SEQUENCE = ("sequence", "seq", "context", "cp", "sp")
+_USUAL = ("data", "fsdp", *_MODEL, *_EXPERT, *_SEQUENCE)
+_FEW_AXES = 4
+
+# Names that constrain activations. MaxText has its own, and is known by those of its weights.
+_MAXTEXT_WEIGHTS = {"norm", "q_heads", "kv_head_dim", "embed_vocab"}
+_ACTIVATIONS = {
+    "experts": "exp expert",
+    "batch": "batch",
+    "model": "heads kv_heads joined_kv mlp vocab",
+    "sequence": "length seq",
+}
+_MAXTEXT_ACTIVATIONS = {
+    "experts": "exp",
+    "batch": "batch batch_attn batch_moe kv_batch embed_and_logits_batch",
+    "model": "heads kv_heads mlp mlp_moe vocab",
+    "sequence": "length length_attn length_moe norm_length q_length",
+}
+
+
+class Duties(NamedTuple):
+    """The axes that split each thing. `weights` are those of FSDP."""
+
+    batch: Axes
+    sequence: Axes
+    weights: Axes
+    model: Axes
+    experts: Axes
+
+
+def duties_of(mesh: DeviceMesh, fsdp: bool, tensor: bool) -> Duties:
+    names = mesh.axis_names
+    if fsdp and tensor and len(names) < 2:
+        raise ValueError("FSDP + tensor parallel needs two mesh axes. Add one, or give a count.")
+    if len(names) > _FEW_AXES:  # Such meshes list every axis that a job might use.
+        names = tuple(x for x in names if mesh.sizes[x] > 1 or x.lower() in _USUAL) or names
+
+    def called(choices: Axes) -> Axes:
+        found = [axis for axis in names if axis.lower() in choices]
+        return (max(found, key=mesh.sizes.__getitem__),) if found else ()
+
+    model, experts, sequence = called(_MODEL), called(_EXPERT), called(_SEQUENCE)
+    if tensor and not model:
+        model = (tuple(axis for axis in names if axis.lower() != "fsdp") or names)[-1:]
+    others = tuple(axis for axis in names if axis not in model)
+    weights = others or names
+    if named := tuple(axis for axis in others if axis.lower().startswith("fsdp")):
+        weights = named + tuple(axis for axis in experts if axis in others)
+    return Duties(
+        batch=tuple(axis for axis in others if axis not in sequence),
+        sequence=tuple(axis for axis in sequence if axis in others),
+        weights=weights if fsdp else (),
+        model=model if tensor else (),
+        experts=experts if fsdp or tensor else (),
+    )
+
+
+def logical_axes(duties: Duties, annotated: set[str]) -> list[tuple[str, Entry]]:
+    """Mesh axes for the usual names of activations, in a model whose weights have `annotated`."""
+    is_maxtext = not annotated.isdisjoint(_MAXTEXT_WEIGHTS)
+    prefix = "activation_" if is_maxtext else ""
+    pairs = []
+    for duty, names in (_MAXTEXT_ACTIVATIONS if is_maxtext else _ACTIVATIONS).items():
+        choices = [getattr(duties, duty)]
+        if duty == "batch":  # Beside a dimension of experts, the batch gets the other axes.
+            choices.append(tuple(axis for axis in duties.batch if axis not in duties.experts))
+        for axes in filter(None, dict.fromkeys(choices)):
+            pairs += [(prefix + name, entry_of(axes)) for name in names.split()]
+    return pairs

@@ -1,0 +1,175 @@
+"""What each weight does in a transformer, going by its name and its neighbours."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from enum import Enum, auto
+from functools import cache
+from typing import NamedTuple
+
+from jaxviz.placement import folding
+from jaxviz.placement.records import Placement
+
+
+class Kind(Enum):
+    """Megatron pairs QKV with OUT, and UP with DOWN. It splits the dimension between the two."""
+
+    QKV = auto()
+    OUT = auto()
+    UP = auto()
+    DOWN = auto()
+    ROUTER = auto()
+    VOCABULARY = auto()
+    NARROW = auto()  # Splitting it would add a collective, and save next to nothing.
+    VECTOR = auto()
+    CACHE = auto()
+    UNKNOWN = auto()
+
+
+class Weight(NamedTuple):
+    """`name` is the layer's. A transposed weight is stored (out, in), as in PyTorch and Equinox."""
+
+    folder: tuple[str, ...]
+    name: str
+    shape: tuple[int, ...]
+    kind: Kind
+    transposed: bool
+
+
+_PAIRED = (Kind.QKV, Kind.OUT, Kind.UP, Kind.DOWN)
+_NAMES = {
+    Kind.VECTOR: r"(.*_)?(bias|scale|gamma|sinks)|.*norm.*|ln(_.*|\d*)",
+    Kind.CACHE: r"cached_.*",
+    Kind.NARROW: r"w?(q|kv)_a(_.*)?|k_pe|lora_.*|wpe|(.*_)?pos(itions?)?(_.*)?|token_type_.*",
+    Kind.ROUTER: r"(.*_)?router(_logits)?|shared_expert_gate",
+    Kind.VOCABULARY: r"(.*_)?(embed(der|dings?|_tokens)?|wte)|shared|lm_head|logits_dense|unembed",
+    Kind.QKV: r"(w_?|to_)?(q|k|v|kv|qkv|query|key|value|query_key_value|c_attn|q_attn)"
+    r"(_b)?(_proj|_lin|_einsum)?",
+    Kind.OUT: r"(w_?|to_|attn_)?(o|out|output|proj|c_proj|vec)(_proj|_lin|_einsum)?",
+    Kind.UP: r"(w[es]?_?)?(up|gate|gate_up|gating)(_proj|_einsum)?"
+    r"|wi(_[01])?|w_in|w[13]|c_fc|(fc|lin|linear)_?1|dense_h_to_4h",
+    Kind.DOWN: r"(w[es]?_?)?down(_proj)?|w2|(fc|lin|linear)_?2|dense_4h_to_h",
+}
+_PARTS = re.compile(r"[/.]")
+_ARRAY_NAMES = ("kernel", "weight", "w", "quant", "qvalue")
+_CACHE = re.compile(r"(\w+_)?cache")
+_EXPERTS = re.compile(r"(?<!shared_)expert|moe|(\A|/)we_")
+# BERT, GPT-NeoX, Falcon and Phi call a block's last matrix "dense".
+_CLOSES_WITH_DENSE = re.compile(r"output|(self_)?(attn|attention)")
+_WIDENING = ("c_attn", "c_fc")
+_CONV1D = (*_WIDENING, "q_attn", "c_proj")
+
+
+class Model:
+    """The weights of a tree. Repeated layers are one weight."""
+
+    def __init__(self, placement: Placement) -> None:
+        read = cache(_read)
+        named = []
+        for leaf, template in zip(placement, folding.templates(placement.paths), strict=True):
+            # Numbers tell fc1 from fc2, but further up they only count layers.
+            ending = tuple(leaf.path.replace(".", "/").rsplit("/", 2)[-2:])
+            named.append(read(template, ending, leaf.shape))
+        self._index(dict.fromkeys(named))
+        settled = {weight: self._settled(weight) for weight in dict.fromkeys(named)}
+        self._index(settled.values())
+        self.weights = [settled[weight] for weight in named]
+
+    def _index(self, weights: Iterable[Weight]) -> None:
+        self._under: defaultdict[tuple[str, ...], list[Weight]] = defaultdict(list)
+        self._routers: dict[tuple[str, ...], Weight] = {}
+        for weight in weights:
+            if weight.kind is Kind.ROUTER:
+                self._routers[weight.folder] = weight
+            if weight.kind in (*_PAIRED, Kind.ROUTER):
+                for folder in _ancestors(weight):
+                    self._under[folder].append(weight)
+        self._kinds = cache(lambda folder: {weight.kind for weight in self._under[folder]})
+        self._stack = cache(self._stack_axis)
+
+    def _settled(self, weight: Weight) -> Weight:
+        """Some names mean different things in different models."""
+        if weight.name == "linear" and Kind.UP in self._kinds(weight.folder):  # Gemma
+            names = {other.name for other in self._under[weight.folder]}
+            return weight._replace(kind=Kind.DOWN) if "gating_einsum" in names else weight
+        if weight.kind not in _PAIRED:
+            return weight
+        others = [other for other in self._under[weight.folder] if other != weight]
+        if weight.name == "gate" and others:
+            has_twin = any(sorted(other.shape) == sorted(weight.shape) for other in others)
+            return weight if has_twin else weight._replace(kind=Kind.ROUTER)
+        kinds = self._kinds(weight.folder)
+        if weight.kind is Kind.OUT and Kind.UP in kinds:
+            follows_wi = weight.name == "wo" and any(x.name.startswith("wi") for x in others)
+            if follows_wi or Kind.QKV not in kinds:
+                weight = weight._replace(kind=Kind.DOWN)
+        # GPT-2's Conv1D stores (in, out). nanoGPT and StarCoder store (out, in) under the same
+        # names, so the matrices that are known to widen decide.
+        widening = [x.shape for x in (weight, *others) if x.name in _WIDENING]
+        if weight.name in _CONV1D and any(shape[-2] < shape[-1] for shape in widening):
+            weight = weight._replace(transposed=False)
+        return weight
+
+    def layer_axis(self, weight: Weight) -> int | None:
+        """The dimension along which a scan has stacked this weight's layers, if one has."""
+        if len(weight.shape) < 3:
+            return None
+        blocks = [folder for folder in _ancestors(weight) if Kind.QKV in self._kinds(folder)]
+        if not blocks and len(weight.shape) == 3 and self.is_expert(weight):
+            return None
+        return self._stack(blocks[0] if blocks else weight.folder)
+
+    def _stack_axis(self, block: tuple[str, ...]) -> int | None:
+        """All of a stack's weights agree on its length. MaxText puts that second, others first."""
+        weights = self._under[block]
+        if len(weights) < 2 or any(len(weight.shape) < 3 for weight in weights):
+            return None
+        # Heads can agree by chance. But (heads, head, width) widens, unlike (layers, in, out).
+        outs = [x.shape for x in weights if x.kind is Kind.OUT and len(x.shape) == 3]
+        if any(4 * shape[1] <= shape[2] for shape in outs):
+            return None
+        for axis in (0,) if outs else (0, 1):
+            if len({weight.shape[axis] for weight in weights}) == 1:
+                return axis
+        return None
+
+    def is_expert(self, weight: Weight) -> bool:
+        path = "/".join((*weight.folder, weight.name))
+        return bool(_EXPERTS.search(path) or self._router(weight.folder))
+
+    def width(self, weight: Weight) -> int | None:
+        """The model's width, for feed-forward weights that are stored either way round."""
+        if router := self._router(weight.folder):
+            return max(router.shape)
+        if weight.name == "gating_einsum":
+            downs = (x.shape[-1] for x in self._under[weight.folder] if x.kind is Kind.DOWN)
+            return next(downs, None)
+        return None
+
+    def _router(self, folder: tuple[str, ...]) -> Weight | None:
+        """A router is beside its experts, or beside their folder."""
+        return self._routers.get(folder) or self._routers.get(folder[:-1])
+
+
+def _read(template: str, ending: tuple[str, ...], shape: tuple[int, ...]) -> Weight:
+    parts = [*_PARTS.split(template.lower())[: -len(ending)], *map(str.lower, ending)]
+    transposed = parts[-1] == "weight"
+    if parts[-1] in _ARRAY_NAMES and len(parts) > 1:
+        parts.pop()
+    *folder, name = parts
+    kind = next((kind for kind, names in _NAMES.items() if re.fullmatch(names, name)), Kind.UNKNOWN)
+    if name == "dense" and folder and _CLOSES_WITH_DENSE.fullmatch(folder[-1]):
+        kind = Kind.OUT
+    if name == "embedding" and folder and re.fullmatch(_NAMES[Kind.NARROW], folder[-1]):
+        kind = Kind.NARROW
+    if any(map(_CACHE.fullmatch, parts)):
+        kind = Kind.CACHE
+    if len(shape) < 2:
+        kind = Kind.VECTOR
+    return Weight(tuple(map(folding.template, folder)), name, shape, kind, transposed)
+
+
+def _ancestors(weight: Weight) -> Iterator[tuple[str, ...]]:
+    """The folders around a weight, the nearest first."""
+    for depth in range(len(weight.folder), -1, -1):
+        yield weight.folder[:depth]
