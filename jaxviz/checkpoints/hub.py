@@ -1,13 +1,23 @@
 """Reading the safetensors headers of a model on the Hugging Face Hub."""
 
+from pathlib import Path
+
 import huggingface_hub
 from huggingface_hub import errors
 
-from jaxviz.checkpoints.tensors import leaves
-from jaxviz.placement.records import Leaf
+from jaxviz.checkpoints.tensors import placement_of
+from jaxviz.placement.records import Placement
 
 
-def read(model: str) -> list[Leaf]:
+def cached(model: str) -> Path | None:
+    """The model's weights, or their index, if they have been downloaded to this machine."""
+    for name in ("model.safetensors", "model.safetensors.index.json"):
+        if isinstance(file := huggingface_hub.try_to_load_from_cache(model, name), str):
+            return Path(file)
+    return None
+
+
+def read(model: str) -> Placement:
     try:
         headers = huggingface_hub.get_safetensors_metadata(model).files_metadata
     except errors.GatedRepoError as error:
@@ -31,7 +41,7 @@ def read(model: str) -> list[Leaf]:
             f"({type(error).__name__}: {error}). Check the spelling and the connection, or give "
             "the folder of a downloaded copy."
         ) from error
-    return leaves(
+    return placement_of(
         (file, name, tensor.dtype, tensor.shape)
         for file, header in headers.items()
         for name, tensor in header.tensors.items()

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from jaxviz.text import listed
 
-INDEX = "*.safetensors.index*.json"
+# macOS leaves a hidden "._" twin beside each file that it copies.
+FILES, INDEX = "[!.]*.safetensors", "[!.]*.safetensors.index*.json"
 # Orbax marks a saved tree, a whole save and a save in progress with these names.
 TREE, SAVE, UNFINISHED = "_METADATA", "_CHECKPOINT_METADATA", ".orbax-checkpoint-tmp"
 
@@ -53,7 +54,7 @@ def no_checkpoint(folder: Path) -> ValueError:
     other = next((entry for entry in entries if entry.suffix in _FOREIGN), None)
     if other and not saves:
         return ValueError(f"{folder} holds {other.name}, {_FOREIGN[other.suffix]}. {_FOREIGN_FIX}")
-    if inner := [x.name for x in entries if x in saves or any(x.glob("*.safetensors"))]:
+    if inner := [x.name for x in entries if x in saves or any(x.glob(FILES))]:
         return ValueError(f"{folder} has its checkpoints in folders: {listed(inner)}. Choose one.")
     return ValueError(
         f"{folder} holds no checkpoint: it has no .safetensors file and no Orbax {TREE} file, "

@@ -10,7 +10,7 @@ from pathlib import Path
 from jaxviz import limits
 from jaxviz.checkpoints import kinds
 from jaxviz.placement import folding
-from jaxviz.placement.records import Leaf, Placement
+from jaxviz.placement.records import Placement
 from jaxviz.text import closest, listed
 
 _HUB = "hf://"
@@ -44,9 +44,7 @@ def read_checkpoint(path: str | PathLike[str]) -> Placement:
     if path == "":
         raise ValueError("The path is empty. Give a checkpoint's file or folder, or a model id.")
     if isinstance(path, str) and (path.startswith(_HUB) or _is_model_id(path)):
-        with _extra("hub", f"{path!r} is no local path, and reading it from the hub"):
-            from jaxviz.checkpoints import hub
-        leaves = hub.read(path.removeprefix(_HUB))
+        saved = _read_hub(path.removeprefix(_HUB))
     elif isinstance(path, str) and re.match(r"\w+://", path):
         raise ValueError(
             f"{path} is a URL, and only local paths and model ids are read. "
@@ -54,11 +52,23 @@ def read_checkpoint(path: str | PathLike[str]) -> Placement:
         )
     else:
         # Links stay unresolved: in the hub's cache they lead away from the other shards.
-        leaves = _read_local(Path(path).expanduser().absolute())
-    if not leaves:
+        saved = _read_local(Path(path).expanduser().absolute())
+    if not saved:
         raise ValueError(f"{path} holds no arrays. Choose the file or item that has the weights.")
-    limits.require(len(leaves), limits.LEAVES, "leaves", "Read one shard or item of it.")
-    return Placement(tuple(sorted(leaves, key=lambda leaf: folding.natural_order(leaf.path))))
+    limits.require(len(saved), limits.LEAVES, "leaves", "Read one shard or item of it.")
+    leaves = sorted(saved, key=lambda leaf: folding.natural_order(leaf.path))
+    return Placement(tuple(leaves), saved.outline)
+
+
+def _read_hub(model: str) -> Placement:
+    with _extra("hub", f"{model!r} is no local path, and reading it from the hub"):
+        from jaxviz.checkpoints import hub
+    try:
+        return hub.read(model)
+    except ConnectionError:
+        if cached := hub.cached(model):
+            return _read_local(cached)
+        raise
 
 
 def _is_model_id(text: str) -> bool:
@@ -69,10 +79,10 @@ def _is_model_id(text: str) -> bool:
     )
 
 
-def _read_local(path: Path) -> list[Leaf]:
+def _read_local(path: Path) -> Placement:
     if not path.exists():
         raise _absent(path)
-    if path.is_file() or any(path.glob("*.safetensors")) or any(path.glob(kinds.INDEX)):
+    if path.is_file() or any(path.glob(kinds.FILES)) or any(path.glob(kinds.INDEX)):
         with _extra("checkpoints", "Reading safetensors"):
             from jaxviz.checkpoints import safetensors
         return safetensors.read(path)

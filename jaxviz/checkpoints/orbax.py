@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
@@ -16,10 +17,10 @@ from jaxviz.checkpoints import kinds
 from jaxviz.placement import reader, trees
 from jaxviz.placement.devices import SAVED, Device, DeviceMesh
 from jaxviz.placement.info import LeafInfo
-from jaxviz.placement.records import Leaf
+from jaxviz.placement.records import Leaf, Placement
 
 
-def read(folder: Path) -> list[Leaf]:
+def read(folder: Path) -> Placement:
     folder = folder.resolve()
     if not _is_save(folder):
         folder = _latest_step(folder)
@@ -27,8 +28,11 @@ def read(folder: Path) -> list[Leaf]:
         raise kinds.unfinished(folder)
     tree = _tree(folder) if _is_tree(folder) else _items(folder)
     distinct: dict[LeafInfo, LeafInfo] = {}
-    infos = ((item.path, _info(item)) for item in trees.flatten(_unboxed(tree))[0])
-    return [Leaf(path, distinct.setdefault(info, info)) for path, info in infos]
+    items = trees.flatten(_unboxed(tree))[0]
+    infos = ((item.path, _info(item)) for item in items)
+    leaves = tuple(Leaf(path, distinct.setdefault(info, info)) for path, info in infos)
+    outline = jax.tree.unflatten(jax.tree.structure(tree), [item.path for item in items])
+    return Placement(leaves, outline)
 
 
 def _is_save(folder: Path) -> bool:
@@ -75,8 +79,18 @@ def _items(step: Path) -> Any:
     """Items that are not trees, such as JSON or a data iterator, have no leaves to show."""
     items = {folder.name: _tree(folder) for folder in sorted(step.iterdir()) if _is_tree(folder)}
     # Orbax makes up a name for a tree that was given none, and drops it on restoring.
-    made_up = ("state", "pytree") if (step / "orbax.checkpoint").exists() else ("default",)
+    made_up = ("state", "pytree") if _is_v1(step) else ("default",)
     return items.popitem()[1] if len(items) == 1 and next(iter(items)) in made_up else items
+
+
+def _is_v1(step: Path) -> bool:
+    """A save by v1's `training.Checkpointer` lacks the mark, but names v1's handlers."""
+    if (step / "orbax.checkpoint").exists():
+        return True
+    if not (step / kinds.SAVE).exists():
+        return False
+    with _reading(step):
+        return ".v1." in str(ocp.metadata.get_step_metadata(step).item_handlers)
 
 
 def _tree(folder: Path) -> Any:
@@ -133,6 +147,11 @@ def _info(item: trees.Item) -> LeafInfo:
         # Orbax does not save commitment. If it were assumed, every optax counter would be an error.
         note = f"Saved from {sharding.device_str}."
         return replace(info, status="placed", mesh=lone, note=note)
+    # Only a JAX array is written shard by shard, and each of those is saved with its sharding.
+    if saved.storage and saved.storage.write_shape is not None:
+        return replace(
+            info, note="Its sharding is unknown: the checkpoint's _sharding file is lost."
+        )
     return info
 
 

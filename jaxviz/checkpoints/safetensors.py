@@ -8,8 +8,8 @@ from safetensors import SafetensorError, safe_open
 
 from jaxviz import limits
 from jaxviz.checkpoints import kinds
-from jaxviz.checkpoints.tensors import leaves
-from jaxviz.placement.records import Leaf
+from jaxviz.checkpoints.tensors import placement_of
+from jaxviz.placement.records import Placement
 from jaxviz.text import count, listed
 
 _SHARD = re.compile(r"(.*)-[0-9]+-of-([0-9]+)(.*)")
@@ -19,21 +19,20 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def read(path: Path) -> list[Leaf]:
+def read(path: Path) -> Placement:
     if path.is_dir():
         return _read_folder(path)
     return _read_index(path) if path.suffix == ".json" else _read_files([path])
 
 
-def _read_folder(folder: Path) -> list[Leaf]:
+def _read_folder(folder: Path) -> Placement:
     indexes = sorted(folder.glob(kinds.INDEX))
     if len(indexes) > 1:
         names = listed([index.name for index in indexes])
         raise ValueError(f"{folder} holds several checkpoints: {names}. Choose one of these files.")
     if indexes:
         return _read_index(indexes[0])
-    # macOS leaves a hidden "._" twin beside each file that it copies.
-    files = sorted(folder.glob("[!.]*.safetensors"))
+    files = sorted(folder.glob(kinds.FILES))
     sets = [match.groups() for file in files if (match := _SHARD.fullmatch(file.name))]
     for start, total, end in dict.fromkeys(sets):
         if (present := sets.count((start, total, end))) < int(total):
@@ -44,7 +43,7 @@ def _read_folder(folder: Path) -> list[Leaf]:
     return _read_files(files)
 
 
-def _read_index(index: Path) -> list[Leaf]:
+def _read_index(index: Path) -> Placement:
     limits.require(index.stat().st_size, limits.FILE_BYTES, "bytes", "Is it the right file?")
     try:
         homes = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
@@ -60,7 +59,7 @@ def _read_index(index: Path) -> list[Leaf]:
             f"{index.name}: {listed(missing)}. Download or copy the rest."
         )
     found = _read_files([index.parent / name for name in names])
-    if absent := sorted(homes.keys() - {leaf.path for leaf in found}):
+    if absent := sorted(homes.keys() - set(found.paths)):
         raise ValueError(
             f"{index} lists {listed(absent)}, which no shard holds. The index and the shards are "
             "of different saves; download or save the checkpoint again."
@@ -68,7 +67,7 @@ def _read_index(index: Path) -> list[Leaf]:
     return found
 
 
-def _read_files(files: list[Path]) -> list[Leaf]:
+def _read_files(files: list[Path]) -> Placement:
     tensors = []
     for file in files:
         file.open("rb").close()  # The library reports an unreadable file as missing.
@@ -79,4 +78,4 @@ def _read_files(files: list[Path]) -> list[Leaf]:
                     tensors.append((file.name, name, header.get_dtype(), header.get_shape()))
         except SafetensorError as error:
             raise kinds.not_safetensors(file, error) from error
-    return leaves(tensors)
+    return placement_of(tensors)

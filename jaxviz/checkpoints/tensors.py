@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from jaxviz.placement.info import LeafInfo
-from jaxviz.placement.records import Leaf
+from jaxviz.placement.records import Leaf, Placement
 from jaxviz.placement.roles import names_optimizer
 
 # JAX's name and the bits of an element. The libraries give only the code without reading values.
@@ -28,7 +28,7 @@ _DTYPES = {
 Tensor = tuple[str, str, str, Sequence[int]]  # Its file, name, dtype and shape.
 
 
-def leaves(tensors: Iterable[Tensor]) -> list[Leaf]:
+def placement_of(tensors: Iterable[Tensor]) -> Placement:
     """Names keep their dots, so that a plan also fits the dict that safetensors loads."""
 
     @cache
@@ -48,4 +48,4 @@ def leaves(tensors: Iterable[Tensor]) -> list[Leaf]:
                 f"{name!r} in {file} has the unknown dtype {dtype!r}. Upgrade jaxviz-explorer."
             )
         found.append(Leaf(name, info(dtype, tuple(shape), names_optimizer(name))))
-    return found
+    return Placement(tuple(found), {name: name for name in files})

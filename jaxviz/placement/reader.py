@@ -83,6 +83,14 @@ def read_mesh(mesh: Any) -> DeviceMesh:
     )
 
 
+def dtype_named(name: str) -> Any:
+    """The dtype that JAX would hold. NumPy knows every name but those of PRNG keys."""
+    if not name.startswith("key<"):
+        return jax.dtypes.canonicalize_dtype(np.dtype(name))
+    kind = name[4:-1].replace("fry", "threefry2x32").replace("urbg", "unsafe_rbg")
+    return jax.eval_shape(lambda: jax.random.key(0, impl=kind)).dtype
+
+
 def item_bits(dtype: Any) -> int:
     if dtype == jax.dtypes.float0 or jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
         return 8 * dtype.itemsize

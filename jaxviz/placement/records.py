@@ -129,6 +129,7 @@ class Placement(Shown):
 
     Attributes:
         leaves: A `Leaf` for each path, in tree order.
+        outline: For a checkpoint, its containers with a path in place of each leaf.
 
     Example:
         >>> placement = jv.inspect({"b": jnp.ones(2), "w": jnp.ones((2, 2))})
@@ -139,6 +140,7 @@ class Placement(Shown):
     """
 
     leaves: tuple[Leaf, ...]
+    outline: Any = None
 
     def __getitem__(self, path: str) -> Leaf:
         if path not in self.by_path:
@@ -168,7 +170,7 @@ class Placement(Shown):
         return hash(self.paths)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Placement, (self.leaves,)
+        return Placement, (self.leaves, self.outline)
 
     @cached_property
     def devices(self) -> tuple[Device, ...]:
@@ -223,7 +225,7 @@ class Placement(Shown):
             leaf = leaves[index]
             info = with_role(leaf.info, leaf.path, wanted[glob])
             leaves[index] = Leaf(leaf.path, distinct.setdefault(info, info), leaf.tied_to)
-        return Placement(tuple(leaves))
+        return Placement(tuple(leaves), self.outline)
 
     @cached_property
     def paths(self) -> tuple[str, ...]:

@@ -32,13 +32,18 @@ def with_step_roles(placement: Placement, updated: Collection[str]) -> Placement
     updated = set(updated)
     roles = dict(zip(placement.paths, placement.roles, strict=True))
     arguments = _arguments(placement, roles)
-    weights = [name for name, leaves in arguments.items() if _is_weights(name, leaves)]
+    batched = _batched(arguments, updated)
+    weights = [
+        name
+        for name, leaves in arguments.items()
+        if name not in batched and _is_weights(name, leaves, updated)
+    ]
     # The result of a forward pass can have the shape of its input by chance.
     state = [
         name
         for name, leaves in arguments.items()
         if any(leaf.path in updated for leaf in leaves)
-        and not _DATA.fullmatch(name)
+        and (name in weights or not _DATA.fullmatch(name))
         and (len(leaves) > 1 or not weights or _MOMENTS.fullmatch(name))
     ]
     held = [name for name in arguments if name in weights or name in state]
@@ -69,13 +74,26 @@ def _arguments(placement: Placement, roles: dict[str, str]) -> dict[str, list[Le
     return arguments
 
 
-def _is_weights(name: str, leaves: list[Leaf]) -> bool:
-    if any(names_weight(leaf.path) or leaf.info.annotation for leaf in leaves):
-        return not _DATA.fullmatch(name) or len({leaf.shape[0] for leaf in leaves}) > 1
-    if _DATA.fullmatch(name) or all(is_counter(leaf.info) for leaf in leaves):
-        return False
+def _batched(arguments: dict[str, list[Leaf]], updated: set[str]) -> set[str]:
+    """Bare arrays that a training step only reads, if all such have one number of examples."""
+    read = [leaves for leaves in arguments.values() if updated.isdisjoint(x.path for x in leaves)]
+    bare = [leaves[0] for leaves in read if leaves[0].path in arguments]
+    is_training = any(len(leaves) > 1 and leaves not in read for leaves in arguments.values())
+    if is_training and len({leaf.shape[0] for leaf in bare}) == 1:
+        return {leaf.path for leaf in bare if len(bare) > 1 or len(read) == 1}
+    return set()
+
+
+def _is_weights(name: str, leaves: list[Leaf], updated: set[str]) -> bool:
     # The arrays of a batch agree on the number of examples.
-    return bool(_WEIGHTS.fullmatch(name)) or len({leaf.shape[0] for leaf in leaves}) > 1
+    is_ragged = len({leaf.shape[0] for leaf in leaves}) > 1
+    if any(names_weight(leaf.path) or leaf.info.annotation for leaf in leaves):
+        return is_ragged or not _DATA.fullmatch(name)
+    if all(is_counter(leaf.info) for leaf in leaves):
+        return False
+    if _DATA.fullmatch(name):
+        return is_ragged and name != "batch" and all(leaf.path in updated for leaf in leaves)
+    return is_ragged or bool(_WEIGHTS.fullmatch(name))
 
 
 def _first_if_weights(arguments: dict[str, list[Leaf]]) -> list[str]:

@@ -1,7 +1,7 @@
 """Taking any tree apart into named leaves, and putting it together again."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -53,15 +53,45 @@ def flatten(tree: Any) -> tuple[list[Item], Callable[[Sequence[Any]], Any]]:
         tree = outer_structure.unflatten([states.get(i, x) for i, x in enumerate(outer)])
         shallow_flatten(tree)  # The states count towards the limits too.
 
+    items = _with_unique_paths(list(_walk(tree)))
+
     def rebuild(values: Sequence[Any]) -> Any:
-        rebuilt = jax.tree.unflatten(jax.tree.structure(tree), values)
+        rebuilt = jax.tree.unflatten(jax.tree.structure(tree), map(_reboxed, items, values))
         if not graphs:
             return rebuilt
         parts = outer_structure.flatten_up_to(rebuilt)
         merged = nnx.merge(graph_structure, nnx.State({i: parts[i] for i in graphs}))
         return outer_structure.unflatten([merged.get(i, x) for i, x in enumerate(parts)])
 
-    return _with_unique_paths(list(_walk(tree))), rebuild
+    return items, rebuild
+
+
+def _is_opaque(box: Any) -> bool:
+    """Under `nnx.var_defaults(hijax=True)` a variable is a leaf, so JAX cannot look inside it."""
+    return type(box).__name__ == "HijaxVariable"
+
+
+def _reboxed(item: Item, value: Any) -> Any:
+    if not _is_opaque(item.box):
+        return value
+    plain = jax.tree.map(lambda _: value, item.box.copy(hijax=False))
+    return plain.copy(hijax=True) if isinstance(value, jax.Array) else plain
+
+
+def filled(placement: Placement, values: Mapping[str, Any]) -> Any:
+    """The tree that a placement describes, with these values at its paths."""
+    if placement.outline is not None:
+        return jax.tree.map(values.__getitem__, placement.outline)
+    if placement.paths == (LONE_LEAF,):
+        return values[LONE_LEAF]
+    root: dict[str, Any] = {}
+    for path in placement.paths:
+        *folders, name = path.split("/")
+        node = root
+        for folder in folders:
+            node = node.setdefault(folder, {})
+        node[name] = values[path]
+    return root
 
 
 def shallow_flatten(tree: Any) -> tuple[list[Any], Any]:
@@ -110,7 +140,11 @@ def graph_types() -> tuple[type, ...]:
 
 def box_types() -> tuple[type, ...]:
     """The classes in which Flax wraps an array with its metadata."""
-    return _loaded(("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
+    return _loaded(
+        ("flax.nnx", "Variable"),
+        ("flax.nnx.variablelib", "HijaxVariable"),
+        ("flax.core.meta", "AxisMetadata"),
+    )
 
 
 def _walk(tree: Any) -> Iterator[Item]:
@@ -125,9 +159,11 @@ def _walk(tree: Any) -> Iterator[Item]:
         return issubclass(kind, boxes + equinox) or is_optimizer(kind)
 
     def visit(node: Any, above: tuple, context: Context) -> Iterator[Item]:
-        if is_box := isinstance(node, boxes):
-            metadata = node.get_metadata() if hasattr(node, "get_metadata") else {}
-            eager = bool(metadata.get("eager_sharding"))
+        box = node if isinstance(node, boxes) else None
+        if _is_opaque(box):
+            node = node.copy(hijax=False)
+        if box is not None:
+            eager = hasattr(node, "get_metadata") and bool(_metadata(node).get("eager_sharding"))
             context = context._replace(annotation=_annotation(node), eager=eager)
         context = context._replace(
             optimizer=context.optimizer or is_optimizer(type(node)),
@@ -141,22 +177,27 @@ def _walk(tree: Any) -> Iterator[Item]:
 
         children, _ = jax.tree.flatten_with_path(node, is_leaf=is_nested)
         for keys, child in children:
-            path = above + (keys[1:] if is_box else keys)
+            path = above + (keys if box is None else keys[1:])
             if is_nested(child):
                 yield from visit(child, path, context)
             else:
                 text = _path_text(path)
                 is_named = names_optimizer(text)
-                yield Item(text, child, by_name if is_named else context, node if is_box else None)
+                yield Item(text, child, by_name if is_named else context, box)
 
     return visit(tree, (), Context())
 
 
+def _metadata(box: Any) -> dict[str, Any]:
+    """That of an nnx variable, or of the box that `nnx.bridge.to_linen` makes of one."""
+    return box.get_metadata() if hasattr(box, "get_metadata") else getattr(box, "metadata", {})
+
+
 def _annotation(box: Any) -> Entries | None:
     """A Flax box's axis names, mapped through any logical rules that the box carries."""
-    if hasattr(box, "get_metadata"):
-        metadata = box.get_metadata()
+    if metadata := _metadata(box):
         names = metadata.get("out_sharding")
+        names = getattr(names, "sharding", names)  # A Format holds a sharding, which holds a spec.
         names = getattr(names, "spec", names)
         if names is not None and (rules := dict(metadata.get("sharding_rules") or ())):
             names = [rules.get(name, name) for name in partitions(names)]

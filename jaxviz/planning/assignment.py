@@ -48,11 +48,14 @@ def _spec(plan: "Plan", info: LeafInfo, rule: int | None) -> Entries:
         return ()
     if rule is not None:
         return plan.rule_list[rule][1]
-    if info.annotation is None:
-        return ()
-    chosen = choose_logical(plan, info.annotation)
+    return logical_spec(plan, info.annotation or ())
+
+
+def logical_spec(plan: "Plan", names: Entries) -> Entries:
+    """The spec of a value whose dimensions have these logical names."""
+    chosen = choose_logical(plan, names)
     spec = []
-    for dimension, entry in enumerate(info.annotation):
+    for dimension, entry in enumerate(names):
         targets = [chosen.get((dimension, name)) for name in axes_of(entry)]
         spec.append(entry_of(used_axes(targets)))
     return tuple(spec)
@@ -99,7 +102,7 @@ def preview(plan: "Plan", placement: Placement) -> Placement:
         planned = distinct.setdefault(planned, planned)
         for index in group.members:
             leaves[index] = Leaf(leaves[index].path, planned)
-    return Placement(tuple(leaves))
+    return Placement(tuple(leaves), placement.outline)
 
 
 def _planned(info: LeafInfo, mesh: DeviceMesh, spec: Entries) -> LeafInfo:

@@ -73,7 +73,9 @@ def _of_weight(weight: Weight, layers: int | None, model: Model) -> Dimensions:
         return Dimensions((outer[-1] if has_heads else inputs,), layers=layers)
     if kind is Kind.UNKNOWN:
         experts = outer[-1] if outer and model.is_expert(weight) else None
-        return Dimensions(larger_first, experts, layers)
+        width = model.width(weight)
+        width_last = sorted(larger_first, key=lambda dimension: shape[dimension] == width)
+        return Dimensions(tuple(width_last), experts, layers)
 
     hidden = outputs if kind is Kind.UP else inputs
     if shape[hidden] == model.width(weight) and shape[inputs] != shape[outputs]:

@@ -1,5 +1,6 @@
 """What each axis of a mesh is for under a preset, going by its name."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from jaxviz.placement.devices import DeviceMesh
@@ -13,19 +14,26 @@ _SEQUENCE = ("sequence", "seq", "context", "cp", "sp")
 _USUAL = ("data", "fsdp", *_MODEL, *_EXPERT, *_SEQUENCE)
 _FEW_AXES = 4
 
-# Names that constrain activations. MaxText has its own, and is known by those of its weights.
-_MAXTEXT_WEIGHTS = {"norm", "q_heads", "kv_head_dim", "embed_vocab"}
-_ACTIVATIONS = {
-    "experts": "exp expert",
+# The logical names of dimensions, by duty. MaxText puts "activation_" before its own.
+_NAMES = {
+    "experts": "expert exp",
     "batch": "batch",
     "model": "heads kv_heads joined_kv mlp vocab",
-    "sequence": "length seq",
+    "sequence": "length sequence seq",
+    "weights": "embed",
 }
-_MAXTEXT_ACTIVATIONS = {
+_MAXTEXT_NAMES = {
     "experts": "exp",
-    "batch": "batch batch_attn batch_moe kv_batch embed_and_logits_batch",
-    "model": "heads kv_heads mlp mlp_moe vocab",
-    "sequence": "length length_attn length_moe norm_length q_length",
+    "batch": "batch",
+    "model": "heads kv_heads mlp vocab",
+    "sequence": "length",
+}
+# These would crowd every plan, so only a model with MaxText's annotations gets them.
+_MAXTEXT_ANNOTATIONS = {"norm", "q_heads", "kv_head_dim", "embed_vocab"}
+_RARE_MAXTEXT_NAMES = {
+    "batch": "batch_attn batch_moe kv_batch embed_and_logits_batch",
+    "model": "mlp_moe",
+    "sequence": "length_attn length_moe norm_length q_length",
 }
 
 
@@ -66,15 +74,20 @@ def duties_of(mesh: DeviceMesh, fsdp: bool, tensor: bool) -> Duties:
     )
 
 
-def logical_axes(duties: Duties, annotated: set[str]) -> list[tuple[str, Entry]]:
-    """Mesh axes for the usual names of activations, in a model whose weights have `annotated`."""
-    is_maxtext = not annotated.isdisjoint(_MAXTEXT_WEIGHTS)
-    prefix = "activation_" if is_maxtext else ""
+def logical_axes(duties: Duties, annotated: Collection[str]) -> list[tuple[str, Entry]]:
+    """Mesh axes for the usual logical names, in a model whose weights have `annotated`.
+
+    The first pair whose axes are free wins. So `embed` stays whole in a value that has a batch.
+    """
     pairs = []
-    for duty, names in (_MAXTEXT_ACTIVATIONS if is_maxtext else _ACTIVATIONS).items():
+    for duty, usual in _NAMES.items():
+        maxtext = _MAXTEXT_NAMES.get(duty, "").split()
+        if not _MAXTEXT_ANNOTATIONS.isdisjoint(annotated):
+            maxtext += _RARE_MAXTEXT_NAMES.get(duty, "").split()
+        names = [*usual.split(), *(f"activation_{name}" for name in maxtext)]
         choices = [getattr(duties, duty)]
-        if duty == "batch":  # Beside a dimension of experts, the batch gets the other axes.
-            choices.append(tuple(axis for axis in duties.batch if axis not in duties.experts))
+        if duty in ("batch", "weights"):  # Beside a dimension of experts, these get the other axes.
+            choices.append(tuple(axis for axis in choices[0] if axis not in duties.experts))
         for axes in filter(None, dict.fromkeys(choices)):
-            pairs += [(prefix + name, entry_of(axes)) for name in names.split()]
+            pairs += [(name, entry_of(axes)) for name in names]
     return pairs

@@ -11,7 +11,7 @@ from jaxviz.checks.report import Report
 from jaxviz.hardware import machine
 from jaxviz.placement import folding, trees
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.reader import as_tree, read_items
+from jaxviz.placement.reader import as_tree, dtype_named, read_items
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning import assignment, validation
 from jaxviz.text import count, listed
@@ -46,6 +46,28 @@ def shardings(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
     require_valid(plan, placement)
     result = rebuild(_sharding_list(plan, placement, jax_mesh(plan.device_mesh, devices)))
     return {path: result[path] for path in tree.paths} if isinstance(tree, Placement) else result
+
+
+def abstract(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
+    tree = as_tree(tree)
+    items, rebuild = trees.flatten(tree)
+    placement = read_items(items)
+    require_valid(plan, placement)
+    targets = _sharding_list(plan, placement, jax_mesh(plan.device_mesh, devices))
+    values = []
+    for item, leaf, to in zip(items, assignment.preview(plan, placement), targets, strict=True):
+        if to is None:  # Orbax restores a string wherever the target has one.
+            values.append("" if isinstance(item.value, Leaf) else item.value)
+            continue
+        weak = getattr(item.value, "weak_type", False)
+        dtype = dtype_named(leaf.dtype)
+        values.append(jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=to, weak_type=weak))
+    # Each placement has come back as a dict by path.
+    parts, structure = trees.shallow_flatten(tree)
+    pairs = zip(parts, structure.flatten_up_to(rebuild(values)), strict=True)
+    return structure.unflatten(
+        trees.filled(part, new) if isinstance(part, Placement) else new for part, new in pairs
+    )
 
 
 def place(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
@@ -105,11 +127,10 @@ def _require_values(placement: Placement) -> None:
             f"There is no array to place: {placement.leaves[0]} "
             "For a linen module, pass the variables that its init returns."
         )
-    abstract = [leaf.path for leaf in placement if leaf.info.abstract]
-    if abstract:
+    if empty := [leaf.path for leaf in placement if leaf.info.abstract]:
         raise ValueError(
-            f"The tree is abstract: there are no values to place for {count(len(abstract), 'leaf')}"
-            f" ({listed(folding.labels(abstract), 1)}). The preview is exact without them. "
+            f"The tree is abstract: there are no values to place for {count(len(empty), 'leaf')}"
+            f" ({listed(folding.labels(empty), 1)}). The preview is exact without them. "
             "To create them already sharded, use jax.jit(init, out_shardings=plan.shardings(tree))."
         )
     if deleted := [leaf.path for leaf in placement if leaf.status == "deleted"]:

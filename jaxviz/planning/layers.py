@@ -56,6 +56,7 @@ _CACHE = re.compile(r"(\w+_)?cache")
 _EXPERTS = re.compile(r"(?<!shared_)expert|moe|(\A|/)we_")
 # BERT, GPT-NeoX, Falcon and Phi call a block's last matrix "dense".
 _CLOSES_WITH_DENSE = re.compile(r"output|(self_)?(attn|attention)")
+_MATRICES_OF_A_BLOCK = 4
 _WIDENING = ("c_attn", "c_fc")
 _CONV1D = (*_WIDENING, "q_attn", "c_proj")
 
@@ -70,15 +71,19 @@ class Model:
             # Numbers tell fc1 from fc2, but further up they only count layers.
             ending = tuple(leaf.path.replace(".", "/").rsplit("/", 2)[-2:])
             named.append(read(template, ending, leaf.shape))
-        self._index(dict.fromkeys(named))
-        settled = {weight: self._settled(weight) for weight in dict.fromkeys(named)}
+        shaped = _by_shape(list(dict.fromkeys(named)))
+        self._index(shaped.values())
+        settled = {weight: self._settled(known) for weight, known in shaped.items()}
         self._index(settled.values())
         self.weights = [settled[weight] for weight in named]
 
     def _index(self, weights: Iterable[Weight]) -> None:
         self._under: defaultdict[tuple[str, ...], list[Weight]] = defaultdict(list)
         self._routers: dict[tuple[str, ...], Weight] = {}
+        self._unnamed: defaultdict[tuple[str, ...], list[Weight]] = defaultdict(list)
         for weight in weights:
+            if weight.kind is Kind.UNKNOWN:
+                self._unnamed[weight.folder].append(weight)
             if weight.kind is Kind.ROUTER:
                 self._routers[weight.folder] = weight
             if weight.kind in (*_PAIRED, Kind.ROUTER):
@@ -86,6 +91,7 @@ class Model:
                     self._under[folder].append(weight)
         self._kinds = cache(lambda folder: {weight.kind for weight in self._under[folder]})
         self._stack = cache(self._stack_axis)
+        self._shared_side = cache(lambda folder: _shared_side(self._unnamed[folder]))
 
     def _settled(self, weight: Weight) -> Weight:
         """Some names mean different things in different models."""
@@ -144,7 +150,7 @@ class Model:
         if weight.name == "gating_einsum":
             downs = (x.shape[-1] for x in self._under[weight.folder] if x.kind is Kind.DOWN)
             return next(downs, None)
-        return None
+        return self._shared_side(weight.folder) if weight.kind is Kind.UNKNOWN else None
 
     def _router(self, folder: tuple[str, ...]) -> Weight | None:
         """A router is beside its experts, or beside their folder."""
@@ -167,6 +173,45 @@ def _read(template: str, ending: tuple[str, ...], shape: tuple[int, ...]) -> Wei
     if len(shape) < 2:
         kind = Kind.VECTOR
     return Weight(tuple(map(folding.template, folder)), name, shape, kind, transposed)
+
+
+def _by_shape(weights: list[Weight]) -> dict[Weight, Weight]:
+    """Each weight with the kind that its shape gives away, where its name says nothing.
+
+    Attention is a (width, heads, head) with a (heads, head, width). A router is a
+    (width, experts) beside an (experts, width, hidden).
+    """
+    unnamed = [weight for weight in weights if weight.kind is Kind.UNKNOWN]
+    cubes = [weight for weight in unnamed if len(weight.shape) >= 3]
+    ends = {weight.shape[-3:] for weight in cubes}
+    heads = {(d, h, k) for d, h, k in ends if d > max(h, k) and (h, k, d) in ends}
+    sides = {(d, k) for d, _, k in heads}  # Keys and values may have fewer heads.
+    routers = set()
+    for weight in cubes:
+        *stack, experts, inputs, outputs = weight.shape
+        for width in (inputs, outputs):
+            if experts < width:
+                routers |= {(weight.folder, (*stack, width, experts))}
+                routers |= {(weight.folder[:-1], (*stack, width, experts))}
+
+    found = {weight: weight for weight in weights}
+    for weight in unnamed:
+        end = weight.shape[-3:]
+        if len(end) == 3 and end[::2] in sides and end[0] > end[1]:
+            found[weight] = weight._replace(kind=Kind.QKV)
+        elif (end[-1], *end[:-1]) in heads:
+            found[weight] = weight._replace(kind=Kind.OUT)
+        elif (weight.folder, weight.shape) in routers:
+            found[weight] = weight._replace(kind=Kind.ROUTER)
+    return found
+
+
+def _shared_side(weights: list[Weight]) -> int | None:
+    """Every matrix of a block reads or writes the model's width. Fewer can agree by chance."""
+    if len(weights) < _MATRICES_OF_A_BLOCK:
+        return None
+    shared = set.intersection(*(set(weight.shape[-2:]) for weight in weights))
+    return shared.pop() if len(shared) == 1 else None
 
 
 def _ancestors(weight: Weight) -> Iterator[tuple[str, ...]]:

@@ -19,6 +19,7 @@ from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import Entry, format_spec
 from jaxviz.planning import assignment, execution, export, plan_file, presets, recovery, validation
+from jaxviz.planning.parsing import parse_mesh
 from jaxviz.planning.parts import Rules, as_logical_axes, as_mesh, as_rules
 from jaxviz.planning.repair import repair
 
@@ -153,7 +154,8 @@ class Plan(Shown):
         """Copy the plan with some parts changed.
 
         Args:
-            mesh: As for `Plan`. An axis that keeps its name keeps its type.
+            mesh: As for `Plan`. Sizes alone, such as "2x4", keep the names of the axes. An axis
+                that keeps its name keeps its type.
             rules: As for `Plan`. They replace all the rules.
             logical_axes: As for `Plan`.
             axis_types: As for `Plan`.
@@ -166,6 +168,8 @@ class Plan(Shown):
             {'data': 64}
         """
         mesh = self.device_mesh if mesh is None else mesh
+        if isinstance(mesh, str):
+            mesh = parse_mesh(mesh, tuple(self.mesh))
         if axis_types is None and not isinstance(mesh, Mesh | AbstractMesh | DeviceMesh):
             axis_types = [self.axis_types.get(name, "Auto") for name in as_mesh(mesh).axis_names]
         return Plan(
@@ -244,6 +248,24 @@ class Plan(Shown):
             (2,)
         """
         return execution.shardings(self, tree, devices)
+
+    def abstract(self, tree: Any, *, devices: Sequence[Any] | None = None) -> Any:
+        """Describe the placed tree without its values, as Orbax needs to restore one.
+
+        Args:
+            tree: Any tree, or a `Placement` such as `jv.read_checkpoint` returns.
+            devices: As for `place`.
+
+        Returns:
+            A tree like `tree` with a sharded `ShapeDtypeStruct` for each array. For a checkpoint,
+            it is like the tree that was saved. For another `Placement`, it is nested dicts.
+
+        Example:
+            >>> target = jv.Plan("data=8", {"w": P("data")}).abstract({"w": np.ones(16)})
+            >>> target["w"].sharding.shard_shape((16,))
+            (2,)
+        """
+        return execution.abstract(self, tree, devices)
 
     def place(self, tree: Any, *, devices: Sequence[Any] | None = None) -> Any:
         """Copy a tree onto real devices.

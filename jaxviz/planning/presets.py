@@ -107,12 +107,9 @@ def with_preset(plan: "Plan", name: str, placement: Placement) -> tuple["Plan", 
         notes.append(_NO_INPUT)
 
     # Annotations must not leak into a preset, even where they would give the same specs.
-    annotated = any(info.annotation for info in placement.alike)
-    logical = set(annotated_axes(placement)) - set(sizes)
-    start = plan.replace(
-        rules={"*": ()} if annotated else {},
-        logical_axes=logical_axes(duties, logical) if logical else (),
-    )
+    annotated = annotated_axes(placement)
+    rules: dict[str, Entries] = {"*": ()} if annotated else {}
+    start = plan.replace(rules=rules, logical_axes=logical_axes(duties, annotated))
     return with_specs(start, placement, wanted), tuple(notes)
 
 

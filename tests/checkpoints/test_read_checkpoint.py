@@ -22,7 +22,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxviz as jv
 from jaxviz import limits, read_checkpoint
-from tests.helpers import HOSTILE, mesh_of, output_of, put, python, struct
+from tests.helpers import HOSTILE, mesh_of, output_of, put, python
 
 with warnings.catch_warnings():  # Orbax 0.12 names a class that JAX 0.12 deprecates.
     warnings.filterwarnings("ignore", "jax.sharding.SingleDeviceSharding", DeprecationWarning)
@@ -139,6 +139,8 @@ def test_every_way_to_name_a_checkpoint_gives_what_the_library_loads(single, sha
     save_file(gpt2(), sharded / "consolidated.safetensors")  # The index says which files count.
     for path in ("single/model.safetensors", "~/model.safetensors", "~", sharded, sharded / INDEX):
         assert read_checkpoint(path) == expected
+    (sharded / f"._{INDEX}").write_bytes(b"\0\5\26\7")
+    assert read_checkpoint(sharded) == expected
     assert len(read_checkpoint(sharded / SHARDS[1])) == len(expected) // 2
     for extra in (INDEX, "consolidated.safetensors"):
         (sharded / extra).unlink()
@@ -191,6 +193,7 @@ def test_a_plan_for_a_checkpoint_fits_its_loaded_weights(single):
     assert len(plan.rules) <= 5
     exec(plan.to_code(), code := {})
     assert code["shardings"](weights) == plan.shardings(saved)
+    assert jv.inspect(plan.abstract(saved)) == plan.preview(weights)
     placed = jv.inspect(plan.place(weights))
     assert all(leaf.shard_shape == placed[leaf.path].shard_shape for leaf in plan.preview(saved))
 
@@ -323,6 +326,17 @@ def test_a_hub_model_is_read_by_ranges(single, sharded, hub):
     ranges = [r for verb, path, r in hub if verb == "GET" and path.endswith(".safetensors")]
     assert len(ranges) == 4
     assert all(ranges)
+
+
+def test_a_downloaded_hub_model_opens_offline(single, sharded, monkeypatch):
+    file_download.hf_hub_download("acme/single", single.name)
+    for name in (INDEX, *SHARDS):
+        file_download.hf_hub_download("acme/sharded", name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert read_checkpoint("acme/single") == read_checkpoint(single)
+    assert read_checkpoint("acme/sharded") == read_checkpoint(single)
+    with pytest.raises(ConnectionError, match="could not be read from the hub"):
+        read_checkpoint("acme/other")
 
 
 @pytest.mark.parametrize(
@@ -461,10 +475,50 @@ def test_the_result_works_like_any_placement(kind, single, tmp_path):
 def test_a_plan_from_a_checkpoint_restores_it_on_another_mesh(tmp_path):
     saved = read_checkpoint(save(tmp_path / "c", {"a": {"w": put((8, 4), "data", "model")}}))
     plan = jv.Plan.from_tree(saved).replace(mesh={"data": 2, "model": 2})
-    target = {"a": {"w": struct(8, 4, sharding=plan.shardings(saved)["a/w"])}}
     with ocp.StandardCheckpointer() as checkpointer:
-        restored = checkpointer.restore(tmp_path / "c", target)
+        restored = checkpointer.restore(tmp_path / "c", plan.abstract(saved))
     assert jv.inspect(restored) == plan.preview(saved)
+
+
+def nnx_state():
+    model = nnx.Linear(8, 4, rngs=nnx.Rngs(0))
+    return nnx.state((model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param), nnx.Rngs(0)))
+
+
+def odd_state():
+    return {"kernel": put((8, 4)), "host": np.ones(3), "none": None, "empty": {}, "rate": 0.5}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [train_state, nnx_state, odd_state])
+def test_orbax_restores_to_abstract_of_a_tree_or_of_its_checkpoint(make, tmp_path):
+    state, plan = make(), jv.Plan("data=4", {"kernel": P(None, "data")})
+    saved = pickle.loads(pickle.dumps(read_checkpoint(save(tmp_path / "c", state))))
+    for tree in (state, saved):
+        with ocp.StandardCheckpointer() as checkpointer:
+            restored = checkpointer.restore(tmp_path / "c", plan.abstract(tree))
+        pairs = zip(jax.tree.leaves(restored), jax.tree.leaves(plan.abstract(tree)), strict=True)
+        assert all(array.sharding == target.sharding for array, target in pairs)
+        for new, old in zip(jax.tree.leaves(restored), jax.tree.leaves(state), strict=True):
+            if getattr(old, "dtype", None) == "float32":
+                np.testing.assert_array_equal(new, old)
+                assert new.ndim < 2 or new.sharding.spec == P(None, "data")
+
+
+def test_paths_of_a_v1_training_run_are_those_that_it_restores(tmp_path):
+    tree, plan = {"a": {"w": put((8, 4), "data")}, "name": "x"}, jv.Plan("2", {"a/w": P("data")})
+    with v1.training.Checkpointer(tmp_path / "run") as checkpointer:
+        checkpointer.save(1, tree)
+        saved = read_checkpoint("run")
+        restored = checkpointer.load(1, plan.abstract(saved))
+    assert saved.paths == jv.inspect(restored).paths == ("a/w", "name")
+    assert (restored["name"], jv.inspect(restored)["a/w"].shard_shape) == ("x", (4, 4))
+
+
+def test_a_lost_sharding_file_gets_a_note(tmp_path):
+    tree = {"count": put(()), "host": np.ones(2), "step": 1, "w": put((8, 4), "data")}
+    (save(tmp_path / "c", tree) / "_sharding").unlink()
+    assert [x.path for x in read_checkpoint("c") if "_sharding file" in x.note] == ["count", "w"]
 
 
 def test_check_finds_optimizer_state_that_was_saved_replicated(tmp_path):

@@ -63,7 +63,10 @@ def test_healthy_states_are_ok(name, preset):
 @pytest.mark.parametrize("name", ["gpt-2", "mixtral-8x7b"])
 def test_large_healthy_models_are_ok(name, preset):
     model = jv.inspect(jv.example(name, optimizer=False))
-    assert verdict(jv.Plan.preset(preset, model, 8).preview(model)) == []
+    found = verdict(jv.Plan.preset(preset, model, 8).preview(model))
+    # GPT-2's vocabulary must be padded before a model axis divides it.
+    is_unpadded = (name, preset) == ("gpt-2", "tensor parallel")
+    assert found == ([("large-replicated", "warning", "tokens/embedding")] if is_unpadded else [])
 
 
 PLACES = [

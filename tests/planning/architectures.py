@@ -18,6 +18,10 @@ def stacked(weights, axis=0):
     return {path: f"{letters[:axis]}l{letters[axis:]}" for path, letters in weights.items()}
 
 
+def nameless(layouts):
+    return {f"blocks/{number}": letters for number, letters in enumerate(layouts.split())}
+
+
 FLAX_ATTENTION = {"query": "dHk", "key": "dGk", "value": "dGk", "out": "Hkd"}
 FLAX = {
     **under("block/MultiHeadDotProductAttention_0/", FLAX_ATTENTION, "/kernel"),
@@ -86,6 +90,11 @@ ARCHITECTURES = {
     "qwen, scanned": stacked(QWEN),
     "experts alone": {"we_gate": "xdE", "we_down": "xEd"},
     "unnamed experts": under("block/attn/", FLAX_ATTENTION) | {"block/mlp/up": "xdF"},
+    "no names": nameless("dQ dJ dJ Qd dF Fd"),
+    "no names, scanned": stacked(nameless("dQ dJ dJ Qd dF Fd")),
+    "no names, heads": nameless("dHk dGk dGk Hkd dF Fd"),
+    "no names, experts": nameless("dHk dGk Hkd dx xdE xEd"),
+    "no names, scanned experts": stacked(nameless("dHk dGk Hkd dx xdE xEd")),
     "hub": HUB_ATTENTION | {"model.embed_tokens.weight": "Vd", "lm_head.weight": "Vd"},
     "hub, each expert": HUB_ATTENTION
     | under(
