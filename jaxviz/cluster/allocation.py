@@ -116,6 +116,17 @@ def binding(job: Request, step: Request) -> str:
     raise OpenQuestion(f"What --gpu-bind={bind[:40]} shows each task depends on the node.")
 
 
+def require_settled_binding(spread: Spread, job: Request, step: Request) -> None:
+    per_task = step.counts.get("gpus-per-task")
+    if not per_task or "gpus-per-node" not in job.counts | step.counts:
+        return
+    if any(share.tasks == 1 and share.granted > per_task for share in spread):
+        raise OpenQuestion(
+            f"--gpus-per-task={per_task} disagrees with --gpus-per-node for a node's only task. "
+            "Slurm 22.05 shows it all of the GPUs, and other versions may not."
+        )
+
+
 def visible(share: Share, bind: str) -> list[Sequence[int]]:
     """For each task on the node, the node's GPUs that it can see."""
     kind, _, value = bind.partition(":")

@@ -34,22 +34,45 @@ FROM_ZERO = "A process numbers the GPUs that it can see from 0."
 
 def fault(nodes: tuple[Node, ...], ids: Ids, bare: str = BARE) -> Finding | None:
     """The first thing wrong. GPUs that are idle because a process failed are not a second fault."""
-    causes = [bare] if ids is None else []
+    reasons = [bare] if ids is None else []
     if isinstance(ids, Sequence):
-        causes.append(f"Every process asks for local device {ranges(ids)}.")
+        reasons.append(f"Every process asks for local device {ranges(ids)}.")
     if stranded := sum(len(node.stranded) for node in nodes):
         tasks = count(sum(node.tasks for node in nodes), "task")
-        if causes:
-            causes.append(FROM_ZERO)
+        if reasons:
+            reasons.append(FROM_ZERO)
         problem = f"{stranded:,} of {tasks} would not find the GPUs they ask for."
-        return Finding("missing-gpu", "error", (), " ".join([problem, *causes]), "")
+        return Finding("missing-gpu", "error", (), " ".join([problem, *reasons]), "")
     allocated, used = sum(len(node.owners) for node in nodes), sum(node.used for node in nodes)
     if shared := any(len(owners) > 1 for node in set(nodes) for owners in node.owners):
-        causes.insert(0, "Several processes would take the same GPU.")
+        reasons.insert(0, "Several processes would take the same GPU.")
     if used < allocated:
         problem = f"{allocated - used:,} of {count(allocated, 'GPU')} would sit idle."
-        return Finding("idle-gpus", "warning", (), " ".join([problem, *causes]), "")
-    return Finding("missing-gpu", "warning", (), " ".join(causes), "") if shared else None
+        return Finding("idle-gpus", "warning", (), " ".join([problem, *reasons]), "")
+    return Finding("missing-gpu", "warning", (), " ".join(reasons), "") if shared else None
+
+
+def causes(spread: Spread, job: Request, step: Step, bind: str, ids: Ids) -> list[str]:
+    """What in the script leads to a fault, or excuses it."""
+    first, asked, sentences = spread[0], step.request.counts, []
+    if hides_peers(spread, bind):
+        sentences.append(f"{_binder(job, step.request)} hides each task's GPUs from the others.")
+    if first.granted < first.gpus:
+        holder = "--exclusive" if job.exclusive else "The job"
+        sentences.append(f"{holder} holds {first.gpus} GPUs a node; the step gets {first.granted}.")
+    overruled = asked.get("ntasks-per-node", first.tasks) != first.tasks and "ntasks" not in asked
+    if overruled and step.launcher == "srun":
+        sentences.append("srun ignores its --ntasks-per-node for the directives' task count.")
+    if ids is None and len(spread) == 1 and first.tasks == 1:
+        sentences.append(ALONE)
+    return sentences
+
+
+def _binder(job: Request, step: Request) -> str:
+    """The option that binds GPUs to tasks."""
+    if step.bind or job.bind:
+        return "--gpu-bind"
+    return "--gpus-per-task" if "gpus-per-task" in job.counts | step.counts else "--ntasks-per-gpu"
 
 
 def directives(spread: Spread, job: Request) -> str:
@@ -97,14 +120,14 @@ def hides_peers(spread: Spread, bind: str) -> bool:
 
 def lost_ids(step: Step) -> tuple[str, str]:
     """Why the script's JAX_LOCAL_DEVICE_IDS does not arrive, and the remedy."""
-    causes, remedies = [], []
+    reasons, remedies = [], []
     if not step.exported:
-        causes.append(f"{IDS_VARIABLE} is set but not exported, so no task gets it.")
+        reasons.append(f"{IDS_VARIABLE} is set but not exported, so no task gets it.")
         remedies.append(f"Add `export {IDS_VARIABLE}` before the {step.launcher} line.")
     if step.request.export:
-        causes.append(f"--export keeps {IDS_VARIABLE} from the tasks.")
+        reasons.append(f"--export keeps {IDS_VARIABLE} from the tasks.")
         remedies.append("Give srun --export=ALL.")
-    return " ".join(causes), " ".join(remedies)
+    return " ".join(reasons), " ".join(remedies)
 
 
 def uneven(spreads: list[Spread], outcomes: list[tuple[Node, ...]], directives: str) -> Finding:

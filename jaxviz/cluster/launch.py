@@ -93,13 +93,7 @@ def _predict(script: sbatch.Script, hardware: int | None, ids: Ids) -> LaunchRep
     try:
         spreads = allocation.job_spreads(job, hardware)
     except allocation.OpenQuestion as question:
-        fix = "Write --gpus-per-node, or pass gpus_per_node=."
-        notes = [findings.unclear(str(question), _ASK_THE_JOB if job.unknown else fix)]
-        step = steps.find_step(script.body, {}, defaults=True)
-        if not step.launcher and not step.request.unknown:
-            tasks = job.counts.get("ntasks", job.counts.get("ntasks-per-node", 1))
-            notes.append(findings.no_srun(job.counts.get("nodes", 1), tasks, None))
-        return LaunchReport(notes)
+        return _uncounted(script, str(question))
     allocated = _agreed(sum(share.gpus for share in spread) for spread in spreads)
     variables = _job_variables(job, spreads)
     step = steps.find_step(script.body, variables, defaults=True)
@@ -127,6 +121,24 @@ def _predict(script: sbatch.Script, hardware: int | None, ids: Ids) -> LaunchRep
     return LaunchReport(notes, allocated, used, outcomes[0], exact=len(placed) == 1)
 
 
+def _uncounted(script: sbatch.Script, reason: str) -> LaunchReport:
+    """What can still be said of a job whose GPUs cannot be counted."""
+    job = script.job
+    if job.unknown:
+        notes = [findings.unclear(reason, _ASK_THE_JOB)]
+    else:
+        try:
+            refusals.require_accepted_job(job)
+        except allocation.Refusal as refusal:
+            return LaunchReport([findings.refused(str(refusal), "Remove one of them.")], used=0)
+        notes = [findings.unclear(reason, "Write --gpus-per-node, or pass gpus_per_node=.")]
+    step = steps.find_step(script.body, {}, defaults=True)
+    if not step.launcher and not step.request.unknown:
+        tasks = job.counts.get("ntasks", job.counts.get("ntasks-per-node", 1))
+        notes.append(findings.no_srun(job.counts.get("nodes", 1), tasks, None))
+    return LaunchReport(notes)
+
+
 def _job_variables(job: Request, spreads: list[Spread]) -> dict[str, str]:
     """What Slurm tells the script's body, as far as the directives settle it."""
     numbers: dict[str, int | None] = dict(job.counts)
@@ -151,8 +163,9 @@ def _place(spreads: list[Spread], job: Request, step: steps.Step) -> list[Spread
         raise allocation.OpenQuestion("It runs in the background, so others may share the GPUs.")
     if step.launcher == "srun":
         refusals.require_accepted_step(spreads, job, request)
-        return allocation.step_spreads(spreads, job, request)
-    if step.launcher == "mpirun":
+        spreads = allocation.step_spreads(spreads, job, request)
+        refusals.require_gpus_for_tasks(spreads, job, request)
+    elif step.launcher == "mpirun":
         spreads = list(dict.fromkeys(mpirun.placed(spread, job, request) for spread in spreads))
         allocation.require_possible(spreads[0], None)
     return spreads
@@ -165,6 +178,8 @@ def _judge(
     under_srun = step.launcher == "srun"
     bind = allocation.binding(job, step.request) if under_srun else "none"
     ids = ownership.ids_from(step.ids) if ids is None else ids
+    if under_srun and ids is not None:
+        allocation.require_settled_binding(spreads[0], job, step.request)
     outcomes = [nodes_of(spread, bind, ids) for spread in spreads]
     bare = findings.BARE if under_srun else findings.BARE_MPI
     faults = [findings.fault(nodes, ids, bare) for nodes in outcomes]
@@ -175,24 +190,21 @@ def _judge(
         return outcomes, [Finding("bound-gpus", "note", (), findings.BOUND, fix)]
     if None in faults:
         fault = replace(fault, severity="warning", message=f"As drawn: {fault.message}")
-    sentences, fix = [fault.message], findings.fix(replacement, spreads, bind, ids)
-    first = spreads[0][0]
-    if first.granted < first.gpus:
-        holder = "--exclusive" if job.exclusive else "The job"
-        sentences.append(f"{holder} holds {first.gpus} GPUs a node; the step gets {first.granted}.")
-    crowd = step.request.counts.get("ntasks-per-node", first.tasks)
-    if under_srun and crowd != first.tasks and "ntasks" not in step.request.counts:
-        sentences.append("srun ignores its --ntasks-per-node for the directives' task count.")
+    sentences = [fault.message, *findings.causes(spreads[0], job, step, bind, ids)]
+    fix = findings.fix(replacement, spreads, bind, ids)
     if ids is None and step.lost_ids:
         cause, remedy = findings.lost_ids(step)
         sentences.append(cause)
-        if re.fullmatch(r"\d{1,3}(,\d{1,3}){,63}", step.lost_ids):
-            meant = nodes_of(spreads[0], bind, environment.ids_in(step.lost_ids))
-            if remedy and not findings.fault(meant, None):
-                fix = remedy
-    if ids is None and len(spreads[0]) == 1 and first.tasks == 1:
-        sentences.append(findings.ALONE)
+        if remedy and _would_mend(step.lost_ids, spreads[0], bind):
+            fix = remedy
     return outcomes, [replace(fault, message=" ".join(sentences).strip(), fix=fix)]
+
+
+def _would_mend(ids: str, spread: Spread, bind: str) -> bool:
+    """Whether all would be well if this value of JAX_LOCAL_DEVICE_IDS reached the tasks."""
+    if not re.fullmatch(r"\d{1,3}(,\d{1,3}){,63}", ids):
+        return False
+    return findings.fault(nodes_of(spread, bind, environment.ids_in(ids)), None) is None
 
 
 def _without_srun(spread: Spread) -> tuple[Node, ...]:

@@ -24,6 +24,12 @@ def require_accepted_job(job: Request) -> None:
             f"sbatch refuses --gpus={gpus} with --gpus-per-task={per_task} and "
             f"{count(tasks, 'task')}."
         )
+    per_node, tasks_per_node = job.gpus_per_node, asked("ntasks-per-node")
+    if per_node and per_task and tasks_per_node and tasks_per_node * per_task != per_node:
+        raise Refusal(
+            f"sbatch refuses {count(per_node, 'GPU')} a node with --gpus-per-task={per_task} and "
+            f"--ntasks-per-node={tasks_per_node}."
+        )
 
 
 def require_accepted_step(spreads: list[Spread], job: Request, step: Request) -> None:
@@ -41,6 +47,18 @@ def require_accepted_step(spreads: list[Spread], job: Request, step: Request) ->
     held = max(sum(share.gpus for share in spread) for spread in spreads)
     if step.counts.get("gpus", 0) > held and not job.exclusive:
         raise Refusal(f"srun asks for {step.counts['gpus']:,} GPUs, and the job has {held:,}.")
+
+
+def require_gpus_for_tasks(placed: list[Spread], job: Request, step: Request) -> None:
+    """`placed` holds the step's own tasks."""
+    per_task = (job.counts | step.counts).get("gpus-per-task", 0)
+    tasks = min(sum(share.tasks for share in spread) for spread in placed)
+    held = max(sum(share.gpus for share in spread) for spread in placed)
+    if tasks * per_task > held and not job.exclusive:
+        raise Refusal(
+            f"srun asks for {count(tasks, 'task')} with --gpus-per-task={per_task}, and the job "
+            f"has {count(held, 'GPU')}."
+        )
 
 
 def _require_consistent(command: str, counts: dict[str, int], typed: set[str]) -> None:

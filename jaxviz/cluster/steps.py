@@ -103,7 +103,7 @@ def _step(command: Command, shell: Shell) -> Step | None:
     program, environment = started
     step.python = _runs_python(program)
     step.request.unknown += _doubts(program, direct=start is None)
-    if step.launcher and (wrapper := _script_in(program)):
+    if step.launcher and (wrapper := _unread(program)):
         step.assumptions.append(f"{wrapper[:40]!r} is taken to start one process and set no ids.")
     if environment.keys() & set(VISIBLE_VARIABLES):
         step.request.unknown.append("The script chooses its own visible GPUs.")
@@ -174,19 +174,21 @@ def _doubts(program: list[str], direct: bool) -> list[str]:
     """Why the processes that this command starts cannot be counted."""
     if spawners := sorted(_SPAWNERS.intersection(map(_name, " ".join(program).split()))):
         return [f"{spawners[0]} starts processes of its own."]
-    first = program[0] if program else ""
-    computed = first.startswith("$") and "/" not in first and "python" not in first.lower()
-    if direct and (computed or _script_in(program)):
-        return [f"The script does not show what {(_script_in(program) or first)[:40]!r} starts."]
+    unread = _unread(program)
+    if direct and unread:
+        return [f"The script does not show what {unread[:40]!r} starts."]
     if not direct and _name(" ".join(program)) in ("bash", "sh"):
         return ["The tasks read their commands from standard input."]
-    if computed and program[1:]:
-        return [f"{first[:40]!r} may hold more options for the launcher."]
+    if unread.startswith("$") and not unread.endswith(".sh") and program[1:]:
+        return [f"{unread[:40]!r} may hold more options for the launcher."]
     return []
 
 
-def _script_in(program: list[str]) -> str:
-    """The shell script that a command runs, if any."""
+def _unread(program: list[str]) -> str:
+    """The unknown variable or the shell script that holds the real command, if one does."""
+    first = program[0] if program else ""
+    if first.startswith("$") and "/" not in first and "python" not in first.lower():
+        return first
     return next((word for word in program[:2] if word.endswith(".sh")), "")
 
 

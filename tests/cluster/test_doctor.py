@@ -1,4 +1,5 @@
 import json
+import re
 from unittest.mock import Mock
 
 import jax
@@ -129,6 +130,19 @@ def test_open_mpi_is_detected_when_jax_detects_it(run, with_gpus, monkeypatch, v
 def test_open_mpi_5_needs_mpi4py(run, with_gpus, monkeypatch):
     monkeypatch.setattr(task, "find_spec", lambda name: None)
     assert verdict(run, **BATCH, **OPEN_MPI_5) == (1, ["mpi-undetected"])
+
+
+def test_the_fixes_for_a_task_clear_its_finding():
+    [finding] = task.check_environment(ONE_TASK_FOUR_GPUS).findings
+    assert "which is [0, 1, 2, 3] in this process" in finding.fix
+    passed = ONE_TASK_FOUR_GPUS | {"JAX_LOCAL_DEVICE_IDS": "0,1,2,3"}
+    assert not task.check_environment(passed).findings
+    too_few = OPEN_MPI_4 | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
+    [finding] = task.check_environment(too_few, gpus=4).findings
+    mended = too_few | {
+        "OMPI_COMM_WORLD_LOCAL_SIZE": re.findall(r"mpirun -N (\d+)", finding.fix)[0]
+    }
+    assert not task.check_environment(mended, gpus=4).findings
 
 
 def test_bound_gpus_are_advised_against():

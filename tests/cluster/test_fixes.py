@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import jaxviz as jv
 from jaxviz.cluster import allocation, sbatch
 from jaxviz.workshop import cluster
-from tests.cluster.scripts import SRUN, codes, script
+from tests.cluster.scripts import HEALTHY, SRUN, codes, script
 from tests.cluster.test_recorded import RUNS
 
 IDS = "JAX_LOCAL_DEVICE_IDS"
@@ -93,6 +93,18 @@ def test_a_variable_that_is_lost_twice_gets_both_remedies():
     assert "not exported" in finding.message
     assert "#SBATCH" not in finding.fix
     assert jv.check_launch(pasted(text, finding.fix)).used == 8
+
+
+def test_the_fixes_that_are_not_directives():
+    under_mpi = script(HEALTHY, "module load openmpi/5.0.3\nmpirun python train.py")
+    [finding] = jv.check_launch(under_mpi).findings
+    assert "start the program with srun" in finding.fix
+    assert not jv.check_launch(under_mpi.replace("mpirun", "srun")).findings
+    [finding] = jv.check_launch(script("-N2 --ntasks-per-node=4 --ntasks-per-gpu=1")).findings
+    assert (finding.code, finding.fix) == ("launch-refused", "Remove one of them.")
+    [finding] = jv.check_launch(script("-N2 --ntasks-per-node=4")).findings
+    assert "Write --gpus-per-node" in finding.fix
+    assert not jv.check_launch(script("-N2 --ntasks-per-node=4 --gpus-per-node=4")).findings
 
 
 def test_ids_are_advised_only_for_unbound_gpus():

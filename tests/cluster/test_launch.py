@@ -191,6 +191,7 @@ def test_counts_and_codes(directives, body, expected):
         (HEALTHY, "srun bash <<EOF\npython x\nEOF", 8, None),
         (HEALTHY, f"echo 'never closed\n{SRUN}", 8, None),
         (HEALTHY, "srun bash wrapper.sh", 8, 8),
+        (HEALTHY, 'read -d "" cmd <<EOF\npython x\nEOF\nsrun bash -c "$cmd"', 8, 8),
         (HEALTHY, "srun $MORE python x", 8, None),
         (HEALTHY, "if x; then N=1; else N=8; fi; srun -n $N python x", 8, None),
         (HEALTHY, "srun -N1 python x", 8, None),
@@ -311,6 +312,13 @@ def test_one_process_is_told_that_it_needs_no_initialize():
         assert ("fine if the program never calls initialize()" in finding.message) == told
     [finding] = check_environment(task("0,1", 2)).findings
     assert "never calls initialize()" in finding.message
+
+
+@pytest.mark.parametrize("option", ["--gpus-per-task", "--ntasks-per-gpu", "--gpu-bind"])
+def test_the_option_that_binds_is_named(option):
+    value = "single:1" if option == "--gpu-bind" else "1"
+    [finding] = jv.check_launch(script(f"-N1 -n4 --gres=gpu:4 {option}={value}")).findings
+    assert f"{option} hides each task's GPUs" in finding.message
 
 
 def test_a_report_is_frozen():

@@ -2,9 +2,9 @@
 
 Each line of the fixture is a job on two nodes of eight GPUs, which were device files with no
 hardware behind them. Slurm was 22.05.8 or 24.11.5, and Open MPI 4.1.4, or 5.0.11 where the
-command has --bind-to. A job that failed has what was `said`. One that ran has the `gpus` that it
-held, and for each node a word for each task: the GPUs that it could see, and after "=" its
-JAX_LOCAL_DEVICE_IDS.
+command has --bind-to. A job that failed has what was `said`, in the newer version's words. One
+that ran has the `gpus` that it held, and for each node a word for each task: the GPUs that it
+could see, and after "=" its JAX_LOCAL_DEVICE_IDS.
 """
 
 import json
@@ -13,14 +13,17 @@ from pathlib import Path
 import pytest
 
 import jaxviz as jv
-from tests.cluster.scripts import UNCLEAR, codes, script
+from tests.cluster.scripts import HEALTHY, UNCLEAR, codes, script
 
 LINES = (Path(__file__).parents[1] / "fixtures/slurm-runs.jsonl").read_text().splitlines()
 RUNS = list(map(json.loads, LINES))
-H = "-N2 --ntasks-per-node=4 --gres=gpu:4"
 # The check leaves these open: the layout is Slurm's choice, or differs between its versions.
 OPEN = {
-    (H, "srun -N1 python a.py"),
+    (HEALTHY, "srun -N1 python a.py"),
+    (
+        "-N2 --ntasks-per-node=1 --gpus-per-node=4",
+        "export JAX_LOCAL_DEVICE_IDS=0,1,2,3\nsrun --gpus-per-task=1 python a.py",
+    ),
     ("-N2 -n8 --gres=gpu:4", "srun python a.py"),
     ("-N2 --exclusive --gpus=4 --ntasks-per-node=2", "srun python a.py"),
     ("-N2 --gpus=8 --ntasks-per-node=4", "srun --gres=gpu:4 python a.py"),
@@ -65,8 +68,8 @@ def test_the_check_agrees_with_slurm(run):
     elif "said" not in run:
         assert (report.allocated, report.used) == (run["gpus"], used_in(run))
         assert "launch-refused" not in codes(report)
-    elif "More processors" in run["said"]:  # A cluster that gives whole nodes would run these.
-        assert "error" in severities or "refused unless" in str(report)
+    elif "More processors" in run["said"]:  # A cluster that gives whole nodes runs some of these.
+        assert "launch-refused" in codes(report) or "refused unless" in str(report)
     elif "not available" in run["said"] or "--gres=none" in run["body"]:
         assert "error" in severities
     else:

@@ -127,6 +127,7 @@ ALSO_RIGHT = [
     ("all-gather", [swapping_mlp]),
 ]
 
+ALL_IDS = "JAX_LOCAL_DEVICE_IDS=0,1,2,3"
 WRONG = [
     ("rows", [P("model")], "4 shards down (dimension 0), and yours has 2"),
     ("rows", [P("data", "model")], "1 shard across (dimension 1), and yours has 2"),
@@ -159,7 +160,7 @@ WRONG = [
     ("sbatch", [script("-N4 --ntasks-per-node=1 --gpus-per-node=1")], "yours gets 4"),
     ("sbatch", [script("-N8 --ntasks-per-node=4 --gpus-per-node=4")], "yours gets 32"),
     ("sbatch", [script("-N1 --gpus-per-node=16", "python train.py")], "Slurm would refuse"),
-    ("sbatch", [script(command="srun --gpus-per-task=1 python train.py")], "12 of 16 tasks"),
+    ("sbatch", [script(command=f"{ALL_IDS} srun --gpus-per-task 1 python train.py")], "Remove --g"),
     ("sbatch", [script(command="srun --gpus-per-task=1 python train.py")], "task=1 is the mistake"),
     ("sbatch", [script("-N4 --gres=gpu:4")], "too few tasks: 1 on a node with 4"),
     ("sbatch", [script(command="python train.py")], "Without srun"),

@@ -10,6 +10,7 @@ from jaxviz.cluster.shell import Shell
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict, require
 
 _GPUS_PER_NODE, _GPUS = 4, 16
+_BINDING = r"--(gpus-per-task|ntasks-per-gpu|gpu-bind(?![= ]none))([= ][\w:,]+)?"
 _START = """#!/bin/bash
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1
@@ -41,28 +42,23 @@ def _judge(script: Any) -> Verdict:
 
 def _mistake(script: str, report: LaunchReport) -> str | None:
     """The option that is to blame for a fault, where one is."""
-    finding = report.findings[0]
-    if finding.code not in ("idle-gpus", "missing-gpu") or IDS_VARIABLE in _options_in(script):
-        return None
-    tasks = report.nodes[0].tasks
-    flag = re.search(r"--(gpus-per-task|ntasks-per-gpu|gpu-bind)=?[\w:,]*", _options_in(script))
-    if finding.code == "missing-gpu" and tasks <= _GPUS_PER_NODE and flag:
-        return (
-            f"{flag[0]} is the mistake. Each task then sees only its own GPU, as GPU 0, "
-            f"but JAX asks for the GPU with the task's number. {finding.message}"
-        )
-    if tasks != _GPUS_PER_NODE:
+    code = report.findings[0].code
+    without_comments = re.sub(r"#(?!SBATCH).*", "", script)
+    counted = code in ("idle-gpus", "missing-gpu") and IDS_VARIABLE not in without_comments
+    if counted and (tasks := report.nodes[0].tasks) != _GPUS_PER_NODE:
         amount = "too few" if tasks < _GPUS_PER_NODE else "too many"
         return (
             f"There are {amount} tasks: {tasks} on a node with {_GPUS_PER_NODE} GPUs, and JAX "
             "gives each task one GPU."
         )
-    return None
-
-
-def _options_in(script: str) -> str:
-    """The script without its comments."""
-    return re.sub(r"#(?!SBATCH).*", "", script)
+    if not (flag := re.search(_BINDING, without_comments)):
+        return None
+    if counted:
+        return (
+            f"{flag[0]} is the mistake. Each task then sees only its own GPU, as GPU 0, but JAX "
+            "asks for the GPU with the task's number. Remove it."
+        )
+    return f"{report.findings[0].message} Remove {flag[0]}, which binds GPUs to tasks."
 
 
 def _starts_training(script: str) -> bool:
