@@ -57,9 +57,7 @@ class Allocation:
 
 
 def allocations(text: str) -> list[Allocation]:
-    table, is_whole, _ = text.partition("\nTotal bytes used")
-    if not is_whole:
-        raise UnreadableError("a buffer assignment that is cut short")
+    table = text.partition("\nTotal bytes used")[0]
     found: list[Allocation] = []
     for line in table.split("\n"):
         if value := _VALUE.fullmatch(line):
