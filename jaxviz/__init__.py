@@ -19,6 +19,7 @@ from jaxviz.compiler.step import Step
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.machine import setup
 from jaxviz.models.examples import example
+from jaxviz.models.step import training_step
 from jaxviz.placement.devices import Device
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Leaf, Placement
@@ -55,4 +56,5 @@ __all__ = [
     "read_checkpoint",
     "setup",
     "sweep",
+    "training_step",
 ]

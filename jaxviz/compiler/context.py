@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jaxviz.checks.report import Finding
+from jaxviz.compiler.workload import Training
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.records import Leaf, Placement
@@ -42,3 +43,4 @@ class Context:
     successors: Mapping[str, Leaf] = field(default_factory=dict)
     constants: Sequence[Leaf] = ()
     fit_unknown: str = ""
+    training: Training | None = None

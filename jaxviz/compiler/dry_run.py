@@ -109,6 +109,7 @@ def compile_step(
                 compiler=name,
                 target=outcome.target,
                 note=note,
+                training=step.training,
                 findings=[*where.findings, *compiling.stand_in_notes(program.notes, outcome)],
                 donated=frozenset(call.paths[number] for number in call.donated),
                 successors=_successors(step, program, where, outcome),

@@ -64,6 +64,7 @@ class _Reading:
             compiler=context.compiler,
             target=context.target,
             note=context.note,
+            training=context.training,
             fit_unknown=context.fit_unknown,
             sources=self.files,
             **self.fields,

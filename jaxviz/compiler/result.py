@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from jaxviz.checks.report import Report
 from jaxviz.compiler.records import Buffer, Collective, Moment, Values, Work
+from jaxviz.compiler.workload import Training
 from jaxviz.display import pictures
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.devices import DeviceMesh
@@ -33,6 +34,7 @@ class DryRun(Report):
         collectives: A `Collective` for each operation that communicates.
         unread: Operations that communicate but could not be read. They are in no total.
         fit_unknown: Why `temp_bytes` says nothing of the hardware, if it does not.
+        training: The model and options, if the step came from `jv.training_step`.
         constant_bytes: Arrays that are part of the program, such as those the step closes over.
         values: A `Value` for each intermediate, in program order.
         peak: A `Buffer` for all that is alive at the peak, largest first. They add up to
@@ -61,6 +63,7 @@ class DryRun(Report):
     collectives: tuple[Collective, ...]
     unread: tuple[str, ...]
     fit_unknown: str = ""
+    training: Training | None = None
     constant_bytes: int = 0
     values: Values = field(default_factory=Values)
     peak: tuple[Buffer, ...] = ()

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from jaxviz.compiler import tracing
 from jaxviz.compiler.call import Call
 from jaxviz.compiler.own_jit import own_jit
+from jaxviz.compiler.workload import Training
 from jaxviz.hardware import machine
 from jaxviz.placement import trees
 from jaxviz.placement.devices import DeviceMesh
@@ -45,6 +46,8 @@ class Step:
         >>> jv.dry_run(step, plan=jv.Plan("data=8", {"state": P("data")})).total_bytes
         512
     """
+
+    training: Training | None = None
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ from jaxviz.compiler.records import Collective
 from jaxviz.compiler.result import DryRun
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.machine import Machine
+from jaxviz.models.step import TrainingStep
 from jaxviz.placement.devices import Roster
 from jaxviz.search.sweep import Candidate, Sweep, all_timed
 from jaxviz.text import count, duration, shape_text, size
@@ -55,9 +56,16 @@ def _hardware(hardware: Hardware) -> Facts:
 
 
 @facts.register
+def _training_step(step: TrainingStep) -> Facts:
+    yield from step.training.facts()
+
+
+@facts.register
 def _dry_run(run: DryRun) -> Facts:
     devices = f"{run.mesh.size:,} × {run.hardware.name}" if run.hardware else run.mesh.roster
     yield "Dry run", f"{run.mesh} on {devices}. Compiled only: nothing was executed."
+    if run.training:
+        yield from run.training.facts()
     memory = (
         f"{size(run.total_bytes)} a device: {size(run.argument_bytes)} of arguments, "
         f"{size(run.output_bytes)} of results, {size(run.temp_bytes)} of temporaries."

@@ -1,18 +1,23 @@
 """Example training states, by name."""
 
-import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-_REAL = ("transformer", "mlp", "cnn")
-NAMES = (*_REAL, "gpt-2", "llama-3-8b", "llama-3-70b", "llama-3-405b", "mixtral-8x7b")
+from jaxviz.models.config import CONFIGS, matching_name
+
+_REAL = ("transformer", "mlp", "cnn", "transformer-moe")
+NAMES = tuple(dict.fromkeys([*_REAL, *CONFIGS]))
 
 
 def example(name: str, *, optimizer: bool = True) -> Any:
     """Build an example training state to explore. It needs flax and optax.
 
     Args:
-        name: "transformer", "mlp" and "cnn" hold real arrays. "gpt-2", "llama-3-8b",
-            "llama-3-70b", "llama-3-405b" and "mixtral-8x7b" hold only shapes, and take no memory.
+        name: "transformer", "transformer-moe", "mlp" and "cnn" hold real arrays. Published
+            models, such as "gpt-2", "llama-3-70b" and "mixtral-8x7b", hold only shapes, and take
+            no memory. Their weights and moments have the published dtype, mostly bfloat16: half
+            the size of the float32 state that `jv.training_step` trains with.
         optimizer: Whether to add an Adam optimizer.
 
     Returns:
@@ -22,17 +27,12 @@ def example(name: str, *, optimizer: bool = True) -> Any:
         >>> jv.inspect(jv.example("mlp"))["model/output/kernel"].shape
         (256, 10)
     """
-    known = {_letters(known): known for known in NAMES}.get(_letters(name))
+    known = matching_name(name, NAMES)
     if known is None:
         raise ValueError(f"There is no example {name!r}. Choose from {', '.join(NAMES)}.")
-    try:
+    with needing_flax():
         import optax
         from flax import nnx
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            "The example models need flax and optax: run `pip install flax optax`, "
-            "or pass a tree of your own."
-        ) from error
     from jaxviz.models import classifiers, transformer
 
     def adam(model: nnx.Module) -> nnx.Optimizer:
@@ -41,14 +41,21 @@ def example(name: str, *, optimizer: bool = True) -> Any:
     model: nnx.Module
     if known in ("mlp", "cnn"):
         model = (classifiers.MLP if known == "mlp" else classifiers.CNN)(nnx.Rngs(0))
-    elif known == "transformer":
-        model = transformer.Transformer(transformer.CONFIGS[known], nnx.Rngs(0))
+    elif known in _REAL:
+        model = transformer.Transformer(CONFIGS[known], nnx.Rngs(0))
     else:
-        model = transformer.abstract(transformer.CONFIGS[known])
+        model = transformer.abstract(CONFIGS[known])
     if not optimizer:
         return model
     return {"model": model, "opt": adam(model) if known in _REAL else nnx.eval_shape(adam, model)}
 
 
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+@contextmanager
+def needing_flax() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "The example models need flax and optax: run `pip install flax optax`, "
+            "or pass a tree of your own."
+        ) from error

@@ -1,25 +1,125 @@
-"""A Llama training step as large jobs write it: stacked layers, scan, remat and AdamW."""
+"""Training as large jobs write it: stacked layers, scan, remat, accumulation and AdamW."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jax import Array
 from jax.sharding import PartitionSpec
 
-from jaxviz.models.transformer import CONFIGS, Config, Transformer
+from jaxviz.models import stacks
+from jaxviz.models.activations import Activations
+from jaxviz.models.config import CONFIGS, Config, Kind, matching_name
+from jaxviz.models.options import SAVED, Options
+from jaxviz.models.transformer import Block, Transformer, abstract, abstract_block
 
+State = dict[str, Any]
 _ADAMW = optax.adamw(1e-3)
+
+
+def new_state(config: Config, options: Options, key: Array) -> State:
+    config = replace(config, dtype=options.param_dtype)
+
+    def block(kind: Kind, key: Array) -> Any:
+        return nnx.to_pure_dict(nnx.state(Block(config, kind, nnx.Rngs(key))))
+
+    params = nnx.to_pure_dict(nnx.state(Transformer(replace(config, layers=0), nnx.Rngs(key))))
+    for run in stacks.runs(config):
+        for name, kind in run.stacks.items():
+            key, own = jax.random.split(key)
+            params[name] = jax.vmap(partial(block, kind))(jax.random.split(own, run.repeats))
+    return {"params": params, "opt": _ADAMW.init(_cast(params, options.moment_dtype))}
+
+
+def logits_of(
+    config: Config, options: Options, activations: Activations, params: Any, tokens: Array
+) -> Array:
+    def loaded(module: Any, weights: Any) -> Any:
+        return nnx.merge(nnx.graphdef(module), _cast(weights, options.compute_dtype))
+
+    def layer(block: Block, x: Array, weights: Any) -> Array:
+        return loaded(block, weights)(x, activations, options.capacity_factor)
+
+    def repeat(layers: dict[str, Any], x: Array, weights: Any) -> tuple[Array, None]:
+        for name, apply in layers.items():
+            x = apply(x, weights[name])
+        return x, None
+
+    runs = stacks.runs(config)
+    stacked = {name for run in runs for name in run.stacks}
+    unstacked = {name: weights for name, weights in params.items() if name not in stacked}
+    ends = loaded(abstract(replace(config, layers=0)), unstacked)
+    x = ends.embed(tokens, activations)
+    for run in runs:
+        layers = {
+            name: _rematerialized(partial(layer, abstract_block(config, kind)), options.remat)
+            for name, kind in run.stacks.items()
+        }
+        x, _ = jax.lax.scan(partial(repeat, layers), x, {name: params[name] for name in layers})
+    return ends.logits(x, activations)
+
+
+def _rematerialized(layer: Callable[..., Array], remat: str) -> Callable[..., Array]:
+    if remat == "none":
+        return layer
+    policy = jax.checkpoint_policies.save_only_these_names(*SAVED[remat])
+    return jax.checkpoint(layer, policy=policy)
+
+
+@jax.named_scope("loss")
+@jax.checkpoint  # Only the logits are kept for the backward pass, and in their own dtype.
+def _cross_entropy(logits: Array, tokens: Array) -> Array:
+    """The mean loss of each token but the last at predicting the one that follows."""
+    (batch, length), logits = tokens.shape, logits.astype(jnp.float32)
+    is_following = jnp.roll(tokens, -1, axis=1)[..., None] == jnp.arange(logits.shape[-1])
+    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_following, logits, 0).sum(-1)
+    return jnp.where(jnp.arange(length) < length - 1, losses, 0).sum() / (batch * (length - 1))
+
+
+def update(
+    config: Config, options: Options, activations: Activations, state: State, batch: Array
+) -> tuple[State, Array]:
+    """One step of training: the next state, and the loss."""
+    params = state["params"]
+
+    def loss_of(params: Any, tokens: Array) -> Array:
+        return _cross_entropy(logits_of(config, options, activations, params, tokens), tokens)
+
+    def gradient_of(tokens: Array) -> Any:
+        return _cast(jax.value_and_grad(loss_of)(params, tokens), "float32")
+
+    def accumulate(sums: Any, tokens: Array) -> tuple[Any, None]:
+        parts = gradient_of(tokens)
+        return jax.tree.map(lambda s, part: s + part / options.accumulation, sums, parts), None
+
+    if options.accumulation == 1:
+        loss, gradients = gradient_of(batch)
+    else:
+        # A microbatch takes every nth sequence, so that each device has its part of it already.
+        microbatches = batch.reshape(-1, options.accumulation, batch.shape[1]).swapaxes(0, 1)
+        zeros = (jnp.float32(0), optax.tree.zeros_like(params, jnp.float32))
+        (loss, gradients), _ = jax.lax.scan(accumulate, zeros, microbatches)
+    with jax.named_scope("adamw"):
+        updates, opt = _ADAMW.update(gradients, _cast(state["opt"], "float32"), params)
+        params = optax.apply_updates(params, updates)
+        return {"params": params, "opt": _cast(opt, options.moment_dtype)}, loss
+
+
+def _cast(tree: Any, dtype: str) -> Any:
+    """The tree with its floats in `dtype`."""
+    return jax.tree.map(lambda x: x.astype(dtype) if x.dtype != jnp.int32 else x, tree)
 
 
 def init(name: str, key: jax.Array) -> dict[str, Any]:
     """Create float32 parameters and AdamW moments.
 
     Args:
-        name: "transformer" (tiny), "llama-3-8b", "llama-3-70b", "llama-3-405b" or "mixtral-8x7b".
+        name: An example's name, such as "transformer" (tiny) or "llama-3-8b".
         key: A random key.
 
     Returns:
@@ -30,14 +130,7 @@ def init(name: str, key: jax.Array) -> dict[str, Any]:
         >>> init("transformer", jax.random.key(0))["params"]["layers"]["mlp"]["up"]["kernel"].shape
         (4, 128, 512)
     """
-    config = replace(_config(name), dtype="float32")
-
-    def one_layer_model(key: jax.Array) -> dict[Any, Any]:
-        return nnx.to_pure_dict(nnx.state(Transformer(replace(config, layers=1), nnx.Rngs(key))))
-
-    stacked = jax.vmap(one_layer_model)(jax.random.split(key, config.layers))
-    params = {**one_layer_model(key), "layers": stacked["layers"][0]}
-    return {"params": params, "opt": _ADAMW.init(params)}
+    return new_state(_config(name), Options(), key)
 
 
 def abstract_state(name: str) -> dict[str, Any]:
@@ -76,41 +169,16 @@ def make_step(name: str, activations: PartitionSpec | None = None) -> Callable[.
         ()
     """
     config = _config(name)
-    model = nnx.eval_shape(lambda: Transformer(replace(config, layers=1), nnx.Rngs(0)))
+    options = Options(compute_dtype=config.dtype)
 
-    def held(x: jax.Array) -> jax.Array:
-        return x if activations is None else jax.lax.with_sharding_constraint(x, activations)
-
-    def loaded(module: Any, params: Any) -> Any:
-        weights = jax.tree.map(lambda weight: weight.astype(config.dtype), params)
-        return nnx.merge(nnx.graphdef(module), weights)
-
-    @jax.checkpoint
-    def layer(x: jax.Array, params: Any) -> tuple[jax.Array, None]:
-        block = loaded(model.layers[0], params)
-        x = held(x + block.attn(held(block.attn_norm(x))))
-        return held(x + block.mlp(held(block.mlp_norm(x)))), None
-
-    def loss_of(params: Any, batch: jax.Array) -> jax.Array:
-        # Written as a matmul, the lookup is sharded like any other layer.
-        table = params["tokens"]["embedding"].astype(config.dtype)
-        x = held(jax.nn.one_hot(batch, config.vocabulary, dtype=config.dtype) @ table)
-        x, _ = jax.lax.scan(layer, x, params["layers"])
-        x = held(loaded(model.norm, params["norm"])(x))
-        logits = loaded(model.head, params["head"])(x).astype(jnp.float32)
-        following = jax.nn.one_hot(jnp.roll(batch, -1, axis=1), config.vocabulary)
-        return optax.softmax_cross_entropy(logits, following)[:, :-1].mean()
-
-    def step(state: dict[str, Any], batch: jax.Array) -> tuple[dict[str, Any], jax.Array]:
-        loss, gradients = jax.value_and_grad(loss_of)(state["params"], batch)
-        updates, opt = _ADAMW.update(gradients, state["opt"], state["params"])
-        return {"params": optax.apply_updates(state["params"], updates), "opt": opt}, loss
+    def step(state: State, batch: Array) -> tuple[State, Array]:
+        return update(config, options, Activations(residual=activations), state, batch)
 
     return step
 
 
 def _config(name: str) -> Config:
-    models = [model for model, config in CONFIGS.items() if not config.positions]
-    if name not in models:
-        raise ValueError(f"There is no step for {name!r}. Choose from {', '.join(models)}.")
-    return CONFIGS[name]
+    known = matching_name(name, CONFIGS)
+    if known is None:
+        raise ValueError(f"There is no step for {name!r}. Choose from {', '.join(CONFIGS)}.")
+    return CONFIGS[known]

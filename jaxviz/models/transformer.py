@@ -1,50 +1,33 @@
-"""One decoder-only transformer with the options that tell GPT-2, Llama and Mixtral apart."""
+"""One decoder-only transformer, with the options that tell the common families apart."""
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
-
-@dataclass(frozen=True)
-class Config:
-    """A model's sizes.
-
-    Setting `positions` makes it a GPT-2: learned positions, biases, LayerNorm, GELU, a tied head.
-    """
-
-    width: int
-    mlp: int
-    layers: int
-    heads: int
-    kv_heads: int
-    vocabulary: int
-    positions: int = 0
-    experts: int = 0
-    dtype: str = "bfloat16"
-
-    @property
-    def head(self) -> int:
-        return self.width // self.heads
-
-
-CONFIGS = {
-    "transformer": Config(128, 512, 4, 8, 4, 512, dtype="float32"),
-    "gpt-2": Config(768, 3072, 12, 12, 12, 50257, positions=1024, dtype="float32"),
-    "llama-3-8b": Config(4096, 14336, 32, 32, 8, 128256),
-    "llama-3-70b": Config(8192, 28672, 80, 64, 8, 128256),
-    "llama-3-405b": Config(16384, 53248, 126, 128, 8, 128256),
-    "mixtral-8x7b": Config(4096, 14336, 32, 32, 8, 32000, experts=8),
-}
+from jaxviz.models import attention, experts, rotation
+from jaxviz.models.activations import UNCONSTRAINED, Activations
+from jaxviz.models.config import Config, Kind
 
 _INIT = nnx.initializers.normal(0.02)
+_FUNCTIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+}
 
 
-def _linear(config: Config, inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
+def _linear(config: Config, inputs: int, outputs: int, part: str, rngs: nnx.Rngs) -> nnx.Linear:
     options: dict[str, Any] = {"param_dtype": config.dtype, "kernel_init": _INIT, "rngs": rngs}
-    return nnx.Linear(inputs, outputs, use_bias=bool(config.positions), **options)
+    return nnx.Linear(inputs, outputs, use_bias=part in config.biases, **options)
 
 
 def _embed(config: Config, entries: int, rngs: nnx.Rngs) -> nnx.Embed:
@@ -52,75 +35,99 @@ def _embed(config: Config, entries: int, rngs: nnx.Rngs) -> nnx.Embed:
     return nnx.Embed(entries, config.width, param_dtype=dtype, embedding_init=_INIT, rngs=rngs)
 
 
-def _norm(config: Config, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:
+def _norm(config: Config, features: int, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:
     norm = nnx.LayerNorm if config.positions else nnx.RMSNorm
-    return norm(config.width, param_dtype=jnp.dtype(config.dtype), rngs=rngs)
-
-
-def _rotate(x: jax.Array) -> jax.Array:
-    """Rotary position embedding of (batch, time, heads, head)."""
-    half = x.shape[-1] // 2
-    angles = jnp.arange(x.shape[1])[:, None, None] * 10_000 ** (-jnp.arange(half) / half)
-    sin, cos, a, b = jnp.sin(angles), jnp.cos(angles), x[..., :half], x[..., half:]
-    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1).astype(x.dtype)
+    return norm(features, epsilon=config.epsilon, param_dtype=jnp.dtype(config.dtype), rngs=rngs)
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        self.config = config
-        self.q = _linear(config, config.width, config.width, rngs)
-        self.k = _linear(config, config.width, config.kv_heads * config.head, rngs)
-        self.v = _linear(config, config.width, config.kv_heads * config.head, rngs)
-        self.o = _linear(config, config.width, config.width, rngs)
+    def __init__(self, config: Config, window: int, rngs: nnx.Rngs) -> None:
+        self.config, self.window = config, window
+        self.q = _linear(config, config.width, config.heads * config.head, "qkv", rngs)
+        self.k = _linear(config, config.width, config.kv_heads * config.head, "qkv", rngs)
+        self.v = _linear(config, config.width, config.kv_heads * config.head, "qkv", rngs)
+        self.o = _linear(config, config.heads * config.head, config.width, "o", rngs)
+        if config.has_qk_norm:
+            self.q_norm = _norm(config, config.head, rngs)
+            self.k_norm = _norm(config, config.head, rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        shape = (*x.shape[:2], -1, self.config.head)
-        q, k, v = (project(x).reshape(shape) for project in (self.q, self.k, self.v))
-        if not self.config.positions:
-            q, k = _rotate(q), _rotate(k)
-        return self.o(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+    def __call__(self, x: Array, activations: Activations) -> Array:
+        config = self.config
+        x = activations.ready_for("heads", self.q.out_features, activations.between_layers(x))
+        # With fewer key-value heads than devices to split them over, each is held several times.
+        ways = activations.ways(activations.assign(heads=config.heads)["heads"])
+
+        def heads(projection: nnx.Linear) -> Array:
+            flat = checkpoint_name(activations.split_by("heads", projection(x)), "qkv")
+            apart = flat.reshape(*x.shape[:2], -1, config.head)
+            copies = ways // math.gcd(ways, apart.shape[2])
+            return activations.split_by("heads", jnp.repeat(apart, copies, axis=2))
+
+        q, k, v = heads(self.q), heads(self.k), heads(self.v)
+        if config.has_qk_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if not config.positions:
+            q, k = rotation.rotate(q, config.rope), rotation.rotate(k, config.rope)
+        mixed = attention.attend(q, k, v, self.window, activations)
+        mixed = activations.split_by("heads", mixed.reshape(*x.shape[:2], -1))
+        return checkpoint_name(activations.between_layers(self.o(mixed)), "o")
 
 
 class FeedForward(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        self.gate = None if config.positions else _linear(config, config.width, config.mlp, rngs)
-        self.up = _linear(config, config.width, config.mlp, rngs)
-        self.down = _linear(config, config.mlp, config.width, rngs)
+        widening = partial(_linear, config, config.width, config.mlp, "mlp", rngs)
+        self.config = config
+        self.gate = None if config.positions else widening()
+        self.up = widening()
+        self.down = _linear(config, config.mlp, config.width, "mlp", rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        up = self.up(x)
-        return self.down(nnx.gelu(up) if self.gate is None else nnx.silu(self.gate(x)) * up)
+    def __call__(self, x: Array, activations: Activations) -> Array:
+        x = activations.ready_for("mlp", self.config.mlp, activations.between_layers(x))
+
+        def widened(projection: nnx.Linear) -> Array:
+            return checkpoint_name(activations.split_by("mlp", projection(x)), "mlp")
+
+        function, up = _FUNCTIONS[self.config.activation], widened(self.up)
+        return self.down(function(up) if self.gate is None else function(widened(self.gate)) * up)
 
 
 class Experts(nnx.Module):
-    """Top-two routing over stacked experts. For brevity, every expert sees every token."""
-
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         def stack(*shape: int) -> nnx.Param:
             return nnx.Param(_INIT(rngs.params(), (config.experts, *shape), config.dtype))
 
-        self.router = _linear(config, config.width, config.experts, rngs)
-        self.gate = stack(config.width, config.mlp)
-        self.up = stack(config.width, config.mlp)
-        self.down = stack(config.mlp, config.width)
+        self.config = config
+        self.router = _linear(config, config.width, config.experts, "router", rngs)
+        self.gate = stack(config.width, config.expert_mlp)
+        self.up = stack(config.width, config.expert_mlp)
+        self.down = stack(config.expert_mlp, config.width)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        logits = self.router(x)
-        weights = jax.nn.softmax(logits, where=logits >= jax.lax.top_k(logits, 2)[0][..., 1:])
-        gate, up = (jnp.einsum("btd,edf->btef", x, w[...]) for w in (self.gate, self.up))
-        return jnp.einsum("btef,efd,bte->btd", nnx.silu(gate) * up, self.down[...], weights)
+    def __call__(self, x: Array, activations: Activations, capacity_factor: float) -> Array:
+        x = activations.between_layers(x)
+        scores = activations.between_layers(self.router(x))
+        weights = (self.gate[...], self.up[...], self.down[...])
+        function = _FUNCTIONS[self.config.activation]
+        return experts.mix(x, scores, weights, function, self.config, capacity_factor, activations)
 
 
 class Block(nnx.Module):
-    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        self.attn_norm = _norm(config, rngs)
-        self.attn = Attention(config, rngs)
-        self.mlp_norm = _norm(config, rngs)
-        self.mlp = Experts(config, rngs) if config.experts else FeedForward(config, rngs)
+    def __init__(self, config: Config, kind: Kind, rngs: nnx.Rngs) -> None:
+        self.attn_norm = _norm(config, config.width, rngs)
+        self.attn = Attention(config, kind.window, rngs)
+        self.mlp_norm = _norm(config, config.width, rngs)
+        self.mlp = Experts(config, rngs) if kind.is_sparse else FeedForward(config, rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = x + self.attn(self.attn_norm(x))
-        return x + self.mlp(self.mlp_norm(x))
+    def __call__(
+        self, x: Array, activations: Activations = UNCONSTRAINED, capacity_factor: float = math.inf
+    ) -> Array:
+        with jax.named_scope("attn"):
+            x = activations.between_layers(x + self.attn(self.attn_norm(x), activations))
+        with jax.named_scope("mlp"):
+            if isinstance(self.mlp, Experts):
+                change = self.mlp(self.mlp_norm(x), activations, capacity_factor)
+            else:
+                change = self.mlp(self.mlp_norm(x), activations)
+            return activations.between_layers(x + change)
 
 
 class Transformer(nnx.Module):
@@ -129,24 +136,44 @@ class Transformer(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         self.tokens = _embed(config, config.vocabulary, rngs)
         self.positions = _embed(config, config.positions, rngs) if config.positions else None
-        self.layers = nnx.List([Block(config, rngs) for _ in range(config.layers)])
-        self.norm = _norm(config, rngs)
-        self.head = (
-            None if config.positions else _linear(config, config.width, config.vocabulary, rngs)
-        )
+        self.layers = nnx.List([Block(config, kind, rngs) for kind in config.kinds])
+        self.norm = _norm(config, config.width, rngs)
+        sizes = (config.width, config.vocabulary)
+        self.head = None if config.is_tied else _linear(config, *sizes, "head", rngs)
 
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = self.tokens(tokens)
-        if self.positions is not None:
-            x = x + self.positions(jnp.arange(tokens.shape[1]))
+    def __call__(self, tokens: Array) -> Array:
+        x = self.embed(tokens, UNCONSTRAINED)
         for layer in self.layers:
             x = layer(x)
-        x = self.norm(x)
-        return self.tokens.attend(x) if self.head is None else self.head(x)
+        return self.logits(x, UNCONSTRAINED)
+
+    @jax.named_scope("embed")
+    def embed(self, tokens: Array, activations: Activations) -> Array:
+        # A device looks tokens up in its part of the vocabulary, and the parts are summed.
+        vocabulary = self.tokens.num_embeddings
+        rows = activations.assign(vocab=vocabulary)["vocab"]
+        table = activations.hold(self.tokens.embedding[...], rows)
+        x = table[activations.ready_for("vocab", vocabulary, tokens)]
+        x = activations.ready_for("vocab", vocabulary, x)
+        if self.positions is not None:
+            x += activations.hold(self.positions.embedding[...])[: tokens.shape[1]]
+        return activations.between_layers(x)
+
+    @jax.named_scope("head")
+    def logits(self, x: Array, activations: Activations) -> Array:
+        x = activations.between_layers(self.norm(x))
+        x = activations.ready_for("vocab", self.tokens.num_embeddings, x)
+        logits = self.tokens.attend(x) if self.head is None else self.head(x)
+        return activations.split_by("vocab", logits)
+
+
+def abstract_block(config: Config, kind: Kind) -> Block:
+    return nnx.eval_shape(lambda: Block(config, kind, nnx.Rngs(0)))
 
 
 def abstract(config: Config) -> Transformer:
-    """A model that holds only shapes. It copies one block, since tracing 126 takes a minute."""
-    model = nnx.eval_shape(lambda: Transformer(replace(config, layers=1), nnx.Rngs(0)))
-    model.layers = nnx.List([nnx.clone(model.layers[0]) for _ in range(config.layers)])
+    """A model that holds only shapes. It copies its blocks, since tracing 126 takes a minute."""
+    model = nnx.eval_shape(lambda: Transformer(replace(config, layers=0), nnx.Rngs(0)))
+    blocks = {kind: abstract_block(config, kind) for kind in set(config.kinds)}
+    model.layers = nnx.List([nnx.clone(blocks[kind]) for kind in config.kinds])
     return model

@@ -7,7 +7,8 @@ import pytest
 from flax import nnx
 
 import jaxviz as jv
-from jaxviz.models.transformer import CONFIGS, Transformer, abstract
+from jaxviz.models.config import CONFIGS
+from jaxviz.models.transformer import Transformer, abstract
 
 
 @pytest.mark.parametrize(

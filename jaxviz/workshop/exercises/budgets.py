@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxviz.compiler.result import DryRun
 from jaxviz.hardware.accelerators import Hardware
+from jaxviz.models.config import CONFIGS
 from jaxviz.models.examples import example
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.specs import axes_of, problems, used_axes
@@ -55,11 +56,11 @@ def _arguments() -> dict[str, Any]:
 
 
 def _judge(mesh: Any, rules: Any, activations: Any) -> Verdict:
-    from jaxviz.models import training, transformer
+    from jaxviz.models import training
 
     plan = common.plan_on(_DEVICES, mesh, rules)
     require(activations, P | None, "the activations' spec, such as P('data'), or None")
-    shape = (*_BATCH, transformer.CONFIGS[_MODEL].width)
+    shape = (*_BATCH, CONFIGS[_MODEL].width)
     if activations is not None and (found := problems(shape, plain_entries(activations), mesh)):
         return Verdict(False, f"The activations have shape {shape}. {found[0].message}")
     # A preview catches many wrong answers without the wait for a compile.

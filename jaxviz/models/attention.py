@@ -1,0 +1,149 @@
+"""Causal attention, computed a tile at a time as a fused kernel does it.
+
+No matrix of scores is ever whole, tiles that the mask hides are skipped, and the backward pass
+recomputes each tile. So memory and FLOPs are a kernel's, with any compiler, and it really runs.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxviz.models.activations import Activations, Axes, spec
+
+# A kernel keeps what is made in this scope on the chip, so none of it is memory traffic.
+FUSED_SCOPE = "fused_attention"
+_TILE = 256
+_HIDDEN = -1e30  # Not infinite, so that a row with nothing visible makes no NaN.
+
+_product = partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+def attend(q: Array, k: Array, v: Array, window: int, activations: Activations) -> Array:
+    """Attend over (batch, length, heads, head). Heads may share keys and values."""
+    axes = activations.assign(heads=k.shape[2], batch=q.shape[0], length=q.shape[1])
+    local = partial(_on_one_device, window=window, length_axes=axes["length"])
+    if not activations.rules:
+        return local(q, k, v)
+    shards = spec(axes["batch"], axes["length"], axes["heads"])
+    return jax.shard_map(local, in_specs=shards, out_specs=shards)(q, k, v)
+
+
+def _on_one_device(q: Array, k: Array, v: Array, window: int, length_axes: Axes) -> Array:
+    """Where the length is split, a device has its own queries and gathers all keys and values."""
+    offset = jnp.int32(0)
+    if length_axes:
+        k, v = (lax.all_gather(x, length_axes, axis=1, tiled=True) for x in (k, v))
+        offset = lax.axis_index(length_axes) * q.shape[1]
+    grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
+    return _tiled(grouped, k, v, offset, window).reshape(q.shape)
+
+
+def _tiles(queries: int, keys: int, window: int) -> tuple[int, np.ndarray]:
+    """The side of a tile, and the first query and first key of each tile that may be visible.
+
+    Both count from the device's first query. Every device goes through the tiles of the one that
+    holds the end of the sequence, since a step waits for that one.
+    """
+    side = min(_TILE, queries)
+    starts = []
+    for row in range(0, queries, side):
+        reach = keys - queries + row
+        if window:
+            reach = min(reach, window - 1)
+        starts += [(row, row - back) for back in range(0, reach + side, side)]
+    return side, np.array(starts, "int32")
+
+
+class _Tile:
+    """Some queries against some keys. One that would pass an edge is moved in, and masked."""
+
+    def __init__(
+        self, q: Array, k: Array, start: Array, side: int, offset: Array, window: int
+    ) -> None:
+        wanted_row, wanted_column = start[0], offset + start[1]
+        self.side = side
+        self.row = jnp.minimum(wanted_row, q.shape[1] - side)
+        self.column = jnp.clip(wanted_column, 0, k.shape[1] - side)
+        rows, columns = self.row + jnp.arange(side)[:, None], self.column + jnp.arange(side)
+        behind = offset + rows - columns
+        is_wanted = (rows >= wanted_row) & (columns >= wanted_column)
+        is_wanted &= columns < wanted_column + side
+        is_visible = is_wanted & (behind >= 0) & (behind < (window or k.shape[1]))
+        self.is_visible = is_visible[:, None, None]
+        self.scale = 1 / math.sqrt(q.shape[-1])
+        scores = _product("bqhgd,bkhd->bqhgk", self.rows(q), self.columns(k)) * self.scale
+        self.scores = jnp.where(self.is_visible, scores, _HIDDEN)
+
+    def rows(self, x: Array) -> Array:
+        return lax.dynamic_slice_in_dim(x, self.row, self.side, axis=1)
+
+    def columns(self, x: Array) -> Array:
+        return lax.dynamic_slice_in_dim(x, self.column, self.side, axis=1)
+
+    def with_rows(self, x: Array, new: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(x, new, self.row, axis=1)
+
+    def added_to_columns(self, x: Array, more: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(x, self.columns(x) + more, self.column, axis=1)
+
+    def exponentials(self, shift: Array) -> Array:
+        return jnp.where(self.is_visible, jnp.exp(self.scores - shift), 0)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _tiled(q: Array, k: Array, v: Array, offset: Array, window: int) -> Array:
+    """`q` is (batch, length, key-value heads, heads that share one, head)."""
+    return _forward(q, k, v, offset, window)[0]
+
+
+def _forward(q: Array, k: Array, v: Array, offset: Array, window: int) -> tuple[Array, Any]:
+    side, starts = _tiles(q.shape[1], k.shape[1], window)
+
+    @jax.named_scope(FUSED_SCOPE)
+    def add_tile(sums: Any, start: Any) -> tuple[Any, None]:
+        tile = _Tile(q, k, start, side, offset, window)
+        output, total, largest = map(tile.rows, sums)
+        new_largest = jnp.maximum(largest, tile.scores.max(-1, keepdims=True))
+        weights, fade = tile.exponentials(new_largest), jnp.exp(largest - new_largest)
+        mixed = _product("bqhgk,bkhd->bqhgd", weights.astype(v.dtype), tile.columns(v))
+        new = (output * fade + mixed, total * fade + weights.sum(-1, keepdims=True), new_largest)
+        return tuple(map(tile.with_rows, sums, new)), None
+
+    zeros = jnp.zeros_like(q, jnp.float32)
+    empty = (zeros, zeros[..., :1], zeros[..., :1] + _HIDDEN)
+    (output, total, largest), _ = lax.scan(add_tile, empty, starts)
+    output = (output / total).astype(q.dtype)
+    return output, (q, k, v, offset, output, largest + jnp.log(total))
+
+
+def _backward(window: int, saved: Any, d_output: Array) -> tuple[Array | None, ...]:
+    q, k, v, offset, output, log_total = saved
+    side, starts = _tiles(q.shape[1], k.shape[1], window)
+    expected = (output.astype(jnp.float32) * d_output).sum(-1, keepdims=True)
+
+    @jax.named_scope(FUSED_SCOPE)
+    def add_tile(sums: Any, start: Any) -> tuple[Any, None]:
+        tile = _Tile(q, k, start, side, offset, window)
+        weights, d_rows = tile.exponentials(tile.rows(log_total)), tile.rows(d_output)
+        d_weights = _product("bqhgd,bkhd->bqhgk", d_rows, tile.columns(v))
+        d_scores = (weights * (d_weights - tile.rows(expected)) * tile.scale).astype(q.dtype)
+        d_q = _product("bqhgk,bkhd->bqhgd", d_scores, tile.columns(k))
+        d_k = _product("bqhgk,bqhgd->bkhd", d_scores, tile.rows(q))
+        d_v = _product("bqhgk,bqhgd->bkhd", weights.astype(v.dtype), d_rows)
+        return (
+            tile.with_rows(sums[0], tile.rows(sums[0]) + d_q),
+            tile.added_to_columns(sums[1], d_k),
+            tile.added_to_columns(sums[2], d_v),
+        ), None
+
+    zeros = tuple(jnp.zeros_like(x, jnp.float32) for x in (q, k, v))
+    sums, _ = lax.scan(add_tile, zeros, starts)
+    return (*(total.astype(q.dtype) for total in sums), None)
+
+
+_tiled.defvjp(_forward, _backward)
