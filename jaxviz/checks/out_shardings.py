@@ -15,7 +15,7 @@ from jaxviz.checks.report import Finding, Report, Severity, merged
 from jaxviz.placement import trees
 from jaxviz.placement.devices import Device, as_device
 from jaxviz.placement.reader import inspect, read_mesh
-from jaxviz.placement.records import Leaf, Placement
+from jaxviz.placement.records import Leaf
 from jaxviz.placement.specs import format_spec, partitions
 from jaxviz.text import listed
 
@@ -60,7 +60,7 @@ def check_specs(tree: Any, specs: Any, mesh: Any) -> SpecsReport:
     trees.shallow_flatten(specs)  # And this, specs that contain themselves.
     is_record = tree is placement
     walk = _Walk(mesh, compares_types=not is_record)
-    walk.visit("", _nested(placement) if is_record else tree, specs)
+    walk.visit("", trees.nested(placement.by_path) if is_record else tree, specs)
     if len(walk.orders) > 1:
         fewest = min(walk.orders.values(), key=len)
         message = "This sharding's devices, or their order, differ from the other shardings'."
@@ -193,19 +193,6 @@ def _is_shape_tuple(node: Any) -> bool:
         )
 
     return type(node) is tuple and bool(node) and all(map(was_python_int, node))
-
-
-def _nested(placement: Placement) -> Any:
-    if placement.paths == (trees.LONE_LEAF,):
-        return placement.leaves[0]
-    root: dict[str, Any] = {}
-    for leaf in placement:
-        *folders, name = leaf.path.split("/")
-        node = root
-        for folder in folders:
-            node = node.setdefault(folder, {})
-        node[name] = leaf
-    return root
 
 
 def _join(path: str, key: str) -> str:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxviz.placement import trees
+from jaxviz.placement.reader import dtype_named
 from jaxviz.placement.records import Placement
 
 _VALUES = (jax.Array, np.ndarray, np.generic, int, float, complex)
@@ -52,10 +53,11 @@ class Call:
         for (slot, leaf), sharding in zip(self._leaves.items(), shardings, strict=True):
             value = self._items[slot].value
             dtype = value.dtype if hasattr(value, "dtype") else np.dtype(type(value))
+            dtype = dtype_named(dtype) if isinstance(dtype, str) else dtype
             structs.append(
                 jax.ShapeDtypeStruct(
                     leaf.shape,
-                    jax.dtypes.canonicalize_dtype(_dtype(dtype), allow_extended_dtype=True),
+                    jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True),
                     sharding=sharding,
                     weak_type=getattr(value, "weak_type", not hasattr(value, "dtype")),
                 )
@@ -120,11 +122,3 @@ def following(arguments: list[tuple[list[Any], Any]], result: Any) -> dict[int, 
 
     jax.tree.leaves(result, is_leaf=claim)
     return found
-
-
-def _dtype(name: Any) -> Any:
-    """The dtype with this name. NumPy knows every name but those of PRNG keys."""
-    if not (isinstance(name, str) and name.startswith("key<")):
-        return name
-    kind = name[4:-1].replace("fry", "threefry2x32").replace("urbg", "unsafe_rbg")
-    return jax.eval_shape(lambda: jax.random.key(0, impl=kind)).dtype

@@ -78,19 +78,17 @@ def _reboxed(item: Item, value: Any) -> Any:
     return plain.copy(hijax=True) if isinstance(value, jax.Array) else plain
 
 
-def filled(placement: Placement, values: Mapping[str, Any]) -> Any:
-    """The tree that a placement describes, with these values at its paths."""
-    if placement.outline is not None:
-        return jax.tree.map(values.__getitem__, placement.outline)
-    if placement.paths == (LONE_LEAF,):
+def nested(values: Mapping[str, Any]) -> Any:
+    """Nested dicts that have these values at their paths."""
+    if list(values) == [LONE_LEAF]:
         return values[LONE_LEAF]
     root: dict[str, Any] = {}
-    for path in placement.paths:
+    for path, value in values.items():
         *folders, name = path.split("/")
         node = root
         for folder in folders:
             node = node.setdefault(folder, {})
-        node[name] = values[path]
+        node[name] = value
     return root
 
 

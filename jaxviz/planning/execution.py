@@ -42,9 +42,7 @@ def mesh_on(mesh: DeviceMesh, devices: Sequence[Any]) -> Mesh:
 def shardings(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
     tree = as_tree(tree)
     items, rebuild = trees.flatten(tree)
-    placement = read_items(items)
-    require_valid(plan, placement)
-    result = rebuild(_sharding_list(plan, placement, jax_mesh(plan.device_mesh, devices)))
+    result = rebuild(_sharding_list(plan, read_items(items), devices))
     return {path: result[path] for path in tree.paths} if isinstance(tree, Placement) else result
 
 
@@ -52,22 +50,27 @@ def abstract(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
     tree = as_tree(tree)
     items, rebuild = trees.flatten(tree)
     placement = read_items(items)
-    require_valid(plan, placement)
-    targets = _sharding_list(plan, placement, jax_mesh(plan.device_mesh, devices))
     values = []
-    for item, leaf, to in zip(items, assignment.preview(plan, placement), targets, strict=True):
+    for item, leaf, to in zip(
+        items, placement, _sharding_list(plan, placement, devices), strict=True
+    ):
         if to is None:  # Orbax restores a string wherever the target has one.
             values.append("" if isinstance(item.value, Leaf) else item.value)
             continue
         weak = getattr(item.value, "weak_type", False)
         dtype = dtype_named(leaf.dtype)
         values.append(jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=to, weak_type=weak))
-    # Each placement has come back as a dict by path.
     parts, structure = trees.shallow_flatten(tree)
-    pairs = zip(parts, structure.flatten_up_to(rebuild(values)), strict=True)
-    return structure.unflatten(
-        trees.filled(part, new) if isinstance(part, Placement) else new for part, new in pairs
-    )
+    return structure.unflatten(map(_in_form_of, parts, structure.flatten_up_to(rebuild(values))))
+
+
+def _in_form_of(part: Any, rebuilt: Any) -> Any:
+    """A placement is rebuilt as a dict by path. Give it the containers that it describes."""
+    if not isinstance(part, Placement):
+        return rebuilt
+    if part.outline is None:
+        return trees.nested(rebuilt)
+    return jax.tree.map(rebuilt.__getitem__, part.outline)
 
 
 def place(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
@@ -79,11 +82,11 @@ def place(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
         )
     placement = read_items(items)
     _require_values(placement)
-    require_valid(plan, placement)
+    targets = _sharding_list(plan, placement, devices)
     mesh = jax_mesh(plan.device_mesh, devices)
     planned = assignment.preview(plan, placement)
     machine.require_memory(dict.fromkeys(mesh.devices.flat, sum(planned.bytes_per_mesh.values())))
-    pairs = zip(items, _sharding_list(plan, placement, mesh), strict=True)
+    pairs = zip(items, targets, strict=True)
     with machine.under_mesh(mesh):  # Whatever mesh the caller has set may have other devices.
         placed = rebuild([_put(item.value, to) if to else item.value for item, to in pairs])
     # nnx shards new optimizer state by annotation. Update each annotation that a rule overrode.
@@ -112,7 +115,11 @@ def _put(value: Any, sharding: NamedSharding) -> Any:
     return jax.block_until_ready(placed)
 
 
-def _sharding_list(plan: "Plan", placement: Placement, mesh: Mesh) -> list[NamedSharding | None]:
+def _sharding_list(
+    plan: "Plan", placement: Placement, devices: Sequence[Any] | None
+) -> list[NamedSharding | None]:
+    require_valid(plan, placement)
+    mesh = jax_mesh(plan.device_mesh, devices)
     result: list[NamedSharding | None] = [None] * len(placement)
     for group in assignment.assign(plan, placement):
         sharding = NamedSharding(mesh, PartitionSpec(*group.spec))

@@ -191,8 +191,8 @@ def _by_shape(weights: list[Weight]) -> dict[Weight, Weight]:
         *stack, experts, inputs, outputs = weight.shape
         for width in (inputs, outputs):
             if experts < width:
-                routers |= {(weight.folder, (*stack, width, experts))}
-                routers |= {(weight.folder[:-1], (*stack, width, experts))}
+                shape = (*stack, width, experts)
+                routers |= {(weight.folder, shape), (weight.folder[:-1], shape)}
 
     found = {weight: weight for weight in weights}
     for weight in unnamed:

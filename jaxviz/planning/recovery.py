@@ -26,7 +26,7 @@ def main_mesh(placement: Placement) -> DeviceMesh | None:
 
 
 def annotated_axes(placement: Placement) -> list[str]:
-    annotations = dict.fromkeys(leaf.info.annotation or () for leaf in placement.leaves)
+    annotations = (info.annotation or () for info in placement.alike)
     return list(dict.fromkeys(axis for names in annotations for axis in used_axes(names)))
 
 
