@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -254,7 +255,9 @@ def test_axis_types_are_an_error_exactly_when_jax_raises(places):
 
     tree = [put((4,), axis, mesh=mesh) for mesh, axis in places]
     findings = jv.check(tree).findings
-    assert {finding.code for finding in findings} == ({"axis-types"} if raises(tree) else set())
+    # A sum of two Auto meshes has no mesh of its own, and so hides a clash with a third.
+    clashes = any(raises(list(pair)) for pair in itertools.combinations(tree, 2))
+    assert {finding.code for finding in findings} == ({"axis-types"} if clashes else set())
     blamed = {int(path) for finding in findings for path in finding.paths}
     mesh = next(leaf.sharding.mesh for n, leaf in enumerate(tree) if n not in blamed)
     for n in blamed:
