@@ -27,7 +27,7 @@ def to_code(plan: "Plan", placement: Placement | None) -> str:
         names=repr(mesh.axis_names),
         types=f"({types},)" if len(mesh.axis_types) == 1 else f"({types})",
         rules="".join(f"    ({p!r}, {format_spec(spec)}),\n" for p, spec in plan.rule_list),
-        logical_axes=repr(logical_rules(plan)),
+        logical_axes="".join(f"    {pair!r},\n" for pair in logical_rules(plan)),
     )
     return f"{code}\n\n{_usage(placement.paths)}\n" if placement else code
 

@@ -125,6 +125,8 @@ def _cleaned(text: str) -> str:
 
 def _unbracketed(text: str) -> str:
     body = _cleaned(text)
+    if printed := re.fullmatch(r"OrderedDict\((\{.*\})\)", body, re.DOTALL):  # mesh.shape
+        body = printed[1]
     return bracketed[1].strip() if (bracketed := _BRACKETED.fullmatch(body)) else body
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
+from pprint import pformat
 from types import MappingProxyType
 from typing import Any
 
@@ -319,7 +320,8 @@ class Plan(Shown):
         lines = ["Plan(", f"    mesh={dict(self.mesh)},"]
         lines.append(f"    rules={{{rules}\n    }}," if rules else "    rules={},")
         if self.logical_axes:
-            lines.append(f"    logical_axes={list(self.logical_axes)},")
+            pairs = pformat(list(self.logical_axes), compact=True).replace("\n", "\n" + " " * 17)
+            lines.append(f"    logical_axes={pairs},")
         lines += [f"    axis_types={dict(self.axis_types)},", ")"]
         return "\n".join(lines + [f"# {change}" for change in self.changes])
 

@@ -22,10 +22,10 @@ from jaxviz.display import Illustrated, pictures
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Placement
-from jaxviz.placement.specs import problems
+from jaxviz.placement.specs import problems, used_axes
 from jaxviz.planning import assignment, execution
 from jaxviz.planning.plan import Plan, require_plan
-from jaxviz.search.shapes import factorings
+from jaxviz.search.shapes import swept_shapes
 
 Shape = tuple[int, ...]
 
@@ -160,12 +160,13 @@ def by_memory(
         raise ValueError(f"devices is {devices!r}. Give a whole number from 1, such as 512.")
     devices = int(devices)
     limits.require(devices, limits.DEVICES, "devices", "Use a smaller mesh.")
-    shapes = list(itertools.islice(factorings(devices, len(names)), limits.SWEPT_SHAPES + 1))
-    limits.require(len(shapes), limits.SWEPT_SHAPES, "or more shapes", "Use fewer axes.")
     # Every size divides by 1, so an error on this mesh is one that no shape can mend.
     lone = plan.reshaped((1,) * len(names))
     warnings = execution.require_valid(lone, placement).findings
     alike = assignment.preview(lone, placement).alike
+    used = {axis for info in alike for axis in used_axes(info.entries)}
+    shapes = list(itertools.islice(swept_shapes(devices, plan.mesh, used), limits.SWEPT_SHAPES + 1))
+    limits.require(len(shapes), limits.SWEPT_SHAPES, "or more shapes", "Use fewer axes.")
     candidates, rejected = [], {}
     for shape in shapes:
         reshaped, held = plan.reshaped(shape), 0

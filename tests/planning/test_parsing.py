@@ -99,3 +99,7 @@ def test_bare_sizes_keep_the_present_names():
 def test_what_cannot_be_read_names_its_cause(parse, text, cause):
     with pytest.raises(ValueError, match=cause):
         parse(text)
+
+
+def test_a_printed_mesh_shape_is_a_mesh():
+    assert parse_mesh("OrderedDict({'dp': 4, 'tp': 2})") == {"dp": 4, "tp": 2}

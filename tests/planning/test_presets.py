@@ -76,6 +76,8 @@ def test_axes_of_size_one_stay_out_of_a_preset_and_its_file_opens(preset, tmp_pa
     assert logical_spec(plan, ("activation_kv_batch",)) == ("fsdp",)
     plan.save(tmp_path / "plan.json")
     assert jv.load(tmp_path / "plan.json") == plan
+    meshes = [candidate.plan.mesh for candidate in jv.sweep(tree, plan, devices=64).candidates]
+    assert {mesh["fsdp"] * mesh["tensor"] for mesh in meshes} == {64}
 
 
 @pytest.mark.parametrize(
