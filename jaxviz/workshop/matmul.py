@@ -33,7 +33,8 @@ def layouts(arrays: Placement, run: DryRun) -> Figure:
         axes = ", ".join(map(repr, collective.axes))
         sent.append(f"{collective.kind} over {axes} ({traffic(run, [collective])})")
     title = f"XLA inserts {', then '.join(sent) or 'no collective'}"
-    caption = "Each shard lists its planned devices."
+    mesh = ", ".join(f"{axis}={length}" for axis, length in run.mesh.sizes.items())
+    caption = f"On the mesh {mesh}. Each shard lists its planned devices."
     if run.seconds:
         caption += " Times are lower-bound estimates."
     return Figure(draw_side_by_side(panels, caption, title))
