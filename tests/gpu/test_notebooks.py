@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.helpers import output_of, python
-from tests.workshop.notebooks import BY_COUNT, COUNTS, FOUND, run_notebook
+from tests.workshop.notebooks import FOUND, WITH_FEW, run_notebook, run_with_few
 
 pytestmark = [pytest.mark.gpu, pytest.mark.lab]
 
@@ -27,10 +27,9 @@ def test_a_notebook_finds_its_fault_on_the_attached_devices(name):
     run_notebook(name, ON_A_GPU + FOUND[name], JAX_PLATFORMS="")
 
 
-@pytest.mark.parametrize("count", COUNTS)
-@pytest.mark.parametrize("name", BY_COUNT)
+@pytest.mark.parametrize(("name", "count"), WITH_FEW)
 def test_a_notebook_finds_its_fault_on_a_few_of_them(name, count, gpus):
     if count > len(gpus):
         pytest.skip(f"This needs {count} GPUs.")
-    assertions = f"{ON_A_GPU}assert len(machine.accelerators) == {count}\n{FOUND[name]}"
-    run_notebook(name, assertions, JAX_PLATFORMS="", CUDA_VISIBLE_DEVICES=",".join(gpus[:count]))
+    visible = ",".join(gpus[:count])
+    run_with_few(name, count, ON_A_GPU, JAX_PLATFORMS="", CUDA_VISIBLE_DEVICES=visible)

@@ -46,26 +46,13 @@ else:
     assert ["uncommitted" in text for text in biases] == [True, False, False, False, True]
     assert not jv.check(updated).ok
 """,
-    "02_wrong_results": f"""
-assert old or not {bool(os.environ.get("CI"))}, "CI must run the old release"
-for run in old:
-    factor = "right" if run.mesh[1] == 1 else f"×{{run.mesh[1]}}"
-    if run.name == "uniform":
-        np.testing.assert_allclose(run.sharded, run.mesh[1] * run.expected % 1, atol=1e-6)
-    else:
-        assert run.verdict == factor
-assert not old or {{r.name: r.verdict for r in old if r.mesh == (4, 2)}} == {{
-    "concatenate": "×2", "linspace": "×2", "uniform": "wrong"
-}}
-assert {{run.verdict for run in installed}} == {{"right"}}
+    "02_wrong_results": """
 assert lost.ok == (jax.jit(update)(matrix, column).tolist() == [[0, 99], [2, 99]])
 assert in_range.ok and fixed.ok and rounding.ok
 assert [f.code for f in missing.findings] == ["result-differs", "replicas-differ"]
 assert "4 is the size of mesh axis 'model'" in str(check_sum(("data", "model")))
-if not old:
-    skip("JAX 0.4.34 could not be run. With a network, run: jaxviz prepare")
 if lost.ok:
-    skip(f"JAX {{jax.__version__}} does not lose the update on {{devices[0].platform}} devices.")
+    skip(f"JAX {jax.__version__} does not lose the update on {devices[0].platform} devices.")
 """,
     "03_corrupt_copies": """
 probed = max(2, len(machine.accelerators) or 8)
@@ -105,6 +92,11 @@ assert scattered.collectives[0].source.startswith("Cell In[1]:")
 assert moved.kind == "all-to-all"
 assert inside.collectives[0].bytes == across.collectives[0].bytes
 assert across.seconds > 1.5 * inside.seconds
+on_tpus = [
+    cost(P(None, "x"), P("x", None), P(), mesh, "tpu-v5e") for mesh in ["y=4, x=4", "x=4, y=4"]
+]
+assert on_tpus[1].seconds / on_tpus[0].seconds < across.seconds / inside.seconds < 9
+assert free.placement.roles == ("input", "parameter")
 assert round(inside.hardware.link_bandwidth / inside.hardware.network_bandwidth) == 9
 """,
     "07_design_a_mesh": """
@@ -115,10 +107,44 @@ assert {(512, 1), (1, 512)} == set(meshes.rejected) and len(meshes.candidates) =
 assert explorer.plan.mesh["model"] == 2 and not meshes.candidates[-1].fits
 assert sharded[-1] < sharded[0] and len(jv.inspect(placed).devices) == 8
 """,
+    "08_exercises": """
+def mean_over(axis):
+    return lambda x, mask: jax.lax.psum((x * mask).sum(), axis) / jax.lax.psum(mask.sum(), axis)
+
+assert load("masked-mean").check(mean_over("data")).passed
+assert "wrong axis" in load("masked-mean").check(mean_over("model")).hint
+assert load("all-gather").check(lambda x, u, d: jax.lax.psum(jax.nn.relu(x @ u) @ d, "model"))
+assert load("stray-leaf").check("layers/7/down/bias").passed
+load("rows").check(P("model"))
+""",
 }
-# These choose their devices by how many accelerators there are. The others plan for absent ones.
-BY_COUNT = ["01_split_parameters", "02_wrong_results", "03_corrupt_copies", "05_unfit_specs"]
-COUNTS = [1, 2, 3, 4]
+# For the cells of 02 that are tagged "two-releases". They run a script in other processes.
+FOUND_IN_TWO_RELEASES = f"""
+assert old or not {bool(os.environ.get("CI"))}, "CI must run the old release"
+for run in old:
+    factor = "right" if run.mesh[1] == 1 else f"×{{run.mesh[1]}}"
+    if run.name == "uniform":
+        np.testing.assert_allclose(run.sharded, run.mesh[1] * run.expected % 1, atol=1e-6)
+    else:
+        assert run.verdict == factor
+assert not old or {{r.name: r.verdict for r in old if r.mesh == (4, 2)}} == {{
+    "concatenate": "×2", "linspace": "×2", "uniform": "wrong"
+}}
+assert {{run.verdict for run in installed}} == {{"right"}}
+if not old:
+    skip("JAX 0.4.34 could not be run. With a network, run: jaxviz prepare")
+"""
+# The numbers of accelerators to try. The first four notebooks choose their devices by that number.
+# The last two must ignore accelerators, and one number shows whether they do.
+_COUNTS = {
+    "01_split_parameters": [1, 2, 3, 4],
+    "02_wrong_results": [1, 2, 3, 4],
+    "03_corrupt_copies": [1, 2, 3, 4],
+    "05_unfit_specs": [1, 2, 3, 4],
+    "06_what_sharding_costs": [2],
+    "08_exercises": [3],
+}
+WITH_FEW = [(name, count) for name, counts in _COUNTS.items() for count in counts]
 
 # Of the eight 70B compiles, the first and the last tell the story.
 BEFORE = {
@@ -129,11 +155,18 @@ jaxviz.widgets.explorer.progress_bar = lambda candidates: [candidates[0], candid
 }
 
 
-def run_notebook(name, assertions, cwd=NOTEBOOKS, first_cell="", **environment):
+def run_with_few(name, count, assertions="", **options):
+    """Run a notebook where there are `count` accelerators, without the cells that ignore them."""
+    assertions += f"assert len(jv.setup().accelerators) == {count}\n{FOUND[name]}"
+    run_notebook(name, assertions, skip_tag="two-releases", **options)
+
+
+def run_notebook(name, assertions, cwd=NOTEBOOKS, first_cell="", skip_tag=None, **environment):
     """Every output of the notebook. With `JAX_PLATFORMS=""` it uses the attached accelerators."""
     nbformat, nbclient = map(pytest.importorskip, ("nbformat", "nbclient"))
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
     notebook.cells[1].source += BEFORE.get(name, "")
+    notebook.cells = [x for x in notebook.cells if skip_tag not in x.metadata.get("tags", [])]
     if first_cell:
         notebook.cells.insert(0, nbformat.v4.new_code_cell(first_cell))
     notebook.cells.append(nbformat.v4.new_code_cell(SKIP + assertions))

@@ -18,7 +18,7 @@ from jaxviz.text import size
 from jaxviz.workshop import exercises
 from jaxviz.workshop.exercises import Exercise, Verdict, budgets, load, shard_maps, spec_tree
 from tests.helpers import HOSTILE, mesh_of
-from tests.workshop.notebooks import run_notebook
+from tests.workshop.notebooks import FOUND, run_notebook
 
 pytestmark = pytest.mark.slow
 
@@ -355,7 +355,7 @@ def test_the_solutions_have_no_outputs():
 
 @pytest.mark.lab
 def test_run_all_shows_every_exercise_as_not_yet_tried():
-    outputs = run_notebook("08_exercises", 'load("rows").check(P("model"))')
+    outputs = run_notebook("08_exercises", FOUND["08_exercises"])
     shown = [output.get("data", {}) for output in outputs]
     assert sum("Not yet tried" in data.get("text/html", "") for data in shown) == len(NAMES)
     card, picture = shown[-2:]

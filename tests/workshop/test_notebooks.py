@@ -5,7 +5,14 @@ import pytest
 
 import jaxviz as jv
 from jaxviz.workshop import split_parameters, unfit_specs, wrong_results
-from tests.workshop.notebooks import BY_COUNT, COUNTS, FOUND, NOTEBOOKS, run_notebook
+from tests.workshop.notebooks import (
+    FOUND,
+    FOUND_IN_TWO_RELEASES,
+    NOTEBOOKS,
+    WITH_FEW,
+    run_notebook,
+    run_with_few,
+)
 
 # The first CPU devices pose as accelerators, since an accelerator is also JAX's default device.
 STAND_INS = """
@@ -16,18 +23,21 @@ _machine.attached = lambda: _machine.Machine(_cpus[:{count}], _cpus[-8:])
 
 
 @pytest.mark.lab
-@pytest.mark.parametrize("name", FOUND)
+@pytest.mark.parametrize("name", [name for name in FOUND if name != "08_exercises"])
 def test_a_notebook_finds_its_fault(name):
+    assertions = FOUND[name]
+    if name == "02_wrong_results":
+        assertions += FOUND_IN_TWO_RELEASES
     # Many people have such a flag set, and the notebooks must still get their devices.
-    run_notebook(name, FOUND[name], JAX_NUM_CPU_DEVICES="1")
+    run_notebook(name, assertions, JAX_NUM_CPU_DEVICES="1")
 
 
 @pytest.mark.lab
-@pytest.mark.parametrize("count", COUNTS)
-@pytest.mark.parametrize("name", BY_COUNT)
+@pytest.mark.parametrize(("name", "count"), WITH_FEW)
 def test_a_notebook_finds_its_fault_with_few_accelerators(name, count):
-    assertions = f"assert len(machine.accelerators) == {count}\n" + FOUND[name]
-    run_notebook(name, assertions, first_cell=STAND_INS.format(count=count))
+    # The runs above have optimised machine code, which takes longer to compile.
+    flags = "--xla_backend_optimization_level=0"
+    run_with_few(name, count, first_cell=STAND_INS.format(count=count), XLA_FLAGS=flags)
 
 
 @pytest.mark.slow
