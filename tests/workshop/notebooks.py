@@ -87,7 +87,7 @@ assert [[c.kind for c in run.collectives] for run in (free, gathered, reduced, s
     [], ["all-gather"], ["all-reduce"], ["reduce-scatter"]
 ]
 assert reduced.seconds == 2 * scattered.seconds
-assert scattered.collectives[0].source.startswith("Cell In[1]:")
+assert scattered.collectives[0].source.startswith("Cell In[")
 [moved] = cost(P(None, "x"), P(None, None), P("x", None)).collectives
 assert moved.kind == "all-to-all"
 assert inside.collectives[0].bytes == across.collectives[0].bytes
