@@ -9,7 +9,7 @@ from typing import Any
 from jaxviz.compiler.context import Context
 from jaxviz.compiler.dump import Dump, Totals
 from jaxviz.compiler.findings import judge
-from jaxviz.compiler.hlo import collectives, memory, traffic, values, work
+from jaxviz.compiler.hlo import collectives, memory, touched, traffic, values, work
 from jaxviz.compiler.hlo.module import UnreadableError, expecting
 from jaxviz.compiler.hlo.program import Program
 from jaxviz.compiler.records import Buffer
@@ -55,6 +55,7 @@ class _Reading:
             local = self.partitioned or (self.whole if mesh.size == 1 else None) or self.finished
             whole = self.whole if self.partitioned else Program("", {})
             self.fields["work"] = tuple(work.read(local, whole, mesh))
+            self.fields["touched_bytes"] = touched.read(local)
         self._read_memory()
         run = DryRun(
             context.findings,

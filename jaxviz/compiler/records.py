@@ -231,12 +231,15 @@ class Work(Where):
         repeats: How many devices do the same arithmetic, on average. It is 1 if none repeats.
         axes: The mesh axes along which they do.
         dtype: That of the operands, such as "bfloat16". Of two, it is the wider.
+        is_sure: False in a branch, or in a loop whose length the data decides. `flops` is then for
+            one execution, of which there may be none.
     """
 
     flops: int
     repeats: float = 1.0
     axes: tuple[str, ...] = ()
     dtype: str = ""
+    is_sure: bool = True
 
 
 @dataclass(frozen=True)

@@ -15,17 +15,18 @@ from jax.extend.core.primitives import ragged_all_to_all_p
 from jax.interpreters import mlir
 
 from jaxviz.compiler.backends import OPAQUE
+from jaxviz.compiler.hlo import flops
 
 RAGGED_ALL_TO_ALL = (
     "ragged_all_to_all is compiled as an opaque call. Its buffers count, and its traffic does not."
 )
 _CUDNN = (
     "cuDNN attention needs a real GPU. Arithmetic on the same inputs and results, with no matrix "
-    "of scores, stands in. The kernel's workspace and FLOPs are left out."
+    "of scores, stands in. The kernel's FLOPs count, and its workspace is left out."
 )
 _PALLAS = (
-    "The Pallas kernel {} is compiled as an opaque call. Its inputs and results count. Its FLOPs, "
-    "and any traffic or scratch memory of its own, are left out."
+    "The Pallas kernel {} is compiled as an opaque call. Its inputs and results count, and so do "
+    "the FLOPs of its cost_estimate, if any. Its own traffic and scratch memory are left out."
 )
 _RAGGED_DOT = (
     "The CPU compiler would expand ragged_dot once for each group. One dense product with the "
@@ -76,7 +77,12 @@ def lower(traced: Any, platform: str, is_for_gpus: bool) -> tuple[jax.stages.Low
 def _kernel(ctx: Any, *operands: Any, **params: Any) -> Any:
     bounds = params["grid_mapping"].num_dynamic_grid_bounds
     aliases = {bounds + given: made for given, made in params["input_output_aliases"]}
-    return jax.ffi.ffi_lowering(OPAQUE, operand_output_aliases=aliases)(ctx, *operands)
+    results = jax.ffi.ffi_lowering(OPAQUE, operand_output_aliases=aliases)(ctx, *operands)
+    if results and (estimate := params["cost_estimate"]):
+        call: Any = results[0]
+        stated: Any = {flops.STATED: mlir.ir.StringAttr.get(str(int(estimate.flops)))}
+        call.owner.attributes["mhlo.frontend_attributes"] = mlir.ir.DictAttr.get(stated)
+    return results
 
 
 def _ragged_all_to_all(ctx: Any, *operands: Any, **_: Any) -> Any:
@@ -109,24 +115,37 @@ def _attention(
     is_heads_first = params["layout"] == cudnn.AttentionLayout.BNTH.value
 
     def fitted(*arrays: jax.Array) -> list[jax.Array]:
-        results = function(2 if is_heads_first else 1, *arrays)
+        time = 2 if is_heads_first else 1
+        each = flops.of_attention(
+            arrays[0].shape[time],
+            arrays[1].shape[time],
+            is_causal="CAUSAL" in params["mask_type"].name,
+            window=params["sliding_window_length"],
+            is_backward=function is _attend_back,
+        )
+        results = function(time, jax.named_call(jnp.multiply, name=flops.stating(each)), *arrays)
         pairs = zip(results, ctx.avals_out, strict=False)
         return [_resized(result, like.shape).astype(like.dtype) for result, like in pairs]
 
     return mlir.lower_fun(fitted, multiple_results=True)(ctx, *operands)
 
 
-def _attend(time: int, query: Any, key: Any, value: Any, bias: Any, *_: Any) -> list[jax.Array]:
-    output = query * _summary(key, time, query) + _summary(value, time, query) + bias.sum()
+def _attend(
+    time: int, times: Any, query: Any, key: Any, value: Any, bias: Any, *_: Any
+) -> list[jax.Array]:
+    """`times` is the one multiplication that carries the kernel's FLOPs."""
+    output = times(query, _summary(key, time, query)) + _summary(value, time, query) + bias.sum()
     statistics = output.astype("float32").sum(-1)
     return [output, statistics if time == 2 else statistics.swapaxes(1, 2)]
 
 
-def _attend_back(time: int, query: Any, key: Any, value: Any, bias: Any, *rest: Any) -> list[Any]:
+def _attend_back(
+    time: int, times: Any, query: Any, key: Any, value: Any, bias: Any, *rest: Any
+) -> list[Any]:
     statistics, output, cotangent = rest[6:9]
     statistics = statistics[: len(query), :, :, None].astype(query.dtype)
     statistics = statistics if time == 2 else statistics.swapaxes(1, 2)
-    d_query = query * _resized(output * cotangent * statistics, query.shape)
+    d_query = times(query, _resized(output * cotangent * statistics, query.shape))
     d_key, d_value = (x * _summary(d_query, time, x) for x in (key, value))
     return [d_query, d_key, d_value, bias * d_query.sum()]
 

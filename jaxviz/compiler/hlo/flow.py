@@ -1,16 +1,24 @@
 """Following an array backwards and forwards, through tuples, calls, fusions and loops."""
 
+import re
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxviz.compiler.hlo.module import Computation, Instruction, Module
+from jaxviz.compiler.hlo.module import Computation, Instruction, Module, arrays_in, parts_of
+from jaxviz.compiler.records import Array
 
 MOVES = frozenset({"copy", "bitcast", "reshape", "transpose", "convert", "bitcast-convert"})
 MATMULS = frozenset({"dot", "convolution", "ragged-dot", "scaled-dot"})
 _ELEMENTWISE = frozenset({"add", "subtract", "multiply", "divide", "negate", "select", "clamp"})
+_PASSES_ON = MOVES | _ELEMENTWISE | {"opt-barrier", "pad", "concatenate", "broadcast", "all-gather"}
 _CALLS = ("fusion", "call", "async-start")
 _FURTHEST = 96
+# How a scan slices its inputs and stacks its outputs. All of that has the scan's own line.
+_SCAN_PLUMBING = re.compile(
+    r"(\A|/)while(/body/(jit\(dynamic_\w+\)/)?"
+    r"(squeeze|dynamic_slice|dynamic_update_slice|broadcast_in_dim))?\Z"
+)
 
 
 class Spot(NamedTuple):
@@ -22,6 +30,44 @@ class Spot(NamedTuple):
 
     def operand(self, number: int, path: tuple[int, ...] = ()) -> "Spot":
         return Spot(self.computation, self.computation[self.instruction.operands[number]], path)
+
+    @property
+    def type(self) -> str:
+        if not self.path:
+            return self.instruction.result
+        found = self.instruction.elements[self.path[0]]
+        for index in self.path[1:]:
+            found = parts_of(found)[index]
+        return found
+
+    @property
+    def array(self) -> Array:
+        return arrays_in(self.type)[0]
+
+
+class Use(NamedTuple):
+    """`user` does real work on `spot`. It is None where the program returns `spot`."""
+
+    spot: Spot
+    user: Instruction | None
+    sliced: Spot | None  # Where a scan sliced the array on the way there, if one did.
+
+
+def is_plumbing(instruction: Instruction) -> bool:
+    return "while" in instruction.rest and _SCAN_PLUMBING.search(instruction.op_name) is not None
+
+
+def is_scans_slice(instruction: Instruction) -> bool:
+    """Whether this is how a scan takes one input, or stores one output."""
+    is_slice = instruction.opcode in ("dynamic-slice", "dynamic-update-slice")
+    return is_slice and is_plumbing(instruction)
+
+
+def results(module: Module) -> list[Spot]:
+    root = _root(module.computations[module.entry], ())
+    if not root.instruction.result.startswith("("):
+        return [root]
+    return [root._replace(path=(n,)) for n, x in enumerate(root.instruction.elements) if x]
 
 
 def backwards(module: Module, spot: Spot) -> Iterator[Spot]:
@@ -96,41 +142,54 @@ def _is_data(instruction: Instruction) -> bool:
     return instruction.opcode not in ("broadcast", "constant")
 
 
-def consumers(module: Module, start: Spot) -> set[str]:
-    """The opcodes that do real work on an array, and "result" if the program returns it."""
-    found = set()
-    waiting = deque([start])
+def uses(module: Module, start: Spot) -> Iterator[Use]:
+    """What becomes of an array, past copies, casts, scaling and scans. Nearest first."""
+    waiting: deque[tuple[Spot, Spot | None]] = deque([(start, None)])
+    seen = {start}
     for _ in range(_FURTHEST):
         if not waiting:
-            break
-        spot = waiting.popleft()
+            return
+        spot, sliced = waiting.popleft()
         computation, instruction, path = spot
+        following = []
         if instruction.name == computation.root:
             if computation.name == module.entry:
-                found.add("result")
-            elif (caller := module.callers[computation.name])[1].opcode in _CALLS:
-                waiting.append(Spot(*caller, path))
-        for user in computation.users[instruction.name]:
+                yield Use(spot, None, sliced)
+            elif (caller := module.callers[computation.name])[1].opcode in (*_CALLS, "while"):
+                following.append((Spot(*caller, path), sliced))
+        for user in _users(spot):
             if (later := _later(module, spot, user)) is None:
-                found.add(user.opcode)
+                yield Use(spot, user, sliced)
             else:
-                waiting += later
-    return found
+                is_first = sliced is None and user.opcode == "dynamic-slice"
+                following += [(x, x if is_first else sliced) for x in later]
+        waiting += [pair for pair in following if pair[0] not in seen]
+        seen.update(later for later, _ in following)
+
+
+def _users(spot: Spot) -> list[Instruction]:
+    """A loop's state has a user for each element, and only one of them is wanted."""
+    computation, instruction, path = spot
+    if not path:
+        return computation.users[instruction.name]
+    by_index = computation.tuple_users(instruction.name)
+    return [*by_index.get(path[0], ()), *by_index.get(None, ())]
 
 
 def _later(module: Module, spot: Spot, user: Instruction) -> list[Spot] | None:
     """Where `user` passes the array on to, or None if it does real work on it."""
     computation, instruction, path = spot
-    opcode, number = user.opcode, user.operands.index(instruction.name)
+    opcode, number = user.opcode, user.positions[instruction.name]
     if opcode == "get-tuple-element":
-        is_this_one = not path or user.number("index") == path[0]
-        return [Spot(computation, user, path[1:])] if is_this_one else []
+        return [Spot(computation, user, path[1:])]
     if opcode == "tuple":
         return [Spot(computation, user, (number, *path))]
     if opcode == "while" or opcode in _CALLS:
         callee = module.computations[user.callee("body") or user.callees[0]]
         return [Spot(callee, callee.parameters[str(number)], path)]
-    passes_on = opcode in ("opt-barrier", "slice", "pad", "concatenate", "broadcast", "all-gather")
-    if passes_on or opcode in MOVES or opcode in _ELEMENTWISE or opcode.endswith("-done"):
+    if opcode.endswith("-done"):
+        return [Spot(computation, user)]
+    is_scans = is_scans_slice(user) and number == (opcode == "dynamic-update-slice")
+    if is_scans or opcode in _PASSES_ON:
         return [Spot(computation, user, path)]
     return None

@@ -74,8 +74,8 @@ def trip_count(module: Module, caller: Computation, loop: Instruction) -> int:
 
 def _origin(computation: Computation, name: str) -> Instruction:
     instruction = computation[name]
-    while instruction.opcode in _UNCHANGED:
-        instruction = computation[instruction.operands[0]]
+    if instruction.opcode in _UNCHANGED:
+        return _origin(computation, instruction.operands[0])
     return instruction
 
 

@@ -10,10 +10,9 @@ import numpy as np
 
 from jaxviz.compiler.dump import Totals
 from jaxviz.compiler.hlo import flow, scopes
-from jaxviz.compiler.hlo.flow import Spot
+from jaxviz.compiler.hlo.flow import Spot, is_plumbing
 from jaxviz.compiler.hlo.module import UnreadableError, arrays_in, integers
 from jaxviz.compiler.hlo.program import Program
-from jaxviz.compiler.hlo.sources import is_plumbing
 from jaxviz.compiler.records import Buffer, BufferKind, Moment
 
 _ALLOCATION = re.compile(r"allocation \d+: size (\d+)(.*)")

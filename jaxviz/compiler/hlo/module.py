@@ -27,7 +27,7 @@ def expecting(what: str) -> Iterator[None]:
     """Readers take the text to be consistent. Where it is not, that is an `UnreadableError`."""
     try:
         yield
-    except (LookupError, ValueError, ArithmeticError) as error:
+    except (LookupError, ValueError, ArithmeticError, RecursionError) as error:
         raise UnreadableError(what) from error
 
 
@@ -42,6 +42,11 @@ class Instruction:
     @cached_property
     def operands(self) -> list[str]:
         return re.findall(r"%([\w.#-]+)", self.inside)
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        """The number of each operand."""
+        return {name: number for number, name in enumerate(self.operands)}
 
     @cached_property
     def attributes(self) -> str:
@@ -102,6 +107,7 @@ class Computation:
     name: str
     instructions: dict[str, Instruction] = field(default_factory=dict)
     root: str = ""
+    _tuple_users: dict[str, dict[int | None, list[Instruction]]] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Instruction]:
         return iter(self.instructions.values())
@@ -132,6 +138,15 @@ class Computation:
                 users[operand].append(instruction)
         return users
 
+    def tuple_users(self, name: str) -> dict[int | None, list[Instruction]]:
+        """By the element that each takes. Those that take the whole tuple are under None."""
+        if name not in self._tuple_users:
+            found = self._tuple_users[name] = defaultdict(list)
+            for user in self.users[name]:
+                is_element = user.opcode == "get-tuple-element"
+                found[user.number("index") if is_element else None].append(user)
+        return self._tuple_users[name]
+
 
 @dataclass(eq=False)
 class Module:
@@ -144,7 +159,7 @@ class Module:
     @classmethod
     def parse(cls, text: str) -> "Module":
         lines = text.split("\n")
-        module, computation, table = cls(lines[0]), None, ""
+        module, computation, table, is_entry = cls(lines[0]), None, "", False
         for line in lines:
             if computation is not None:
                 if found := _INSTRUCTION.fullmatch(line):
@@ -153,13 +168,14 @@ class Module:
                     if is_root:
                         computation.root = name
                 elif line.startswith("}"):
+                    if is_entry and computation.root:  # Only now is it known to be whole.
+                        module.entry = computation.name
                     computation = None
                 elif line.lstrip().startswith(("%", "ROOT")):
                     module.unparsed.append(line.strip())
             elif found := _COMPUTATION.fullmatch(line):
                 computation = module.computations[found[2]] = Computation(found[2])
-                if found[1]:
-                    module.entry = found[2]
+                is_entry = bool(found[1])
             elif found := re.fullmatch(r"(\d{1,9}) (.*)", line):
                 module.tables[table][int(found[1])] = found[2]
             elif line.isalpha():

@@ -22,10 +22,13 @@ class Program:
     def running(self) -> Iterator[tuple[Computation, Instruction, int | None]]:
         """Each instruction that runs, and how often in one call. None if the data decides."""
         for name, computation in self.module.computations.items():
-            count = int(self._runs[name]) if math.isfinite(self._runs[name]) else None
-            if count != 0:
+            if (count := self.count(name)) != 0:
                 for instruction in computation:
                     yield computation, instruction, count
+
+    def count(self, computation: str) -> int | None:
+        runs = self._runs[computation]
+        return int(runs) if math.isfinite(runs) else None
 
     @cached_property
     def _runs(self) -> dict[str, float]:

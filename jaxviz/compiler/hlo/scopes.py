@@ -6,7 +6,7 @@ from functools import lru_cache
 # Names that JAX gives to its own control flow, and einsum to its subscripts.
 _NOT_A_SCOPE = re.compile(
     r"while|body|cond|body_pred|branch_\d+_fun|closed_call|core_call|remat2?|rematted_computation"
-    r"|checkpoint|shard_map|scan|custom_[jv][vj]p_call\w*|custom_lin|.*->.*|"
+    r"|checkpoint|shard_map|scan|custom_[jv][vj]p_call\w*|custom_lin|jaxviz_flops_\d+|.*->.*|"
 )
 _JIT = re.compile(r"\bp?jit\([^()]*\)")
 _TRANSFORMATION = re.compile(r"\b(?:jvp|transpose|vmap|pmap|remat)\(")

@@ -1,30 +1,20 @@
 """The place in the user's program that an instruction came from."""
 
 import linecache
-import re
 import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 from jaxviz.compiler.hlo import flow, scopes
-from jaxviz.compiler.hlo.flow import Spot
+from jaxviz.compiler.hlo.flow import Spot, is_plumbing
 from jaxviz.compiler.hlo.module import Computation, Instruction, Module, integers, unquoted
 from jaxviz.compiler.records import Where
 
 _COMPILER, _PACKAGE = Path(__file__).parents[1:3]
 _STEPS = 8
 _DEEPEST = 1000
-# How a scan slices its inputs and stacks its outputs. All of that has the scan's own line.
-_SCAN_PLUMBING = re.compile(
-    r"(\A|/)while(/body/(jit\(dynamic_\w+\)/)?"
-    r"(squeeze|dynamic_slice|dynamic_update_slice|broadcast_in_dim))?\Z"
-)
 Line = tuple[str, int]
-
-
-def is_plumbing(instruction: Instruction) -> bool:
-    return _SCAN_PLUMBING.search(instruction.op_name) is not None
 
 
 class Sources:

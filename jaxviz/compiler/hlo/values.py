@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from functools import cache, partial
 
 from jaxviz.compiler.hlo import scopes, shardings
+from jaxviz.compiler.hlo.flow import is_plumbing
 from jaxviz.compiler.hlo.module import Computation, Instruction, Module, UnreadableError, parts_of
 from jaxviz.compiler.hlo.program import Program
-from jaxviz.compiler.hlo.sources import is_plumbing
 from jaxviz.compiler.records import Array, Value, Values
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.info import LeafInfo
