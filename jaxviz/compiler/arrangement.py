@@ -70,7 +70,13 @@ def jax_mesh(mesh: DeviceMesh, devices: Sequence[Any] | None) -> Mesh | Abstract
 def as_planned(arrays: Placement, plan: Plan) -> Arrangement:
     report = execution.require_valid(plan, arrays)
     specs = sorted(assignment.specs_by_leaf(plan, arrays).items())
-    places = [Place(plan.device_mesh, PartitionSpec(*spec)) for _, spec in specs]
+    places = []
+    for index, spec in specs:
+        info = arrays.leaves[index].info
+        # A plan says nothing of host memory, so what the step's own code put there stays there.
+        is_offloaded = info.annotation is not None and info.memory != "device"
+        kind = info.memory if is_offloaded else None
+        places.append(Place(plan.device_mesh, PartitionSpec(*spec), kind))
     return Arrangement(plan.device_mesh, places, True, plan.logical_axes, report.findings)
 
 

@@ -28,6 +28,7 @@ class Context:
             as the compiler returns it. Its dtype may differ from the argument's.
         constants: Closed-over arrays that were compiled as replicated parameters. Those that
             stayed constants are read from the program.
+        unread: Operations that communicate, for which something that does not stood in.
         fit_unknown: Why the temporaries say nothing of the hardware's, if they do not.
     """
 
@@ -42,5 +43,6 @@ class Context:
     donated: frozenset[str] = frozenset()
     successors: Mapping[str, Leaf] = field(default_factory=dict)
     constants: Sequence[Leaf] = ()
+    unread: Sequence[str] = ()
     fit_unknown: str = ""
     training: Training | None = None

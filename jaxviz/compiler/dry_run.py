@@ -88,7 +88,7 @@ def compile_step(
     chosen = as_compiler(compiler)
     with worker.borrowed() as process:  # A new one starts while the step is traced.
         with stopping.interruptible(stop):
-            step = step.on(None if plan is None else require_plan(plan).device_mesh)
+            step = step.on(None if plan is None else require_plan(plan).device_mesh, hardware)
             if plan is None:
                 where = arrangement.as_they_are(step.arrays, step.jit.sharding_of)
             else:
@@ -98,10 +98,11 @@ def compile_step(
 
         def using(name: str, note: str) -> DryRun:
             with stopping.interruptible(stop):
-                program = lowering.lower(step, where, name, is_for_gpus or name == CUDA)
+                program = lowering.lower(step, where, hardware, name, is_for_gpus or name == CUDA)
                 job = jobs.job_for(program.lowered, name, step.jit.compiler_options)
             dump, outcome = compiling.run(job, process, stop)
             call = program.call
+            caveats = compiling.caveats(name, outcome, program.notes, program.offloads)
             context = Context(
                 placement=_placed(step, call, where),
                 mesh=where.mesh,
@@ -110,10 +111,11 @@ def compile_step(
                 target=outcome.target,
                 note=note,
                 training=step.training,
-                findings=[*where.findings, *compiling.stand_in_notes(program.notes, outcome)],
+                findings=[*where.findings, *caveats.findings],
                 donated=frozenset(call.paths[number] for number in call.donated),
                 successors=_successors(step, program, where, outcome),
-                fit_unknown=compiling.fit_unknown(name, program.offloads),
+                unread=caveats.unread,
+                fit_unknown=caveats.fit_unknown,
             )
             with stopping.interruptible(stop):
                 return reading.read(dump, context)

@@ -17,6 +17,7 @@ from jaxviz.compiler.call import Call
 from jaxviz.compiler.own_jit import donated_inside
 from jaxviz.compiler.step import Step
 from jaxviz.hardware import machine
+from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.reader import read_mesh
 from jaxviz.placement.specs import padded
 
@@ -47,11 +48,13 @@ class _Setting(NamedTuple):
     is_set: bool
 
 
-def lower(step: Step, where: Arrangement, platform: str, is_for_gpus: bool) -> Program:
+def lower(
+    step: Step, where: Arrangement, hardware: Hardware | None, platform: str, is_for_gpus: bool
+) -> Program:
     errors = []
     for setting in _settings(step, where):
         try:
-            with tracing.isolated(where.logical_axes), _under(setting, where):
+            with tracing.isolated(where.logical_axes, hardware), _under(setting, where):
                 traced, call = _trace(step, where, setting.devices)
                 with warnings.catch_warnings():  # A finding says so, with the cause.
                     warnings.filterwarnings("ignore", "Some donated buffers were not usable")

@@ -81,7 +81,7 @@ class _Reading:
         found = traffic.described(
             twins, self.whole, context.mesh, context.hardware, self.files, is_cpu=is_cpu
         )
-        self.fields.update(collectives=tuple(found), unread=tuple(unread))
+        self.fields.update(collectives=tuple(found), unread=(*unread, *context.unread))
 
     def _paths(self) -> Sequence[str]:
         """The path of each parameter by its number. Tokens for effects come first."""

@@ -44,6 +44,7 @@ def read_lowered(lowered: Lowered, hardware: Hardware | None, chosen: str | None
             open_results = [_struct(x, _named(x.sharding, mesh)) for x in results]
             returned = jobs.placed_as(outcome.outputs, open_results)
             context = _context(lowered, inputs, placed, returned, mesh, hardware)
+            caveats = compiling.caveats(name, outcome, (), job.offloads)
             return reading.read(
                 dump,
                 replace(
@@ -51,8 +52,8 @@ def read_lowered(lowered: Lowered, hardware: Hardware | None, chosen: str | None
                     compiler=name,
                     target=outcome.target,
                     note=note,
-                    findings=compiling.stand_in_notes((), outcome),
-                    fit_unknown=compiling.fit_unknown(name, job.offloads),
+                    findings=caveats.findings,
+                    fit_unknown=caveats.fit_unknown,
                 ),
             )
 

@@ -14,8 +14,10 @@ from msgspec.structs import replace
 from jaxviz.compiler import tracing
 from jaxviz.compiler.call import Call
 from jaxviz.compiler.own_jit import own_jit
+from jaxviz.compiler.posing import posing_as
 from jaxviz.compiler.workload import Training
 from jaxviz.hardware import machine
+from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement import trees
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import on_named_mesh, read_items, read_mesh
@@ -82,6 +84,7 @@ class Step:
         Args:
             build: Takes a `jax.sharding.Mesh` and returns a `Step`. The mesh may stand for
                 absent devices, so make the arguments abstract, as `jax.eval_shape` does.
+                In a dry run, `mesh.devices` give the `platform` of its hardware.
             mesh: A mesh as for `Plan`, to build on where there is no plan, as in `jv.inspect`.
                 The default is the mesh that is set, or else "data=1, model=1".
 
@@ -131,7 +134,7 @@ class Step:
         step._override(out_specs, donate_argnums)  # noqa: SLF001
         return step
 
-    def on(self, mesh: DeviceMesh | None) -> "Step":
+    def on(self, mesh: DeviceMesh | None, hardware: Hardware | None = None) -> "Step":
         """The step for this mesh. Only one from `per_mesh` differs from mesh to mesh."""
         return self
 
@@ -210,22 +213,21 @@ class PerMesh(Step):
     def __init__(self, build: Callable[[Mesh], Step], mesh: DeviceMesh | None) -> None:
         self.build, self.mesh = build, mesh
 
-    def on(self, mesh: DeviceMesh | None) -> Step:
+    def on(self, mesh: DeviceMesh | None, hardware: Hardware | None = None) -> Step:
         if mesh is None:
             return self._default
-        with tracing.isolated(), machine.under_mesh(None):
-            built = self.build(execution.mesh_on(mesh, tracing.stand_in_devices(mesh.size)))
-        if not isinstance(built, Step):
-            raise TypeError(
-                f"The function given to per_mesh returned a {type(built).__name__}. "
-                "Return jv.Step(step, *arguments)."
-            )
-        step = built.with_options(None, None)
+        planned = execution.mesh_on(mesh, tracing.stand_in_devices(mesh.size))
+        with tracing.isolated(hardware=hardware), machine.under_mesh(None):
+            built = self.build(posing_as(hardware, planned))
+        step = _require_step(built).with_options(None, None)
         step.keeps_specs = True
         return step
 
     def with_options(self, out_specs: Any, donate_argnums: Sequence[int] | None) -> Step:
-        return PerMesh(lambda m: self.build(m).with_options(out_specs, donate_argnums), self.mesh)
+        def build(mesh: Mesh) -> Step:
+            return _require_step(self.build(mesh)).with_options(out_specs, donate_argnums)
+
+        return self if out_specs is None and donate_argnums is None else PerMesh(build, self.mesh)
 
     @cached_property
     def _default(self) -> Step:
@@ -250,6 +252,15 @@ class PerMesh(Step):
 
     def __repr__(self) -> str:
         return "<jv.Step, built for each mesh>"
+
+
+def _require_step(built: Any) -> Step:
+    if not isinstance(built, Step):
+        raise TypeError(
+            f"The function given to per_mesh returned a {type(built).__name__}. "
+            "Return jv.Step(step, *arguments)."
+        )
+    return built
 
 
 def _as_numbers(given: int | Iterable[int] | None) -> list[int]:

@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxviz.compiler import stand_ins
 from jaxviz.hardware import machine
+from jaxviz.hardware.accelerators import Hardware
 
 _ONE_AT_A_TIME = threading.RLock()
 # JAX keeps a jitted function's trace by this value too, so a real call never gets a dry run's.
@@ -28,7 +29,9 @@ def stand_in_devices(number: int) -> list[Any]:
 
 
 @contextmanager
-def isolated(logical_axes: Sequence[tuple[str, Any]] = ()) -> Iterator[None]:
+def isolated(
+    logical_axes: Sequence[tuple[str, Any]] = (), hardware: Hardware | None = None
+) -> Iterator[None]:
     """The setting in which a step is built and traced."""
     with _ONE_AT_A_TIME, ExitStack() as stack:
         rules: Sequence[Any] = ()
@@ -38,7 +41,7 @@ def isolated(logical_axes: Sequence[tuple[str, Any]] = ()) -> Iterator[None]:
             others = [rule for rule in spmd.get_logical_axis_rules() or () if rule[0] not in names]
             rules = (*logical_axes, *others)
             stack.enter_context(spmd.logical_axis_rules(rules))
-        stack.enter_context(_TRACED_WITH(repr(rules)))
+        stack.enter_context(_TRACED_WITH((repr(rules), hardware and hardware.name)))
         stack.enter_context(_shard_maps_unbound())
         stack.enter_context(stand_ins.cudnn_assumed())
         yield

@@ -32,6 +32,7 @@ _DONE = "jaxviz: done"
 _JOB, _ANSWER = "job.pickle", "answer.pickle"
 _MOST_IDLE_BYTES = 2 * 2**30
 _FATAL = re.compile(r"F\d{4} [^\]]*?(\S+)\] (.*)")
+_THROWN = re.compile(r"what\(\): +(?:Bad StatusOr access: )?(.*)")
 _START = "import sys; sys.path[:] = sys.argv[1:]; from jaxviz.compiler.worker import serve; serve()"
 _ENVIRONMENT = {"JAX_PLATFORMS": "cpu", cuda_plugin.SKIP_CHECK: "1", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -104,6 +105,8 @@ class Worker:
         status = self.process.wait()
         if fatal := next(filter(None, map(_FATAL.search, self._log)), None):
             reason = f"XLA aborted: {fatal[2][:600]} ({fatal[1]})."
+        elif thrown := next(filter(None, map(_THROWN.match, self._log)), None):
+            reason = f"XLA aborted: {thrown[1][:600]}."
         elif status == -9:
             reason = "The compiler was killed, most likely because this machine ran out of memory."
         else:

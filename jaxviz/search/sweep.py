@@ -16,7 +16,7 @@ from jaxviz import limits
 from jaxviz.checks.report import Finding
 from jaxviz.compiler.dry_run import as_compiler, compile_step
 from jaxviz.compiler.result import DryRun
-from jaxviz.compiler.step import Step
+from jaxviz.compiler.step import PerMesh, Step
 from jaxviz.compiler.stopping import Stopped
 from jaxviz.display import Illustrated, pictures
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
@@ -142,8 +142,7 @@ def sweep(
         return by_memory(inspect(tree), plan, devices, as_hardware(hardware))
     compiler = as_compiler(compiler)
     prepared = Step.taking(step, tree, out_specs, donate_argnums)
-    arrays = prepared.on(require_plan(plan).device_mesh).arrays
-    found = by_memory(arrays, plan, devices, as_hardware(hardware))
+    found = by_memory(prepared, plan, devices, as_hardware(hardware))
     return with_runs(found, prepared, compiler, progress_bar)
 
 
@@ -152,7 +151,7 @@ def progress_bar(candidates: list[Candidate]) -> Iterable[Candidate]:
 
 
 def by_memory(
-    placement: Placement, plan: Plan, devices: int | None, hardware: Hardware | None
+    source: Placement | Step, plan: Plan, devices: int | None, hardware: Hardware | None
 ) -> Sweep:
     names = require_plan(plan).device_mesh.axis_names
     devices = plan.device_mesh.size if devices is None else devices
@@ -160,6 +159,7 @@ def by_memory(
         raise ValueError(f"devices is {devices!r}. Give a whole number from 1, such as 512.")
     devices = int(devices)
     limits.require(devices, limits.DEVICES, "devices", "Use a smaller mesh.")
+    placement = source.on(plan.device_mesh, hardware).arrays if isinstance(source, Step) else source
     # Every size divides by 1, so an error on this mesh is one that no shape can mend.
     lone = plan.reshaped((1,) * len(names))
     warnings = execution.require_valid(lone, placement).findings
@@ -171,6 +171,12 @@ def by_memory(
     for shape in shapes:
         reshaped, held = plan.reshaped(shape), 0
         mesh = reshaped.device_mesh
+        if isinstance(source, PerMesh):  # Its arguments' shapes and specs may depend on the mesh.
+            try:
+                alike = assignment.preview(lone, source.on(mesh, hardware).arrays).alike
+            except Exception as error:
+                rejected[shape] = _failure(error)
+                continue
         for info, paths in alike.items():
             if not info.holder:
                 continue
@@ -207,13 +213,17 @@ def with_runs(
                 break
             except Exception as error:  # A step may suit one shape and not another.
                 errors.append(error)
-                reason = str(error).strip().partition("\n")[0][:300]
-                rejected[candidate.shape] = f"The step fails. {type(error).__name__}: {reason}"
+                rejected[candidate.shape] = _failure(error)
                 del candidates[candidate.shape]
     if errors and len(errors) == len(todo):
         raise errors[0]
     ranked = _ranked(candidates.values())
     return replace(found, candidates=ranked, rejections=tuple(rejected.items()))
+
+
+def _failure(error: Exception) -> str:
+    reason = str(error).strip().partition("\n")[0][:300]
+    return f"The step fails. {type(error).__name__}: {reason}"
 
 
 def all_timed(candidates: Iterable[Candidate]) -> bool:
