@@ -67,7 +67,7 @@ class Expander:
         if piece[0] in "$`":
             value = self._expansion(piece, depth)
             return value if quoted and "[@]" not in piece else re.sub(r"\s+", _BREAK, value)
-        if quoted or piece[0] not in "'\"(":
+        if quoted or piece[0] not in "'\"(" or piece.startswith("(("):
             return piece
         if piece[0] == "(":
             return self._line(piece[1:-1], depth)

@@ -58,7 +58,7 @@ def find_step(body: str, environment: Mapping[str, str], defaults: bool) -> Step
             if _name(command.words[0]) not in _CHORES and (step := _step(command, shell)):
                 steps.append(step)
     except UnclosedError as error:
-        return Step("srun", Request(unknown=[f"{str(error)!r} is never closed."]))
+        return Step("srun", Request(unknown=[str(error)]))
     if not steps:
         return Step("srun", assumptions=["The script starts no program, so srun was assumed."])
     # Preparation and clean-up run in smaller steps than the program, and seldom in Python.
@@ -101,6 +101,8 @@ def _step(command: Command, shell: Shell) -> Step | None:
     if not (started := _unwrapped(program, environment, shell)):
         return None
     program, environment = started
+    if " " in command.words:
+        step.request.unknown.append("A space after a backslash cuts the command short. Remove it.")
     step.python = _runs_python(program)
     step.request.unknown += _doubts(program, direct=start is None)
     if step.launcher and (wrapper := _unread(program)):

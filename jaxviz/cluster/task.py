@@ -51,7 +51,10 @@ def check_environment(environ: Mapping[str, str], gpus: int = 0) -> Report:
         right = []
     bound = tasks > 1 and seen < on_node
     if right and listed and not bound:
-        fix = f"Call {findings.ADAPTIVE_CALL}, which is {right} in this process."
+        fix = (
+            f"Call {findings.ADAPTIVE_CALL}, which is {right} in this process. "
+            "doctor cannot see that call, so then give it --skip=launch."
+        )
     elif under_mpirun:
         fix = f"Start one process for each GPU, with mpirun -N {on_node}."
     else:

@@ -30,7 +30,7 @@ _IN_QUOTES = re.compile(r"(?P<opener>`|\$[({])|\\.|\$(?:[A-Za-z_]\w*|[\d@*])?|[^
 
 
 class UnclosedError(Exception):
-    """A quote or bracket is opened and never closed."""
+    """A quote, bracket or here-document is opened and never closed."""
 
 
 def split(text: str) -> Iterator[tuple[list[str], str]]:
@@ -52,7 +52,9 @@ def split(text: str) -> Iterator[tuple[list[str], str]]:
             words = []
         if heredoc and token["end"] == "\n":
             closing = re.compile(rf"^[ \t]*{re.escape(heredoc)}$", re.M).search(text, position)
-            position, heredoc = closing.end() if closing else len(text), None
+            if not closing:
+                raise UnclosedError(f"No line is exactly {heredoc[:30]!r}. Is there a space?")
+            position, heredoc = closing.end(), None
 
 
 def pieces(text: str, position: int = 0, *, quoted: bool = False) -> Iterator[str]:
@@ -71,7 +73,7 @@ def _end(text: str, opener: re.Match[str]) -> int:
         else:
             mark = (_MARK_IN_QUOTES if awaited[-1] == '"' else _MARK).search(text, position)
         if not mark:
-            raise UnclosedError(text[opener.start() : opener.start() + 30])
+            raise UnclosedError(f"{text[opener.start() :][:30]!r} is never closed.")
         position = mark.end()
         if mark[0] == awaited[-1]:
             awaited.pop()

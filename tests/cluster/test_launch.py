@@ -209,6 +209,20 @@ def test_what_is_left_open_is_a_note(directives, body, allocated, used):
     assert jv.check_launch(script(directives, body)).ok
 
 
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("srun -n2 \\ \n  python x", "space after a backslash"),
+        ("mpirun \\  \n  -np 2 python x", "space after a backslash"),
+        (f"cat <<EOF \nx \nEOF \n{SRUN}", "No line is exactly 'EOF'"),
+    ],
+)
+def test_trailing_spaces_that_break_a_script_are_named(body, cause):
+    report = jv.check_launch(script(HEALTHY, body))
+    assert report.used is None
+    assert cause in str(report)
+
+
 def test_the_size_of_the_nodes_settles_questions():
     assert outcome("-N2 --ntasks-per-node=8 --gpus=16", gpus_per_node=8) == (16, 16, [])
     assert outcome("-N1-4 --ntasks-per-node=4 -G16", gpus_per_node=4) == (16, 16, [])

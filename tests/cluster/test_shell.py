@@ -51,6 +51,7 @@ def in_bash(text):
         "if true; then X=1; export X; show $X; fi",
         "main() {\n  local N=3\n  show $N\n}\nmain",
         "true && export X=1 && show",
+        "N=$((1 << 3)); ((N << 1)); cat <<< a >/dev/null; show",
     ],
 )
 def test_words_and_variables_are_as_in_bash(text):
