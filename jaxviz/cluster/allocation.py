@@ -24,6 +24,14 @@ class Share(NamedTuple):
 Spread = tuple[Share, ...]
 
 
+def gpus_in(spread: Spread) -> int:
+    return sum(share.gpus for share in spread)
+
+
+def tasks_in(spread: Spread) -> int:
+    return sum(share.tasks for share in spread)
+
+
 class OpenQuestion(Exception):
     """The script does not say enough. The message says what is missing."""
 

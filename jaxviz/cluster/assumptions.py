@@ -4,7 +4,7 @@ import re
 
 from jaxviz.checks.report import Finding
 from jaxviz.cluster import findings
-from jaxviz.cluster.allocation import Spread
+from jaxviz.cluster.allocation import Spread, gpus_in, tasks_in
 from jaxviz.cluster.options import Request
 from jaxviz.cluster.steps import Step
 from jaxviz.text import count
@@ -37,9 +37,9 @@ def about_the_site(
     if job.exclusive or step.launcher != "srun" or job.overcommit or step.request.overcommit:
         return []
     each = job.counts.get("cpus-per-task", 1)
-    cpus = each * sum(share.tasks for share in held)
-    cpus = max(cpus, job.counts.get("cpus-per-gpu", 0) * sum(share.gpus for share in held))
-    needed = step.request.counts.get("cpus-per-task", each) * sum(share.tasks for share in placed)
+    cpus = each * tasks_in(held)
+    cpus = max(cpus, job.counts.get("cpus-per-gpu", 0) * gpus_in(held))
+    needed = step.request.counts.get("cpus-per-task", each) * tasks_in(placed)
     if needed <= cpus:
         return []
     message = (

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxviz.checks.report import Finding
-from jaxviz.cluster.allocation import Spread
+from jaxviz.cluster.allocation import Spread, gpus_in, tasks_in
 from jaxviz.cluster.environment import IDS_VARIABLE, local_device_ids
 from jaxviz.cluster.options import Request
 from jaxviz.cluster.ownership import Ids, Node, nodes_of
@@ -77,7 +77,7 @@ def _binder(job: Request, step: Request) -> str:
 
 def directives(spread: Spread, job: Request) -> str:
     """One unbound task for each GPU, on the nodes, GPUs and CPUs that the job asked for."""
-    gpus, tasks = sum(share.gpus for share in spread), sum(share.tasks for share in spread)
+    gpus, tasks = gpus_in(spread), tasks_in(spread)
     each, left_over = divmod(gpus, len(spread))
     typed = job.typed.get("gres") or next(iter(job.typed.values()), "")
     model = "" if "," in typed else "".join(typed.rpartition(":")[:2])

@@ -18,7 +18,7 @@ from jaxviz.cluster import (
     sbatch,
     steps,
 )
-from jaxviz.cluster.allocation import Spread
+from jaxviz.cluster.allocation import Spread, gpus_in, tasks_in
 from jaxviz.cluster.options import TASKS_OR_GPUS_PER_NODE, Request
 from jaxviz.cluster.ownership import Ids, Node, nodes_of
 from jaxviz.text import count
@@ -94,7 +94,7 @@ def _predict(script: sbatch.Script, hardware: int | None, ids: Ids) -> LaunchRep
         spreads = allocation.job_spreads(job, hardware)
     except allocation.OpenQuestion as question:
         return _uncounted(script, str(question))
-    allocated = _agreed(sum(share.gpus for share in spread) for spread in spreads)
+    allocated = _agreed(map(gpus_in, spreads))
     variables = _job_variables(job, spreads)
     step = steps.find_step(script.body, variables, defaults=True)
     directives = findings.directives(spreads[0], job)
@@ -105,7 +105,7 @@ def _predict(script: sbatch.Script, hardware: int | None, ids: Ids) -> LaunchRep
         if step.launcher:
             outcomes, notes = _judge(placed, job, step, ids, replacement)
         else:
-            tasks = min(sum(share.tasks for share in spread) for spread in spreads)
+            tasks = min(map(tasks_in, spreads))
             notes = [findings.no_srun(min(map(len, spreads)), tasks, spreads[0][0].gpus)]
             outcomes = list(map(_without_srun, spreads))
     except allocation.OpenQuestion as question:
@@ -144,7 +144,7 @@ def _job_variables(job: Request, spreads: list[Spread]) -> dict[str, str]:
     numbers: dict[str, int | None] = dict(job.counts)
     numbers["nodes"] = _agreed(map(len, spreads))
     if "ntasks-per-node" in job.counts:
-        numbers["ntasks"] = _agreed(sum(share.tasks for share in spread) for spread in spreads)
+        numbers["ntasks"] = _agreed(map(tasks_in, spreads))
     variables = {"SLURM_LOCALID": "0", "SLURM_PROCID": "0", "SLURM_EXPORT_ENV": job.export or "ALL"}
     for option, names in steps.INHERITED.items():
         if numbers.get(option):

@@ -1,6 +1,6 @@
 """Options that sbatch or srun turns down, whatever the cluster."""
 
-from jaxviz.cluster.allocation import Refusal, Spread
+from jaxviz.cluster.allocation import Refusal, Spread, gpus_in, tasks_in
 from jaxviz.cluster.options import Request
 from jaxviz.text import count
 
@@ -44,7 +44,7 @@ def require_accepted_step(spreads: list[Spread], job: Request, step: Request) ->
     held = max(spread[0].gpus for spread in spreads)
     if asked > held and not job.exclusive:
         raise Refusal(f"srun asks for {asked} GPUs on a node, and the job has {held}.")
-    held = max(sum(share.gpus for share in spread) for spread in spreads)
+    held = max(map(gpus_in, spreads))
     if step.counts.get("gpus", 0) > held and not job.exclusive:
         raise Refusal(f"srun asks for {step.counts['gpus']:,} GPUs, and the job has {held:,}.")
 
@@ -52,8 +52,8 @@ def require_accepted_step(spreads: list[Spread], job: Request, step: Request) ->
 def require_gpus_for_tasks(placed: list[Spread], job: Request, step: Request) -> None:
     """`placed` holds the step's own tasks."""
     per_task = (job.counts | step.counts).get("gpus-per-task", 0)
-    tasks = min(sum(share.tasks for share in spread) for spread in placed)
-    held = max(sum(share.gpus for share in spread) for spread in placed)
+    tasks = min(map(tasks_in, placed))
+    held = max(map(gpus_in, placed))
     if tasks * per_task > held and not job.exclusive:
         raise Refusal(
             f"srun asks for {count(tasks, 'task')} with --gpus-per-task={per_task}, and the job "

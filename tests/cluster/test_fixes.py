@@ -34,8 +34,8 @@ def cpus(text):
     job = sbatch.read_script(text).job
     spread = allocation.job_spreads(job, 8)[0]
     if per_gpu := job.counts.get("cpus-per-gpu"):
-        return per_gpu * sum(share.gpus for share in spread)
-    return job.counts.get("cpus-per-task", 1) * sum(share.tasks for share in spread)
+        return per_gpu * allocation.gpus_in(spread)
+    return job.counts.get("cpus-per-task", 1) * allocation.tasks_in(spread)
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run['directives']} {run['body']}")
