@@ -124,7 +124,8 @@ def test_open_mpi_is_detected_when_jax_detects_it(run, with_gpus, monkeypatch, v
     detected = clusters.OmpiCluster.is_env_present()  # It reads the same replaced os.environ.
     assert (status, found) == ((0, []) if detected else (1, ["mpi-undetected"]))
     assert not clusters.SlurmCluster.is_env_present()
-    assert clusters.OmpiCluster.get_local_process_id() == 1
+    if variables is OPEN_MPI_4:  # For Open MPI 5, JAX asks mpi4py.
+        assert clusters.OmpiCluster.get_local_process_id() == 1
 
 
 def test_open_mpi_5_needs_mpi4py(run, with_gpus, monkeypatch):
