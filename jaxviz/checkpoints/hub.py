@@ -1,5 +1,7 @@
-"""Reading the safetensors headers of a model on the Hugging Face Hub."""
+"""Reading the safetensors headers and the config of a model on the Hugging Face Hub."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
@@ -7,6 +9,8 @@ from huggingface_hub import errors
 
 from jaxviz.checkpoints.tensors import placement_of
 from jaxviz.placement.records import Placement
+
+_ABSENT = (errors.NotASafetensorsRepoError, errors.RepositoryNotFoundError)
 
 
 def cached(model: str) -> Path | None:
@@ -18,17 +22,34 @@ def cached(model: str) -> Path | None:
 
 
 def read(model: str) -> Placement:
-    try:
+    with _explaining(model, "model.safetensors or its index"):
         headers = huggingface_hub.get_safetensors_metadata(model).files_metadata
+    return placement_of(
+        (file, name, tensor.dtype, tensor.shape)
+        for file, header in headers.items()
+        for name, tensor in header.tensors.items()
+    )
+
+
+def config_file(model: str) -> Path:
+    """The model's config.json, downloaded to the hub's cache unless it is there."""
+    with _explaining(model, "config.json"):
+        return Path(huggingface_hub.hf_hub_download(model, "config.json"))
+
+
+@contextmanager
+def _explaining(model: str, wanted: str) -> Iterator[None]:
+    try:
+        yield
     except errors.GatedRepoError as error:
         raise PermissionError(
             f"The model {model!r} is gated. Ask for access on its page on the hub, then log in "
             "with `hf auth login` or set HF_TOKEN."
         ) from error
-    except errors.NotASafetensorsRepoError as error:  # Also raised if there is no such model.
+    except _ABSENT as error:
         raise FileNotFoundError(
             f"{model!r} is no local path, and the hub shows no such model with a "
-            "model.safetensors or its index. Check the spelling. For a private model, log in "
+            f"{wanted}. Check the spelling. For a private model, log in "
             "with `hf auth login` or set HF_TOKEN."
         ) from error
     except errors.HFValidationError as error:
@@ -41,8 +62,3 @@ def read(model: str) -> Placement:
             f"({type(error).__name__}: {error}). Check the spelling and the connection, or give "
             "the folder of a downloaded copy."
         ) from error
-    return placement_of(
-        (file, name, tensor.dtype, tensor.shape)
-        for file, header in headers.items()
-        for name, tensor in header.tensors.items()
-    )

@@ -13,7 +13,7 @@ from jaxviz.placement import folding
 from jaxviz.placement.records import Placement
 from jaxviz.text import closest, listed
 
-_HUB = "hf://"
+HUB = "hf://"
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _STEP = re.compile(r"((step|ckpt|checkpoint)[_-]?)?[0-9]+")
 
@@ -43,8 +43,8 @@ def read_checkpoint(path: str | PathLike[str]) -> Placement:
         )
     if path == "":
         raise ValueError("The path is empty. Give a checkpoint's file or folder, or a model id.")
-    if isinstance(path, str) and (path.startswith(_HUB) or _is_model_id(path)):
-        saved = _read_hub(path.removeprefix(_HUB))
+    if isinstance(path, str) and (path.startswith(HUB) or is_model_id(path)):
+        saved = _read_hub(path.removeprefix(HUB))
     elif isinstance(path, str) and re.match(r"\w+://", path):
         raise ValueError(
             f"{path} is a URL, and only local paths and model ids are read. "
@@ -61,7 +61,7 @@ def read_checkpoint(path: str | PathLike[str]) -> Placement:
 
 
 def _read_hub(model: str) -> Placement:
-    with _extra("hub", f"{model!r} is no local path, and reading it from the hub"):
+    with needing_extra("hub", f"{model!r} is no local path, and reading it from the hub"):
         from jaxviz.checkpoints import hub
     try:
         return hub.read(model)
@@ -71,7 +71,7 @@ def _read_hub(model: str) -> Placement:
         raise
 
 
-def _is_model_id(text: str) -> bool:
+def is_model_id(text: str) -> bool:
     """False for what looks like a mistyped path, so that it is never sent to the hub."""
     path = Path(text)
     return bool(_MODEL_ID.fullmatch(text)) and not (
@@ -83,11 +83,11 @@ def _read_local(path: Path) -> Placement:
     if not path.exists():
         raise _absent(path)
     if path.is_file() or any(path.glob(kinds.FILES)) or any(path.glob(kinds.INDEX)):
-        with _extra("checkpoints", "Reading safetensors"):
+        with needing_extra("checkpoints", "Reading safetensors"):
             from jaxviz.checkpoints import safetensors
         return safetensors.read(path)
     if kinds.holds_orbax(path):
-        with _extra("checkpoints", "Reading an Orbax checkpoint"):
+        with needing_extra("checkpoints", "Reading an Orbax checkpoint"):
             from jaxviz.checkpoints import orbax
         return orbax.read(path)
     raise kinds.no_checkpoint(path)
@@ -103,12 +103,12 @@ def _absent(path: Path) -> Exception:
     else:
         hint = f"{gap.parent} holds {listed(names) or 'nothing'}."
     return FileNotFoundError(
-        f"{path} does not exist. {hint} For a model on the hub, write '{_HUB}owner/name'."
+        f"{path} does not exist. {hint} For a model on the hub, write '{HUB}owner/name'."
     )
 
 
 @contextmanager
-def _extra(name: str, task: str) -> Iterator[None]:
+def needing_extra(name: str, task: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:

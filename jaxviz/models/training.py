@@ -39,6 +39,8 @@ def new_state(config: Config, options: Options, key: Array) -> State:
 def logits_of(
     config: Config, options: Options, activations: Activations, params: Any, tokens: Array
 ) -> Array:
+    config = replace(config, dtype=options.compute_dtype)
+
     def loaded(module: Any, weights: Any) -> Any:
         return nnx.merge(nnx.graphdef(module), _cast(weights, options.compute_dtype))
 

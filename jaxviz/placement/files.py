@@ -72,7 +72,7 @@ def read(path: str | PathLike[str]) -> tuple[str, dict[str, Any]]:
     source = Path(path).expanduser()
     limits.require(source.stat().st_size, limits.FILE_BYTES, "bytes", "Is it the right file?")
     try:
-        document = json.loads(source.read_bytes(), object_pairs_hook=_without_repeats)
+        document = json.loads(source.read_bytes(), object_pairs_hook=without_repeats)
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(
             f"it is not valid JSON ({error}). It is corrupt, cut short or another kind of file; "
@@ -95,7 +95,7 @@ def read(path: str | PathLike[str]) -> tuple[str, dict[str, Any]]:
     return kind, document
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         repeated, _ = Counter(name for name, _ in pairs).most_common(1)[0]

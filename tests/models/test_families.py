@@ -1,0 +1,183 @@
+"""Configs are read as `transformers` reads them, or refused by name."""
+
+import json
+import zlib
+from pathlib import Path
+
+import huggingface_hub
+import jax
+import numpy as np
+import pytest
+
+import jaxviz as jv
+from jaxviz.models import families, lookup, stacks
+from jaxviz.models.config import CONFIGS
+
+# From transformers 5.27 with PyTorch 2.13, in float32, for the weights and tokens made below.
+RECORDED = json.loads(
+    (Path(__file__).parents[1] / "fixtures/transformers-losses.json").read_text(encoding="utf-8")
+)
+LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "rope_theta": 500000.0,
+    "rope_scaling": None,
+    "rms_norm_eps": 1e-5,
+    "attention_dropout": 0.0,
+    "bos_token_id": 128000,
+    "max_position_embeddings": 8192,
+    "torch_dtype": "bfloat16",
+}
+
+
+def seeded_weights(step):
+    """Each weight is drawn with its path in an unstacked model as the seed."""
+    layers_of = {}
+    for run in stacks.runs(step.config):
+        for name in run.stacks:
+            first = int(name.partition("_")[2] or 0)
+            layers_of[name] = [first + n * len(run.stacks) for n in range(run.repeats)]
+
+    def draw(path, shape):
+        values = np.random.RandomState(zlib.crc32(path.encode())).normal(size=shape)
+        return (values * 0.4 + path.endswith("scale")).astype("float32")
+
+    def weight(keys, like):
+        top, _, rest = jax.tree_util.keystr(keys, simple=True, separator="/").partition("/")
+        if top not in layers_of:
+            return draw(f"{top}/{rest}", like.shape)
+        return np.stack([draw(f"layers/{n}/{rest}", like.shape[1:]) for n in layers_of[top]])
+
+    return jax.tree.map_with_path(weight, step.arguments["state"]["params"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", RECORDED)
+def test_the_model_has_the_parameters_and_the_loss_of_transformers(family):
+    recorded = RECORDED[family]
+    options = {"remat": False, "compute_dtype": "float32", "capacity_factor": float("inf")}
+    step = jv.training_step(recorded["config"], batch=2, length=12, **options)
+    opt = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), step.arguments["state"]["opt"])
+    tokens = np.random.RandomState(0).randint(0, 32, (2, 12))
+    loss = jax.jit(lambda *args: step.fn(*args)[1])
+    assert step.parameters == recorded["parameters"]
+    got = loss({"params": seeded_weights(step), "opt": opt}, tokens)
+    assert float(got) == pytest.approx(recorded["loss"], abs=2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("gpt2", 124_439_808),
+        ("GPT-3 175B", 174_604_259_328),
+        ("Llama-2-7B", 6_738_415_616),
+        ("Llama-2-70B", 68_976_648_192),
+        ("llama3_70b", 70_553_706_496),
+        ("mistral-7b", 7_241_732_096),
+        ("mixtral-8x7b", 46_702_792_704),
+        ("qwen2-7b", 7_615_616_512),
+        ("qwen3-8b", 8_190_735_360),
+        (" Qwen3-30B-A3B\n", 30_532_122_624),
+    ],
+)
+def test_the_examples_have_the_published_parameter_counts(name, published):
+    assert jv.training_step(name).parameters == published
+
+
+def test_model_flops_are_those_of_nvidias_recipe():
+    assert CONFIGS["llama-2-70b"].model_flops(4096) == pytest.approx(1.82e15, rel=0.002)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_its_folder_and_its_dict_are_the_example(encoding, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = tmp_path / "llama-3-70b/config.json"
+    file.parent.mkdir()
+    file.write_text(json.dumps(LLAMA, indent=2), encoding=encoding, newline="\r\n")
+    typed = {**LLAMA, "model_type": "Llama", "hidden_size": "4096", "vocab_size": np.int64(128256)}
+    for model in (file, file.parent, f'"{file}"', "./llama-3-70b", LLAMA, typed):
+        assert lookup.find(model)[1] == CONFIGS["llama-3-8b"]
+
+
+@pytest.mark.parametrize("start", ["", "hf://", "https://huggingface.co/"])
+def test_a_hub_id_needs_only_its_config(start, tmp_path, monkeypatch):
+    def download(model, file):
+        assert (model, file) == ("owner/name", "config.json")
+        (tmp_path / file).write_text(json.dumps(LLAMA))
+        return tmp_path / file
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert lookup.find(f"{start}owner/name") == ("owner/name", CONFIGS["llama-3-8b"])
+
+
+def test_a_hub_that_is_out_of_reach_points_to_the_example(monkeypatch):
+    def download(model, file):
+        raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(ConnectionError, match=r"offline.*'llama-3-8b'"):
+        jv.training_step("meta-llama/Meta-Llama-3-8B")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"model_type": "gemma2"}, "architecture 'gemma2' is unknown"),
+        ({"model_type": None, "architectures": ["PhiForCausalLM"]}, "'PhiForCausalLM' is unknown"),
+        ({"model_type": None, "architectures": None}, "no model_type"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
+        ({"num_local_experts": 8}, "num_local_experts = 8 is not implemented for llama"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"scale_attn_weights": False}, "scale_attn_weights"),
+        ({"tie_word_embedings": True}, "Did you mean tie_word_embeddings"),
+        ({"rope_scaling": {"type": "longrope"}}, "'longrope' is not implemented"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "mscale": 2}}, "rope_scaling.mscale"),
+        ({"hidden_act": "relu2"}, "hidden_act = 'relu2'"),
+        ({"vocab_size": None, "Vocab_Size": 8}, "no vocab_size. Is 'Vocab_Size' meant"),
+        ({"hidden_size": 40.5}, "hidden_size = 40.5 is not valid"),
+        ({"num_hidden_layers": 10**9}, "<= 1000"),
+        ({"num_key_value_heads": 5}, "no multiple of num_key_value_heads"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(change, words):
+    with pytest.raises(ValueError, match=words):
+        jv.training_step(LLAMA | change)
+
+
+def test_what_training_goes_without_is_listed():
+    config = families.read(LLAMA | {"attention_dropout": 0.1, "author": "me", "mlp_gain": False})
+    assert config.left_out == ("dropout", "the unknown field author")
+
+
+@pytest.mark.parametrize(
+    ("model", "error", "words"),
+    [
+        ("lama-3-8b", ValueError, "nearest example's name is 'llama-3-8b'"),
+        ("", ValueError, "Choose from transformer"),
+        ("config.json", FileNotFoundError, "There is no file"),
+        ("cut.json", ValueError, "cut.json is not valid JSON"),
+        ("list.json", ValueError, "no config.json"),
+        (7, TypeError, "not a int"),
+    ],
+)
+def test_a_model_that_cannot_be_found_says_why(model, error, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("cut.json").write_text(json.dumps(LLAMA)[:50])
+    Path("list.json").write_text("[]")
+    with pytest.raises(error, match=words):
+        jv.training_step(model)
+
+
+def test_a_pattern_of_unlike_layers_is_still_one_scan():
+    sparse = RECORDED["qwen3_moe"]["config"] | {"num_hidden_layers": 48, "mlp_only_layers": [1]}
+    found = [(list(run.stacks), run.repeats) for run in stacks.runs(families.read(sparse))]
+    assert found == [(["layers_0"], 3), (["layers_3", "layers_4"], 22), (["layers_47"], 1)]
