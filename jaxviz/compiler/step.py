@@ -22,6 +22,7 @@ from jaxviz.placement import trees
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import on_named_mesh, read_items, read_mesh
 from jaxviz.placement.records import Leaf, Placement
+from jaxviz.placement.roles import INPUT
 from jaxviz.placement.step_roles import with_step_roles
 from jaxviz.planning import execution
 from jaxviz.planning.parts import as_mesh
@@ -142,14 +143,17 @@ class Step:
     def placement(self) -> Placement:
         """The arguments, with the roles that they have in the step."""
         call = self.call()
-        updated = call.donated
-        if not updated:
+
+        def with_updated(numbers: Iterable[int]) -> Placement:
+            return self.with_roles(self._as_given, [call.paths[number] for number in numbers])
+
+        found = with_updated(call.donated)
+        if not call.donated or INPUT not in found.roles:  # A batch can be donated too.
             # A step that needs its mesh cannot be traced yet. Names then decide the roles.
             with suppress(Exception), tracing.isolated():
                 jax.eval_shape(call, *call.structs([None] * len(self.slots)))
-                updated = set(call.successors)
-        paths = [call.paths[number] for number in updated]
-        return self._with_own_specs(self.with_roles(self._as_given, paths))
+                found = with_updated(call.successors)
+        return self._with_own_specs(found)
 
     @cached_property
     def arrays(self) -> Placement:

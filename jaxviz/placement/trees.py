@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax
@@ -85,6 +86,11 @@ def nested(values: Mapping[str, Any]) -> Any:
     root: dict[str, Any] = {}
     for path, value in values.items():
         *folders, name = path.split("/")
+        if clashes := [x for x in accumulate(folders, "{}/{}".format) if x in values]:
+            raise ValueError(
+                f"{clashes[0]!r} and {path!r} cannot both be paths of nested dicts. "
+                "Pass the tree itself, not its Placement."
+            )
         node = root
         for folder in folders:
             node = node.setdefault(folder, {})

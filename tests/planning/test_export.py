@@ -99,3 +99,8 @@ def test_abstract_nests_a_placement_by_its_paths():
     plan = jv.Plan("8", {"w": P("data")})
     assert plan.abstract(jv.inspect(tree)) == plan.abstract(tree)
     assert plan.abstract([jv.inspect(tree), np.ones(2)]) == plan.abstract([tree, np.ones(2)])
+
+
+def test_paths_that_cannot_nest_are_named():
+    with pytest.raises(ValueError, match="'a' and 'a/b' cannot both"):
+        jv.Plan("2").abstract(jv.inspect({"a": struct(2), "a/b": struct(2)}))

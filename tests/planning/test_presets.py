@@ -99,6 +99,15 @@ def test_data_parallel_splits_what_a_step_only_reads(names):
     assert {path for path, spec in chosen.items() if spec != P()} == set(names.split(", ")[2:])
 
 
+def test_a_donated_batch_is_still_an_input():
+    def update(a, b):
+        return jax.tree.map(lambda weight: weight * b["u"].sum(), a)
+
+    a, b = {"m": struct(16, 8), "n": struct(8)}, {"u": struct(32, 16), "v": struct(32)}
+    step = jv.Step(update, a, b, donate_argnums=(0, 1))
+    assert jv.inspect(step).roles == ("parameter", "parameter", "input", "input")
+
+
 def test_data_parallel_says_when_it_splits_nothing():
     tree = {"images": struct(8, 4), "input": {"kernel": struct(8, 4)}}
     assert "No leaf is an input" in jv.Plan.preset("dp", tree, 8).changes[0]
