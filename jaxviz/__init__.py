@@ -14,6 +14,7 @@ from jaxviz.checks.tree import check
 from jaxviz.cluster.environment import local_device_ids
 from jaxviz.cluster.launch import check_launch
 from jaxviz.compiler.dry_run import dry_run
+from jaxviz.compiler.loading import load
 from jaxviz.compiler.records import Collective
 from jaxviz.compiler.step import Step
 from jaxviz.hardware.accelerators import Hardware
@@ -23,7 +24,6 @@ from jaxviz.models.step import training_step
 from jaxviz.placement.devices import Device
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Leaf, Placement
-from jaxviz.planning.loading import load
 from jaxviz.planning.plan import Plan
 from jaxviz.search.sweep import sweep
 

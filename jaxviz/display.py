@@ -3,6 +3,8 @@
 from functools import singledispatch
 from typing import Any
 
+from jaxviz.text import printable
+
 
 @singledispatch
 def wording(record: object) -> str:
@@ -26,7 +28,7 @@ class Shown:
     __slots__ = ()
 
     def __repr__(self) -> str:
-        return wording(self)
+        return printable(wording(self))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         return {"text/plain": str(self), **mimebundle(self)}

@@ -1,10 +1,19 @@
 """Short phrases shared by messages and figures."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 import humanize
 import numpy as np
+
+# Control characters but for tabs and line ends, marks that reorder text, and halves of a character.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """What a terminal would obey is written out as an escape, so that users' text stays text."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def size(nbytes: float) -> str:

@@ -3,9 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from os import PathLike
+from typing import Any, Literal, TypeVar, get_args
 
 from jaxviz.checks.report import Report
+from jaxviz.compiler import run_file
+from jaxviz.compiler.comparison import Comparison, compare
+from jaxviz.compiler.listing import Listing, list_lines
 from jaxviz.compiler.records import Buffer, Collective, Moment, Values, Work
 from jaxviz.compiler.workload import Training
 from jaxviz.display import pictures
@@ -14,7 +18,8 @@ from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.records import Placement
 
 Key = TypeVar("Key", bound=Hashable)
-VIEWS = ("memory", "traffic", "sources")
+View = Literal["memory", "timeline", "peak", "traffic", "sources"]
+VIEWS = get_args(View)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -98,11 +103,12 @@ class DryRun(Report):
             return None
         return sum(collective.total_seconds for collective in self.collectives)
 
-    def figure(self, view: Literal["memory", "traffic", "sources"] = "memory") -> Any:
+    def figure(self, view: View = "memory") -> Any:
         """Draw one view of the run.
 
         Args:
-            view: "memory" against capacity, "traffic" by mesh axis, or the costliest "sources".
+            view: "memory" against capacity, its "timeline" through the step, the "peak" by scope
+                and line, "traffic" by mesh axis, or the "sources" that send most.
 
         Returns:
             A plotly figure.
@@ -114,6 +120,58 @@ class DryRun(Report):
         if view not in VIEWS:
             raise ValueError(f"There is no view {view!r}. Choose from {', '.join(VIEWS)}.")
         return pictures(self, view)[0]
+
+    def listing(self) -> Listing:
+        """List the step's source, with what each line makes, holds at the peak and sends.
+
+        Returns:
+            The listing, which a notebook shows as a table whose lines open on a click.
+            `listing["file.py:12"]` or `listing["a part of its code"]` is one line.
+
+        Example:
+            >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+            >>> listing = jv.dry_run(lambda x: jnp.sin(x), np.ones(64), plan=plan).listing()
+            >>> listing.lines[0].largest.spec
+            P('data')
+        """
+        return list_lines(self)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the whole run, with the text of its source files, for `jv.load` to open anywhere.
+
+        Args:
+            path: The JSON file to write or replace.
+
+        Example:
+            >>> run = jv.dry_run(lambda x: x.sum(), np.ones(64, "float32"))
+            >>> run.save("run.json")
+            >>> jv.load("run.json") == run
+            True
+        """
+        run_file.write(path, self)
+
+    def compare(self, baseline: "DryRun", *, tolerance: float = 0.01) -> Comparison:
+        """Find out whether memory, traffic or FLOPs grew since an earlier run, and at which line.
+
+        Args:
+            baseline: The earlier run, such as `jv.load("baseline.json")`.
+            tolerance: The growth to let pass, as a share of the baseline's figure.
+
+        Returns:
+            A `Report` with a `grew` finding for each of the three that did.
+
+        Example:
+            >>> baseline = jv.dry_run(lambda x: x.sum(), np.ones(64, "float32"))
+            >>> run = jv.dry_run(lambda x: x.sum(), np.ones(128, "float32"))
+            >>> [(finding.code, finding.paths) for finding in run.compare(baseline).findings]
+            [('grew', ('memory',))]
+        """
+        if not isinstance(baseline, DryRun):
+            raise TypeError(
+                f"The baseline must be a dry run, not a {type(baseline).__name__}. "
+                "For one that run.save wrote, pass jv.load(path)."
+            )
+        return compare(self, baseline, tolerance)
 
     @property
     def traffic_bytes(self) -> int:

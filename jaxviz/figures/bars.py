@@ -1,13 +1,15 @@
 """Rows of stacked bars, each with a label before it and its figures after it."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxviz.figures import theme
 from jaxviz.figures.theme import escape
 
-_ROW_HEIGHT = 26
+_NO_BREAK = "\N{NO-BREAK SPACE}"  # Plotly drops other spaces at the ends, and joins runs of them.
+_THICKNESS = (0.75, 0.75, 0.4)  # By level.
 
 
 class Bar(NamedTuple):
@@ -15,6 +17,7 @@ class Bar(NamedTuple):
     parts: Mapping[str, float]
     summary: str
     alert: bool = False
+    level: int = 0  # In a list of groups, 1 for a group and 2 for a part of the group above.
 
 
 class Limit(NamedTuple):
@@ -31,6 +34,8 @@ def draw_bars(
     limit: Limit | None = None,
     selected: int | None = None,
     end: float = math.inf,
+    row_height: int = 26,
+    label_width: int = 44,
 ) -> theme.Drawing:
     """`describe` words a value for the hover label. Parts stack in the order of `colours`.
 
@@ -38,13 +43,13 @@ def draw_bars(
     """
     used = {name: c for name, c in colours.items() if any(bar.parts.get(name) for bar in bars)}
     lines = [*lines, theme.legend(used)] if used else lines
-    labels = [theme.clip(bar.label, 44) for bar in bars]
-    labels = [x.ljust(max(map(len, labels)), "\N{NO-BREAK SPACE}") for x in labels]  # Flush left.
+    labels = [theme.clip(bar.label, label_width) for bar in bars]
+    labels = [label.ljust(max(map(len, labels))) for label in labels]  # Flush left.
     summaries = [("▲ " if bar.alert else "") + bar.summary for bar in bars]
     top = theme.heading_height(lines)
     frame = theme.base_frame(
         lines,
-        _ROW_HEIGHT * max(len(bars), 1),
+        row_height * max(len(bars), 1),
         t=top,
         b=22 if limit else 6,
         l=theme.mono_width(labels, 11),
@@ -56,12 +61,13 @@ def draw_bars(
     after_bar = {"xref": "paper", "xanchor": "left", "xshift": 4, "font": font}
     frame |= {
         "barmode": "stack",
-        "bargap": 0.25,
-        "meta": {"top": top, "rowHeight": _ROW_HEIGHT},
+        "meta": {"top": top, "rowHeight": row_height},
         "xaxis": theme.axis((0, longest * 1.01)),
-        "yaxis": theme.axis(rows, list(map(escape, labels)), tickfont=font, ticklabelstandoff=4),
+        "yaxis": theme.axis(
+            rows, list(map(_markup, bars, labels)), tickfont=font, ticklabelstandoff=4
+        ),
         "annotations": [
-            theme.note(theme.marked(text, bar.alert), 1, row, **after_bar)
+            theme.note(_markup(bar, text, bar.alert), 1, row, **after_bar)
             for row, (bar, text) in enumerate(zip(bars, summaries, strict=True))
         ],
         "shapes": [],
@@ -81,6 +87,7 @@ def draw_bars(
             "name": name,
             "y": list(range(len(bars))),
             "x": [bar.parts.get(name, 0) for bar in bars],
+            "width": [_THICKNESS[bar.level] for bar in bars],
             "marker": {"color": colour, "line": {"width": 0}},
             "customdata": [
                 f"{escape(bar.label)}<br>{name}: {describe(bar.parts.get(name, 0))}" for bar in bars
@@ -90,3 +97,10 @@ def draw_bars(
         for name, colour in used.items()
     ]
     return {"data": traces, "layout": frame}
+
+
+def _markup(bar: Bar, text: str, is_faulty: bool = False) -> str:
+    markup = theme.marked(
+        re.sub(r"\A +| {2,}| \Z", lambda run: _NO_BREAK * len(run[0]), text), is_faulty
+    )
+    return f"<b>{markup}</b>" if bar.level == 1 else markup

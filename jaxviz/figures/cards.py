@@ -10,6 +10,7 @@ from jaxviz.compiler.result import DryRun
 from jaxviz.figures.facts import facts, ignored_text
 from jaxviz.placement.specs import format_spec
 from jaxviz.planning.plan import Plan
+from jaxviz.text import printable
 
 STYLE = f"<style>{files(__package__).joinpath('style.css').read_text(encoding='utf-8')}</style>"
 _MOST_FINDINGS, _MOST_ROWS = 30, 100
@@ -17,7 +18,7 @@ _MOST_FINDINGS, _MOST_ROWS = 30, 100
 
 def text(content: str) -> str:
     """MathJax typesets what lies between delimiters, unless tags interrupt them."""
-    escaped = html.escape(content)
+    escaped = html.escape(printable(content))
     return escaped.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
 
 

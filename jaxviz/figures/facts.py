@@ -7,6 +7,7 @@ from functools import singledispatch
 from jaxviz.checks.report import Report
 from jaxviz.checks.transfers import TransferReport
 from jaxviz.compiler.backends import CUDA
+from jaxviz.compiler.comparison import MEASURES, Comparison
 from jaxviz.compiler.records import Collective
 from jaxviz.compiler.result import DryRun
 from jaxviz.hardware.accelerators import Hardware
@@ -84,6 +85,13 @@ def _dry_run(run: DryRun) -> Facts:
 
 
 @facts.register
+def _comparison(comparison: Comparison) -> Facts:
+    yield "Comparison", "One device's figures against the baseline's, both from the compiler."
+    for name, change in comparison.changes.items():
+        yield MEASURES[name].title, MEASURES[name].describe(change)
+
+
+@facts.register
 def _sweep(sweep: Sweep) -> Facts:
     runs = [candidate.run for candidate in sweep.candidates if candidate.run]
     waiting = sum(c.fits is not False and not c.run for c in sweep.candidates) if runs else 0
@@ -157,7 +165,8 @@ def facts_text(record: object) -> str:
 
 def report_text(report: Report) -> str:
     passed = "ok: no other findings" if report.ignored else "ok: no findings"
-    return "\n\n".join([*map(str, report.findings or [passed]), *ignored_text(report)])
+    found = [str(finding) for finding in report.findings] or [passed]
+    return "\n\n".join([*found, *ignored_text(report)])
 
 
 def ignored_text(report: Report) -> list[str]:

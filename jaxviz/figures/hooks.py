@@ -8,16 +8,20 @@ from jaxviz.checks.out_shardings import SpecsReport
 from jaxviz.checks.report import Report
 from jaxviz.checks.transfers import TransferReport
 from jaxviz.cluster.launch import LaunchReport
+from jaxviz.compiler.comparison import Comparison
+from jaxviz.compiler.listing import Line, Listing
 from jaxviz.compiler.result import DryRun
 from jaxviz.display import mimebundle, pictures, wording
-from jaxviz.figures import cards, facts, theme
+from jaxviz.figures import cards, facts, source_rows, source_view, theme
 from jaxviz.figures.candidates import draw_candidates
 from jaxviz.figures.device_map import draw_device_map
 from jaxviz.figures.launch import draw_launch, launch_card, launch_text
 from jaxviz.figures.layout import draw_layout
 from jaxviz.figures.memory import draw_memory
 from jaxviz.figures.mismatches import draw_mismatches
+from jaxviz.figures.peak import draw_peak
 from jaxviz.figures.theme import Figure
+from jaxviz.figures.timeline import draw_timeline
 from jaxviz.figures.traffic import draw_sources, draw_traffic
 from jaxviz.figures.transfers import draw_transfers
 from jaxviz.hardware.accelerators import Hardware
@@ -29,6 +33,8 @@ from jaxviz.search.sweep import Sweep
 
 _DRY_RUN_VIEWS: dict[str, Callable[[DryRun], theme.Drawing]] = {
     "memory": lambda run: draw_memory(run.placement, run.hardware, run),
+    "timeline": draw_timeline,
+    "peak": draw_peak,
     "traffic": draw_traffic,
     "sources": draw_sources,
 }
@@ -41,6 +47,9 @@ def register() -> None:
     wording.register(LaunchReport, launch_text)
     wording.register(TransferReport, facts.transfers_text)
     wording.register(DryRun, facts.dry_run_text)
+    wording.register(Comparison, lambda c: f"{facts.facts_text(c)}\n\n{facts.report_text(c)}")
+    wording.register(Listing, source_rows.listing_text)
+    wording.register(Line, source_rows.line_text)
     wording.register(Sweep, facts.sweep_text)
 
     mimebundle.register(Placement, lambda placement: _as_figure(draw_device_map(placement)[0]))
@@ -50,7 +59,10 @@ def register() -> None:
     mimebundle.register(Plan, _as_html(cards.plan_card))
     for result in (Machine, Hardware, Sweep, TrainingStep):
         mimebundle.register(result, _as_html(cards.facts_card))
-    mimebundle.register(DryRun, _as_html(cards.dry_run_card))
+    mimebundle.register(DryRun, _as_html(_dry_run_card))
+    mimebundle.register(Comparison, _as_html(lambda c: cards.facts_card(c) + cards.report_card(c)))
+    mimebundle.register(Listing, _as_html(source_view.source_html))
+    mimebundle.register(Line, _as_html(source_view.line_html))
     mimebundle.register(SpecsReport, _as_html(cards.specs_card))
 
     pictures.register(DryRun, _dry_run_pictures)
@@ -62,8 +74,14 @@ def register() -> None:
     )
 
 
+def _dry_run_card(run: DryRun) -> str:
+    return cards.dry_run_card(run) + source_view.folded_html(run.listing())
+
+
 def _dry_run_pictures(run: DryRun, *views: str) -> list[Figure]:
-    usual = list(_DRY_RUN_VIEWS) if run.collectives else ["memory"]
+    usual = ["memory", "peak"] if run.fits is False else ["memory"]
+    if run.collectives:
+        usual += ["traffic", "sources"]
     return [Figure(_DRY_RUN_VIEWS[view](run)) for view in views or usual]
 
 

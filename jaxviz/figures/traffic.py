@@ -12,7 +12,7 @@ from jaxviz.figures.bars import Bar, draw_bars
 from jaxviz.figures.facts import traffic
 from jaxviz.text import count, duration, size
 
-_COLOURS = dict(
+COLOURS = dict(
     zip(KINDS, (theme.BLUE, theme.YELLOW, theme.TEAL, theme.PLUM, theme.GREY), strict=True)
 )
 _MOST_ROWS = 8
@@ -47,4 +47,4 @@ def _draw(run: DryRun, title: str, label: Callable[[Collective], str]) -> theme.
     if run.unread:
         facts.append(f"Left out as unreadable: {count(len(run.unread), 'operation')}.")
     lines = theme.heading(title, facts, 120)
-    return draw_bars(lines, bars, _COLOURS, duration if is_timed else size)
+    return draw_bars(lines, bars, COLOURS, duration if is_timed else size)

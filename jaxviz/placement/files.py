@@ -1,20 +1,22 @@
-"""Versioned JSON documents: the envelope that snapshots and plans share."""
+"""Versioned JSON documents: the envelope that snapshots, plans and dry runs share."""
 
 import json
 import shutil
 import uuid
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from jaxviz import limits
 from jaxviz.placement.devices import Device, DeviceMesh
 
-SNAPSHOT, PLAN = "jaxviz-placement", "jaxviz-plan"
-VERSIONS = {SNAPSHOT: 2, PLAN: 1}
+SNAPSHOT, PLAN, RUN = "jaxviz-placement", "jaxviz-plan", "jaxviz-run"
+VERSIONS = {SNAPSHOT: 2, PLAN: 1, RUN: 1}
+_T = TypeVar("_T")
 
 
 class Record(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -39,17 +41,32 @@ def mesh_of_axes(axes: list[Axis], devices: tuple[Device, ...] | None = None) ->
     return DeviceMesh(tuple(sizes), tuple(sizes.values()), types, devices)
 
 
+def numbered(items: Sequence[_T], number: int, noun: str) -> _T:
+    require(number < len(items), f"{noun} {number} is referred to but missing")
+    return items[number]
+
+
+def require(holds: bool, cause: str) -> None:
+    """`jv.load` reports the file as corrupt, with this cause."""
+    if not holds:
+        raise msgspec.ValidationError(cause)
+
+
 def write(
     path: str | PathLike[str],
     kind: str,
-    body: Record,
+    body: Record | Mapping[str, Any],
     indent: int | None = None,
     version: int | None = None,
 ) -> None:
-    """Replace `path` in one step, so that a failure leaves the old file whole."""
     document = {"format": kind, "version": version or VERSIONS[kind], **msgspec.to_builtins(body)}
     text = json.dumps(document, indent=indent) + "\n"
     limits.require(len(text), limits.FILE_BYTES, "bytes", "Save a part of the tree.")
+    write_text(path, text)
+
+
+def write_text(path: str | PathLike[str], text: str) -> None:
+    """Replace `path` in one step, so that a failure leaves the old file whole."""
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"The folder {target.parent} does not exist. Create it first.")
@@ -79,10 +96,10 @@ def read(path: str | PathLike[str]) -> tuple[str, dict[str, Any]]:
             "save it again."
         ) from error
     kind = document.pop("format", None) if isinstance(document, dict) else None
-    if kind not in (SNAPSHOT, PLAN):
+    if kind not in (SNAPSHOT, PLAN, RUN):
         raise ValueError(
-            'it is not a jaxviz file: its "format" names neither a plan nor a placement. '
-            "Choose a file written by plan.save or placement.save."
+            'it is not a jaxviz file: its "format" names no plan, placement or dry run. '
+            "Choose a file written by plan.save, placement.save or run.save."
         )
     version = document.pop("version", None)
     if type(version) is not int or version < 1:

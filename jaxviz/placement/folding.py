@@ -44,6 +44,12 @@ def label(paths: tuple[str, ...], *, exact: bool = False) -> str:
     return "".join(parts)
 
 
+def common_label(names: Iterable[str]) -> str:
+    """The name if all are the same, or else their glob. They share a template."""
+    different = tuple(sorted(set(names)))
+    return different[0] if len(different) == 1 else label(different)
+
+
 def labels(paths: Sequence[str]) -> list[str]:
     """One glob for each template among `paths`."""
     groups = defaultdict(list)

@@ -18,6 +18,12 @@ _NOWHERE = {"host": "on the host", "not-array": "not an array"}
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
+def type_text(dtype: str, shape: tuple[int, ...]) -> str:
+    for long, short in _SHORT_DTYPES.items():
+        dtype = dtype.replace(long, short)
+    return f"{dtype}[{','.join(map(str, shape))}]"
+
+
 class LeafInfo(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
     """All that is known of a leaf but its path. Leaves that are alike share one instance."""
 
@@ -109,12 +115,7 @@ class LeafInfo(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
     @property
     def type_text(self) -> str:
         """Such as "bf16[4096,1024]"."""
-        if self.status == "not-array":
-            return self.dtype
-        dtype = self.dtype
-        for long, short in _SHORT_DTYPES.items():
-            dtype = dtype.replace(long, short)
-        return f"{dtype}[{','.join(map(str, self.shape))}]"
+        return self.dtype if self.status == "not-array" else type_text(self.dtype, self.shape)
 
     @property
     def place_text(self) -> str:

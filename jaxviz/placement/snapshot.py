@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from os import PathLike
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import asdict
@@ -15,10 +15,9 @@ from jaxviz.placement.specs import problems
 
 LeafFields = tuple[str, LeafInfo, str | None]
 _Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-_T = TypeVar("_T")
 
 
-class _Mesh(files.Record):
+class Mesh(files.Record):
     axes: list[files.Axis]
     devices: tuple[Device, ...] | None
 
@@ -29,36 +28,41 @@ class _Info(LeafInfo, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     mesh: _Natural | None = None  # type: ignore[assignment]
 
 
-class _Snapshot(files.Record):
-    meshes: list[_Mesh]
+class Layouts(files.Record):
+    meshes: list[Mesh]
     infos: list[_Info] = msgspec.field(name="layouts")
+
+
+class Snapshot(Layouts):
     leaves: list[tuple[str, _Natural, str | None]]
 
 
 def write(path: str | PathLike[str], leaves: Sequence[LeafFields]) -> None:
-    infos: dict[LeafInfo, int] = {}
-    rows = [(name, infos.setdefault(info, len(infos)), tie) for name, info, tie in leaves]
-    meshes: dict[DeviceMesh, int] = {}
-    saved_infos = []
-    for info in infos:
-        number = None if info.mesh is None else meshes.setdefault(info.mesh, len(meshes))
-        saved_infos.append(_Info(**{**asdict(info), "mesh": number}))
-    saved_meshes = [_Mesh(files.axes_of_mesh(mesh), mesh.real_devices) for mesh in meshes]
+    saved = pack(leaves)
     # Version 2 only adds a field. So one reader serves both, and older releases open the rest.
-    version = 2 if any(info.role for info in infos) else 1
-    files.write(path, files.SNAPSHOT, _Snapshot(saved_meshes, saved_infos, rows), version=version)
+    version = 2 if any(info.role for info in saved.infos) else 1
+    files.write(path, files.SNAPSHOT, saved, version=version)
 
 
 def read(document: dict[str, Any]) -> list[LeafFields]:
-    saved = msgspec.convert(document, _Snapshot)
+    return unpack(msgspec.convert(document, Snapshot))
+
+
+def pack(leaves: Sequence[LeafFields]) -> Snapshot:
+    infos: dict[LeafInfo, int] = {}
+    rows = [(name, infos.setdefault(info, len(infos)), tie) for name, info, tie in leaves]
+    layouts = pack_layouts(list(infos))
+    return Snapshot(layouts.meshes, layouts.infos, rows)
+
+
+def unpack(saved: Snapshot) -> list[LeafFields]:
     limits.require(len(saved.leaves), limits.LEAVES, "leaves", "Save a part of the tree.")
-    meshes = [_mesh(mesh) for mesh in saved.meshes]
-    infos = [_info(info, meshes) for info in saved.infos]
+    infos = unpack_layouts(saved)
     seen: dict[str, LeafFields] = {}
     for path, number, tie in saved.leaves:
-        info = _numbered(infos, number, "layout")
-        _require(path not in seen, f"two leaves have the path {path!r}")
-        _require(
+        info = files.numbered(infos, number, "layout")
+        files.require(path not in seen, f"two leaves have the path {path!r}")
+        files.require(
             tie is None or (tie in seen and seen[tie][1].mesh == info.mesh),
             f"{path!r} is tied to {tie!r}, which is no earlier leaf on the same mesh",
         )
@@ -66,29 +70,38 @@ def read(document: dict[str, Any]) -> list[LeafFields]:
     return list(seen.values())
 
 
-def _mesh(saved: _Mesh) -> DeviceMesh:
+def pack_layouts(infos: Sequence[LeafInfo]) -> Layouts:
+    meshes: dict[DeviceMesh, int] = {}
+    saved = []
+    for info in infos:
+        number = None if info.mesh is None else meshes.setdefault(info.mesh, len(meshes))
+        saved.append(_Info(**{**asdict(info), "mesh": number}))
+    return Layouts(list(map(pack_mesh, meshes)), saved)
+
+
+def unpack_layouts(saved: Layouts, *, may_be_uneven: bool = False) -> list[LeafInfo]:
+    """Inside a step, XLA also shards a dimension that does not divide."""
+    meshes = list(map(unpack_mesh, saved.meshes))
+    infos = []
+    for info in saved.infos:
+        mesh = None if info.mesh is None else files.numbered(meshes, info.mesh, "mesh")
+        if info.status == "placed":
+            files.require(mesh is not None, "a placed leaf has no mesh")
+            for fault in problems(info.shape, info.spec or (), mesh.sizes if mesh else {}):
+                is_allowed = may_be_uneven and fault.code == "indivisible"
+                files.require(is_allowed, fault.message.rstrip("."))
+        infos.append(LeafInfo(**{**asdict(info), "mesh": mesh}))
+    return infos
+
+
+def pack_mesh(mesh: DeviceMesh) -> Mesh:
+    return Mesh(files.axes_of_mesh(mesh), mesh.real_devices)
+
+
+def unpack_mesh(saved: Mesh) -> DeviceMesh:
     mesh = files.mesh_of_axes(saved.axes, saved.devices)
-    _require(
+    files.require(
         saved.devices is None or len(saved.devices) == mesh.size,
         f"a mesh of {mesh.size} devices lists another number of them",
     )
     return mesh
-
-
-def _info(saved: _Info, meshes: Sequence[DeviceMesh]) -> LeafInfo:
-    mesh = None if saved.mesh is None else _numbered(meshes, saved.mesh, "mesh")
-    if saved.status == "placed":
-        _require(mesh is not None, "a placed leaf has no mesh")
-        if faults := problems(saved.shape, saved.spec or (), mesh.sizes if mesh else {}):
-            raise msgspec.ValidationError(faults[0].message.rstrip("."))
-    return LeafInfo(**{**asdict(saved), "mesh": mesh})
-
-
-def _numbered(items: Sequence[_T], number: int, noun: str) -> _T:
-    _require(number < len(items), f"{noun} {number} is referred to but missing")
-    return items[number]
-
-
-def _require(holds: bool, cause: str) -> None:
-    if not holds:
-        raise msgspec.ValidationError(cause)

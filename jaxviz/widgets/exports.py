@@ -6,8 +6,8 @@ import anywidget
 import ipywidgets as w
 import traitlets
 
+from jaxviz.compiler.loading import load
 from jaxviz.planning import parsing
-from jaxviz.planning.loading import load
 from jaxviz.planning.plan import Plan
 from jaxviz.widgets.controls import Controller, Panel, row
 
@@ -57,7 +57,7 @@ class FilePanel(Panel):
         plan = load(path)
         if not isinstance(plan, Plan):
             raise ValueError(
-                f"{path.name} is a snapshot, not a plan. Open it with jv.explore(jv.load(path))."
+                f"{path.name} is a snapshot or a dry run, not a plan. Open it with jv.load(path)."
             )
         self.session.edit(plan)
         self.say(f"Loaded {path}.", "ok")

@@ -1,23 +1,25 @@
-"""Opening a saved plan or snapshot."""
+"""Opening a saved plan, snapshot or dry run."""
 
 from os import PathLike
 
 import msgspec
 
+from jaxviz.compiler import run_file
+from jaxviz.compiler.result import DryRun
 from jaxviz.placement import files, snapshot
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning import plan_file
 from jaxviz.planning.plan import Plan
 
 
-def load(path: str | PathLike[str]) -> Placement | Plan:
+def load(path: str | PathLike[str]) -> Placement | Plan | DryRun:
     """Open a file that jaxviz saved. No device is needed.
 
     Args:
-        path: A file written by `plan.save` or `placement.save`.
+        path: A file written by `plan.save`, `placement.save` or `run.save`.
 
     Returns:
-        The `Plan` or the `Placement`.
+        The `Plan`, the `Placement` or the dry run.
 
     Example:
         >>> jv.Plan("data=4, model=2").save("plan.json")
@@ -28,6 +30,8 @@ def load(path: str | PathLike[str]) -> Placement | Plan:
         kind, document = files.read(path)
         if kind == files.PLAN:
             return Plan(**plan_file.read(document))
+        if kind == files.RUN:
+            return run_file.read(document, DryRun)
         return Placement(tuple(Leaf(*fields) for fields in snapshot.read(document)))
     except msgspec.ValidationError as error:
         raise ValueError(

@@ -1,0 +1,176 @@
+"""A dry run by source line: what each one makes, holds at the peak and sends."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, TypeVar
+
+from jaxviz.compiler.code import Code, split
+from jaxviz.compiler.records import Buffer, Collective, Value, Values
+from jaxviz.display import Shown
+from jaxviz.placement import folding
+from jaxviz.text import listed
+
+if TYPE_CHECKING:
+    from jaxviz.compiler.result import DryRun
+
+Record = TypeVar("Record", Buffer, Collective)
+
+
+@dataclass(frozen=True, repr=False)
+class Line(Shown):
+    """One line of a step's source.
+
+    Attributes:
+        source: Its "file:line".
+        code: Its text.
+        values: The different `Value`s that it makes: the forward pass first, then by size.
+            Those of repeated layers stand once, with a scope such as "layers_*/mlp".
+        buffers: The `Buffer`s of the peak that it made.
+        collectives: The `Collective`s that it causes.
+        called_buffers: Those made inside the functions that it calls.
+        called_collectives: Those caused inside them.
+
+    Example:
+        >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+        >>> [line] = jv.dry_run(lambda x: x.sum(), np.ones(64, "float32"), plan=plan).listing()
+        >>> [collective.kind for collective in line.collectives], line.sent_bytes
+        (['all-reduce'], 4)
+    """
+
+    source: str
+    code: str
+    values: tuple[Value, ...] = ()
+    buffers: tuple[Buffer, ...] = ()
+    collectives: tuple[Collective, ...] = ()
+    called_buffers: tuple[Buffer, ...] = ()
+    called_collectives: tuple[Collective, ...] = ()
+
+    @property
+    def largest(self) -> Value | None:
+        """The value with the largest shard, from the forward pass if it has any."""
+        return self.values[0] if self.values else None
+
+    @property
+    def held_bytes(self) -> int:
+        """The size of its `buffers`."""
+        return sum(buffer.bytes for buffer in self.buffers)
+
+    @property
+    def sent_bytes(self) -> int:
+        """The bytes of its `collectives` in one call of the step."""
+        return sum(collective.total_bytes for collective in self.collectives)
+
+    @property
+    def called_held_bytes(self) -> int:
+        """The size of its `called_buffers`."""
+        return sum(buffer.bytes for buffer in self.called_buffers)
+
+    @property
+    def called_sent_bytes(self) -> int:
+        """The bytes of its `called_collectives` in one call of the step."""
+        return sum(collective.total_bytes for collective in self.called_collectives)
+
+
+@dataclass(frozen=True, repr=False)
+class Listing(Shown):
+    """A step's source, from `run.listing()`. It supports `[...]`, `len` and iteration.
+
+    `listing["model.py:12"]` finds a line by its place, and `listing["x @ w"]` by its code.
+
+    Attributes:
+        lines: A `Line` for each line that the step runs through, by file and number.
+
+    Example:
+        >>> listing = jv.dry_run(lambda x: jnp.sin(x), np.ones(64, "float32")).listing()
+        >>> [value.operation for value in listing.lines[0].values]
+        ['sin']
+    """
+
+    lines: tuple[Line, ...]
+    sources: Mapping[str, str] = field(hash=False)
+    unplaced_buffers: tuple[Buffer, ...] = ()  # Arguments, gaps, and what XLA kept no line for.
+    unplaced_collectives: tuple[Collective, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __iter__(self) -> Iterator[Line]:
+        return iter(self.lines)
+
+    def __getitem__(self, key: int | str) -> Line:
+        if not isinstance(key, str):
+            return self.lines[key]
+        wanted = key.strip()
+        found = [x for x in self.lines if f"/{x.source}".replace("\\", "/").endswith(f"/{wanted}")]
+        found = found or [line for line in self.lines if wanted in (line.source, line.code.strip())]
+        found = found or [line for line in self.lines if wanted in line.code]
+        if not found:
+            raise KeyError(
+                f"No line of the step is at or contains {key!r}. "
+                "Give 'file.py:12' or a part of a line's code, as the listing shows them."
+            )
+        if len(found) > 1:
+            places = listed([Code(self.sources).short(line.source) for line in found], 5)
+            raise KeyError(f"{key!r} matches {places}. Give one of those.")
+        return found[0]
+
+
+def list_lines(run: "DryRun") -> Listing:
+    code, values = Code(run.sources), _values_by_line(run.values)
+    buffers, called_buffers = _by_line(run.peak)
+    collectives, called_collectives = _by_line(run.collectives)
+    sources = {source for stack in run.values.stacks for source in stack}
+    sources.update(buffers, called_buffers, collectives, called_collectives)
+    lines = [
+        Line(
+            source,
+            code.text(source),
+            values.get(source, ()),
+            tuple(buffers[source]),
+            tuple(collectives[source]),
+            tuple(called_buffers[source]),
+            tuple(called_collectives[source]),
+        )
+        for source in sorted(sources - {""}, key=_reading_order)
+    ]
+    return Listing(tuple(lines), run.sources, tuple(buffers[""]), tuple(collectives[""]))
+
+
+def _reading_order(source: str) -> tuple[Sequence[object], int]:
+    file, number = split(source)
+    return folding.natural_order(file), number
+
+
+def _by_line(
+    records: Iterable[Record],
+) -> tuple[defaultdict[str, list[Record]], defaultdict[str, list[Record]]]:
+    """The records under their own line, and under each line that calls it."""
+    own, called = defaultdict(list), defaultdict(list)
+    for record in records:
+        own[record.source].append(record)
+        for caller in set(record.stack) - {record.source}:
+            called[caller].append(record)
+    return own, called
+
+
+def _values_by_line(values: Values) -> dict[str, tuple[Value, ...]]:
+    """Works on the rows of `Values`, so that 80 layers cost little more than one."""
+    templates = folding.templates(values.scopes)
+    alike: defaultdict[tuple[int, int, str], set[str]] = defaultdict(set)
+    for form, stack, scope in values.rows:
+        alike[form, stack, templates[scope]].add(values.scopes[scope])
+    lines = defaultdict(list)
+    for (form, stack, _), scopes in alike.items():
+        scope_label = folding.common_label(scopes)
+        value = replace(values.forms[form], stack=values.stacks[stack], scope=scope_label)
+        lines[value.source].append(value)
+    # Of two that are as large, the later is nearer to the line's result.
+    for made in lines.values():
+        made.reverse()
+        made.sort(key=_prominence)
+    return {source: tuple(made) for source, made in lines.items()}
+
+
+def _prominence(value: Value) -> tuple[bool, int]:
+    return value.phase == "backward", -value.shard_bytes

@@ -1,0 +1,253 @@
+"""Which lines of a listing are shown, in which order, and in which words."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from jaxviz.compiler.code import Code, split
+from jaxviz.compiler.listing import Line, Listing, Record
+from jaxviz.compiler.records import Buffer, Collective, Value
+from jaxviz.figures.peak import KINDS, arrays_text
+from jaxviz.placement import folding
+from jaxviz.placement.info import type_text
+from jaxviz.text import count, listed, size
+
+MOST_LINES = 200
+_SEEN_AT_ONCE = 24
+_BRIDGED = 2  # So many idle lines between two of the step's are shown, and more are left out.
+_MOST_DETAILS = 8
+
+
+class Row(NamedTuple):
+    """`position` is an index into `listing.lines`, or None for a line that is only context."""
+
+    number: int
+    code: str
+    position: int | None
+    follows_gap: bool
+
+
+class Section(NamedTuple):
+    title: str
+    rows: list[Row]
+
+
+def sections(listing: Listing, most: int = MOST_LINES) -> list[Section]:
+    """One for each function. If they need scrolling, the one with the heaviest line is first."""
+    code, weights = Code(listing.sources), _weights(listing.lines)
+    kept = sorted(range(len(listing)), key=lambda index: -weights[index])[:most]
+    groups = defaultdict(list)
+    for index in sorted(kept):
+        source = listing[index].source
+        groups[split(source)[0], *code.functions(source)[:1]].append(index)
+    members = list(groups.values())
+    if len(kept) > _SEEN_AT_ONCE:
+        members.sort(key=lambda indices: -max(weights[index] for index in indices))
+    return [_section(listing, indices, code) for indices in members]
+
+
+def _weights(lines: Sequence[Line]) -> list[float]:
+    """A line's share of memory plus its share of traffic. What it only calls counts for little."""
+    held = sum(line.held_bytes for line in lines) or 1
+    sent = sum(line.sent_bytes for line in lines) or 1
+    return [
+        (x.held_bytes + x.called_held_bytes / 100) / held
+        + (x.sent_bytes + x.called_sent_bytes / 100) / sent
+        for x in lines
+    ]
+
+
+def _section(listing: Listing, indices: Sequence[int], code: Code) -> Section:
+    first = listing[indices[0]].source
+    file = split(first)[0]
+    active = {split(listing[index].source)[1]: index for index in indices}
+    numbers = set(active)
+    if listing.sources.get(file):
+        for index in indices:
+            numbers.update(x.line for x in code.functions(listing[index].source))
+        for earlier, later in itertools.pairwise(sorted(numbers)):
+            if later - earlier <= _BRIDGED + 1:
+                numbers.update(range(earlier, later))
+    texts = {number: code.text(f"{file}:{number}") for number in sorted(numbers)}
+    indent = min((len(x) - len(x.lstrip()) for x in texts.values() if x), default=0)
+    rows: list[Row] = []
+    for number, text in texts.items():
+        if text or number in active:
+            follows_gap = bool(rows) and number - 1 not in numbers
+            rows.append(Row(number, text[indent:], active.get(number), follows_gap))
+    title = code.short(file)
+    if around := code.functions(first):
+        title += f", in {around[0].name}"
+    return Section(title, rows)
+
+
+def spec_text(value: Value) -> str:
+    text = value.info.describe_place(terse=True)
+    if value.manual:
+        inside = f"per {', '.join(value.manual)}"
+        return inside if text == "replicated" else f"{text}; {inside}"
+    return text
+
+
+def sends(collectives: Sequence[Collective]) -> list[tuple[str, str, int]]:
+    """The kind, the axes and the bytes in one call, largest first."""
+    totals: Counter[tuple[str, str]] = Counter()
+    for collective in collectives:
+        totals[collective.kind, ", ".join(collective.axes)] += collective.total_bytes
+    return [(kind, axes, nbytes) for (kind, axes), nbytes in totals.most_common()]
+
+
+def summary(listing: Listing) -> list[str]:
+    """The lines that hold and send the most, and what belongs to no line."""
+    code, sentences = Code(listing.sources), []
+    if not listing.lines:
+        return ["XLA recorded no source line for this step."]
+    holder = max(listing, key=lambda line: line.held_bytes)
+    if holder.held_bytes:
+        place, amount = code.short(holder.source), size(holder.held_bytes)
+        sentences.append(f"{place} holds the most at the peak: {amount}, {_mostly(holder)}.")
+    sender = max(listing, key=lambda line: line.sent_bytes)
+    if sender.sent_bytes:
+        (kind, axes, _), *others = sends(sender.collectives)
+        what = f"{'mostly ' if others else ''}by {kind} over {axes}"
+        place, amount = code.short(sender.source), size(sender.sent_bytes)
+        sentences.append(f"{place} sends the most: {amount} a call, {what}.")
+    return sentences
+
+
+def _mostly(line: Line) -> str:
+    groups = defaultdict(list)
+    for buffer in line.buffers:
+        groups[buffer.kind, buffer.dtype, buffer.shape].append(buffer)
+    largest = max(groups.values(), key=_bytes)
+    text = arrays_text(largest) or largest[0].name
+    if largest[0].kind == "saved":
+        text += f" {KINDS['saved']}"
+    return f"as {text}" if len(groups) == 1 else f"of which {size(_bytes(largest))} is {text}"
+
+
+def _bytes(records: Sequence[Buffer | Collective]) -> int:
+    return sum(x.bytes if isinstance(x, Buffer) else x.total_bytes for x in records)
+
+
+def footnotes(listing: Listing, most: int = MOST_LINES) -> list[str]:
+    """What the rows leave out."""
+    arguments = sum(x.bytes for x in listing.unplaced_buffers if x.kind == "argument")
+    amounts = {
+        "of arguments": arguments,
+        "of other memory": sum(x.bytes for x in listing.unplaced_buffers) - arguments,
+        "of traffic": sum(x.total_bytes for x in listing.unplaced_collectives),
+    }
+    notes = ["Bytes are for one device."]
+    if parts := [f"{size(nbytes)} {what}" for what, nbytes in amounts.items() if nbytes > 0]:
+        notes.append(f"On no line: {', '.join(parts)}.")
+    if len(listing) > most:
+        notes.append(f"{count(len(listing) - most, 'lighter line')} not shown; see .lines.")
+    if listing.lines and not any(line.code for line in listing):
+        notes.append("The text of the source was not found.")
+    return notes
+
+
+def details(line: Line) -> Iterator[tuple[str, list[tuple[str, ...]]]]:
+    """Under each heading, rows of five columns: what, its type, how, its bytes, and where."""
+    tables = {
+        "makes": [_made(group) for group in _same_arrays(line.values)],
+        "holds": [_held(group) for group in _alike(line.buffers, _buffer_key)],
+        "sends": [_sent(group) for group in _alike(line.collectives, _collective_key)],
+    }
+    for heading, rows in tables.items():
+        if len(rows) > _MOST_DETAILS:
+            rest = len(rows) - _MOST_DETAILS + 1
+            rows[_MOST_DETAILS - 1 :] = [(f"and {rest:,} more", "", "", "", "")]
+        if rows:
+            yield heading, rows
+
+
+def _same_arrays(values: Sequence[Value]) -> Iterable[list[Value]]:
+    groups = defaultdict(list)
+    for value in values:
+        groups[value.info, value.phase, value.scope].append(value)
+    return groups.values()
+
+
+def _made(values: Sequence[Value]) -> tuple[str, ...]:
+    first = values[0]
+    operations = listed(list(dict.fromkeys(value.operation for value in reversed(values))), 2)
+    shard = f"{size(first.shard_bytes)} as [{','.join(map(str, first.shard_shape))}]"
+    return operations, first.info.type_text, spec_text(first), shard, _where(values)
+
+
+def _held(buffers: Sequence[Buffer]) -> tuple[str, ...]:
+    first, amount = buffers[0], size(_bytes(buffers))
+    return first.name, arrays_text(buffers), first.kind, amount, _where(buffers)
+
+
+def _sent(collectives: Sequence[Collective]) -> tuple[str, ...]:
+    first, amount = collectives[0], size(_bytes(collectives))
+    array = type_text(first.dtype, first.shape)
+    if any(x.count is None for x in collectives):
+        array = f"? × {array}"
+    elif (times := sum(x.count or 0 for x in collectives)) > 1:
+        array = f"{times:,} × {array}"
+    return first.kind, array, f"over {', '.join(first.axes)}", amount, _where(collectives)
+
+
+def _where(records: Sequence[Value | Buffer | Collective]) -> str:
+    scope = folding.common_label(record.scope for record in records)
+    return ", ".join(filter(None, (records[0].phase, scope)))
+
+
+def _buffer_key(buffer: Buffer) -> Hashable:
+    return buffer.kind, buffer.name, buffer.dtype, buffer.shape, buffer.phase
+
+
+def _collective_key(collective: Collective) -> Hashable:
+    return collective.kind, collective.axes, collective.arrays, collective.phase
+
+
+def _alike(records: Sequence[Record], key: Callable[[Record], Hashable]) -> list[list[Record]]:
+    """Those of repeated layers together, with the largest group first."""
+    groups = folding.fold(tuple(record.scope for record in records), map(key, records))
+    found = [[records[index] for index in group] for group in groups]
+    return sorted(found, key=lambda group: -_bytes(group))
+
+
+def line_text(line: Line) -> str:
+    lines = [f"{line.source}  {line.code.strip()}"]
+    for heading, rows in details(line):
+        lines += [f"  {heading}  {'  '.join(filter(None, row))}" for row in rows]
+    if line.called_buffers or line.called_collectives:
+        lines.append(f"  {called_text(line)}")
+    return "\n".join(lines)
+
+
+def called_text(line: Line) -> str:
+    held, sent = size(line.called_held_bytes), size(line.called_sent_bytes)
+    return f"The functions that it calls hold {held} at the peak and send {sent}."
+
+
+def listing_text(listing: Listing, most: int = MOST_LINES) -> str:
+    """Each line of code, and under it what it makes, holds and sends."""
+    blocks = []
+    for section in sections(listing, most):
+        lines = [section.title]
+        for row in section.rows:
+            lines.append(f"{row.number:>6}  {row.code}".rstrip())
+            if row.position is not None and (remark := _remark(listing[row.position])):
+                indent = len(row.code) - len(row.code.lstrip())
+                lines.append(f"{'':{8 + indent}}^ {remark}")
+        blocks.append("\n".join(lines))
+    ending = [*summary(listing), " ".join(footnotes(listing, most))]
+    return "\n\n".join([*blocks, "\n".join(ending)])
+
+
+def _remark(line: Line) -> str:
+    parts = []
+    if value := line.largest:
+        parts.append(f"{value.info.type_text} {value.info.place_text}")
+    if line.held_bytes:
+        parts.append(f"holds {size(line.held_bytes)}")
+    for kind, axes, nbytes in sends(line.collectives):
+        parts.append(f"{kind} over {axes} {size(nbytes)}")
+    return "; ".join(parts)
