@@ -1,55 +1,119 @@
-"""A dry run against a bare compile, in a process of its own so that its peak memory can be read."""
+"""A dry run against a bare compile: `python -m benchmarks.compiling [REPEATS]`.
 
+The ratios are of CPU time, in this process and its warm worker together.
+"""
+
+import multiprocessing
 import resource
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+import psutil
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.compiler import backends
+from jaxviz.compiler import backends, worker
+from jaxviz.hardware import cuda_plugin
 from jaxviz.models import training
+from jaxviz.planning.execution import mesh_on
 
 MODEL = "llama-3-70b"
+MOST_BYTES = 2e9
 
 
-def measure(compiler: str) -> tuple[float, float, int]:
-    """Median seconds of a dry run and of a bare compile, and peak bytes after the first."""
+class Case(NamedTuple):
+    fn: Callable[..., Any]
+    arguments: dict[str, Any]
+    plan: jv.Plan
+
+
+def large_model() -> Case:
+    batch = jax.ShapeDtypeStruct((64, 2048), "int32")
+    arguments = {"state": training.abstract_state(MODEL), "batch": batch}
+    plan = jv.Plan.preset("fsdp + tensor parallel", arguments, 512)
+    return Case(training.make_step(MODEL, P("data")), arguments, plan)
+
+
+def large_constant() -> Case:
+    table = np.random.default_rng(0).random((4096, 4096), dtype="float32")
+    arguments = {"x": jax.ShapeDtypeStruct((64, 4096), "float32")}
+    return Case(lambda x: jnp.tanh(x @ table), arguments, jv.Plan("data=8", {"x": "data"}))
+
+
+# Each case's title, and the most that its dry run may cost.
+CASES = {
+    large_model: ("Llama-3-70B + AdamW on 512 devices", 1.3),
+    large_constant: ("A 64 MiB constant", 2.0),
+}
+
+
+def cpu_seconds(work: Callable[[], Any]) -> float:
+    def so_far() -> float:
+        workers = psutil.Process().children()
+        return time.process_time() + sum(sum(child.cpu_times()[:4]) for child in workers)
+
+    jax.clear_caches()
+    start = so_far()
+    work()
+    return so_far() - start
+
+
+def peak_bytes(who: int) -> int:
+    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def measure(make: Callable[[], Case], compiler: str, repeats: int) -> tuple[float, float, int]:
+    """Median seconds of a dry run and of a bare compile, and the sum of both processes' peaks."""
     jv.setup()
-    tree = {
-        "state": training.abstract_state(MODEL),
-        "batch": jax.ShapeDtypeStruct((64, 2048), "int32"),
-    }
-    plan = jv.Plan.preset("fsdp + tensor parallel", tree, 512)
-    step = training.make_step(MODEL, P("data"))
-    mesh = Mesh(np.reshape(backends.devices_for(compiler, 512), (64, 8)), tuple(plan.mesh))
+    fn, arguments, plan = make()
+    mesh = mesh_on(plan.device_mesh, backends.devices_for(compiler, plan.device_mesh.size))
     arrays = [
         jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, P(*x.spec or ())))
-        for x in plan.preview(tree)
+        for x in plan.preview(arguments)
     ]
-    placed = jax.tree.unflatten(jax.tree.structure(tree), arrays)
+    placed = jax.tree.unflatten(jax.tree.structure(arguments), arrays)
 
     def ours() -> None:
-        options = {"plan": plan, "hardware": "h100", "donate_argnums": 0, "compiler": compiler}
-        jv.dry_run(step, tree["state"], tree["batch"], **options)
+        step = jv.Step(fn, *arguments.values(), donate_argnums=0)
+        jv.dry_run(step, plan=plan, hardware="h100", compiler=compiler)
 
     def bare() -> None:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            jax.jit(step, donate_argnums=0).lower(placed["state"], placed["batch"]).compile()
-
-    def seconds(work: Callable[[], None]) -> float:
-        jax.clear_caches()
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
+            jax.jit(fn, donate_argnums=0).lower(*(placed[name] for name in arguments)).compile()
 
     ours()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    pairs = [(seconds(ours), seconds(bare)) for _ in range(5)]
+    own_peak = peak_bytes(resource.RUSAGE_SELF)  # Before a bare compile adds to it.
+    bare()
+    pairs = [(cpu_seconds(ours), cpu_seconds(bare)) for _ in range(repeats)]
+    worker.end_all()  # A child's peak is known once it has ended.
     dry, plain = map(statistics.median, zip(*pairs, strict=True))
-    return dry, plain, peak * (1 if sys.platform == "darwin" else 1024)
+    return dry, plain, own_peak + peak_bytes(resource.RUSAGE_CHILDREN)
+
+
+def main(repeats: int = 5) -> tuple[str, bool]:
+    """A line of figures for each case and compiler, and whether all of them met their targets."""
+    lines, is_met = [], True
+    for make, (title, most) in CASES.items():
+        for compiler in ("cpu", "cuda") if cuda_plugin.installed() else ("cpu",):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                dry, plain, peak = process.submit(measure, make, compiler, repeats).result()
+            lines.append(
+                f"{title}, {compiler} compiler: {dry / plain:.2f}x a bare compile (at most "
+                f"{most:g}x), {dry:.2f} s against {plain:.2f} s, {peak / 1e9:.2f} GB in all"
+            )
+            is_met &= dry / plain <= most and peak < MOST_BYTES
+    return "\n".join(lines), is_met
+
+
+if __name__ == "__main__":
+    words, met = main(*map(int, sys.argv[1:]))
+    print(words)
+    sys.exit(not met)

@@ -1,7 +1,6 @@
 """`make bench`: every speed target as a ratio within one run. Exits 1 if one is missed."""
 
 import gc
-import multiprocessing
 import os
 import platform
 import statistics
@@ -10,7 +9,6 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +18,6 @@ import treescope
 
 import jaxviz as jv
 from benchmarks import compiling
-from jaxviz.hardware import cuda_plugin
 from jaxviz.placement import devices, folding, globs
 from tests.lab import Notebook, running_lab
 
@@ -121,16 +118,8 @@ def sweeping() -> Iterator[Result]:
 
 
 def dry_running() -> Iterator[Result]:
-    for compiler in ("cpu", "cuda") if cuda_plugin.installed() else ("cpu",):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            ours, bare, peak = process.submit(compiling.measure, compiler).result()
-        yield Result(
-            f"Dry run of Llama-3-70B + AdamW, 512 devices, {compiler} compiler",
-            f"{ours / bare:.2f}x a bare compile: {ours:.1f} s against {bare:.1f} s, "
-            f"{peak / 1e9:.2f} GB",
-            "1.3x, under 2 GB",
-            ours / bare <= 1.3 and peak < 2e9,
-        )
+    figures, is_met = compiling.main()
+    yield Result("Dry runs", figures.replace("\n", "; "), "1.3x and 2x, under 2 GB", is_met)
 
 
 BARE_WIDGET = """
