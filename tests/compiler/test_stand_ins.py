@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.pallas.ops.tpu.flash_attention import flash_attention
+from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
@@ -51,6 +53,30 @@ def test_a_pallas_tpu_kernel_is_an_opaque_call():
     assert run.temp_bytes < 2**20
     assert "flash_attention" in stand_ins(run)
     assert run.ok
+
+
+def test_a_lowered_for_a_tpu_has_its_kernels_stood_in_for():
+    mesh = AbstractMesh((8,), ("data",))
+    x = struct(8, 4, 1024, 128, dtype="bfloat16", sharding=NamedSharding(mesh, P("data")))
+    with jax.sharding.use_abstract_mesh(mesh):
+        traced = jax.jit(per_device(lambda x: flash_attention(x, x, x))).trace(x)
+        lowered = traced.lower(lowering_platforms=("tpu",))
+    run = jv.dry_run(lowered, hardware="tpu-v5p")
+    assert run.output_bytes == 2**20
+    assert "tpu_custom_call" in stand_ins(run)
+
+
+def test_custom_partitioning_is_asked_how_to_split_its_operation(dry_run):
+    @custom_partitioning
+    def row_sums(x):
+        return x.sum(1)
+
+    def partition(mesh, arguments, result):
+        return mesh, lambda x: x.sum(1), result.sharding, (arguments[0].sharding,)
+
+    row_sums.def_partition(partition=partition, sharding_rule="i j -> i")
+    run = dry_run(lambda x: row_sums(x), struct(64, 8), plan=jv.Plan("data=16", {"x": "data"}))
+    assert (run.output_bytes, seen(run)) == (16, [])
 
 
 def test_ragged_dot_is_not_expanded_for_each_group_on_a_tpu():
