@@ -8,9 +8,10 @@ from jax.sharding import AbstractMesh, Mesh
 from jaxviz.compiler.step import Step
 from jaxviz.figures import hooks
 from jaxviz.figures.device_map import draw_device_map
-from jaxviz.figures.diff import draw_diff
+from jaxviz.figures.diff import diff_table
 from jaxviz.figures.layout import draw_layout
 from jaxviz.figures.mesh_map import draw_mesh_map
+from jaxviz.figures.table_plot import draw_table
 from jaxviz.figures.theme import Figure
 from jaxviz.hardware.accelerators import HardwareLike, as_hardware
 from jaxviz.models import examples
@@ -27,15 +28,21 @@ hooks.register()
 
 
 def device_map(
-    tree: Any, *, fold: bool = True, fold_devices: bool = True, filter: str | None = None
+    tree: Any,
+    *,
+    fold: bool = True,
+    fold_devices: bool = True,
+    filter: str | None = None,
+    sort: Literal["tree", "size"] = "tree",
 ) -> Figure:
     """Draw where every leaf of a tree lives: a row for each leaf, a column for each device.
 
     Args:
         tree: Any pytree, or a `Placement`.
-        fold: Whether repeated layers share a row. With False, every leaf gets its own.
+        fold: Whether repeated layers and optimizer moments share rows. If not, each leaf has one.
         fold_devices: Whether many devices are summarised. With False, each gets a column.
         filter: A glob. Only the leaves that it matches, or that lie under a match, are drawn.
+        sort: "tree" keeps the tree's order, and "size" puts the largest rows first.
 
     Returns:
         A plotly figure.
@@ -46,8 +53,10 @@ def device_map(
     """
     if not isinstance(filter, str | None):
         raise TypeError(f"filter takes one glob, such as 'attn/*', not {filter!r}.")
-    drawing, _ = draw_device_map(inspect(tree), fold=fold, fold_columns=fold_devices, only=filter)
-    return Figure(drawing)
+    if sort not in ("tree", "size"):
+        raise ValueError(f"There is no order {sort!r}. Use sort='tree' or sort='size'.")
+    options = {"fold": fold, "fold_columns": fold_devices, "by_size": sort == "size"}
+    return Figure(draw_device_map(inspect(tree), only=filter, **options))
 
 
 def layout(
@@ -118,7 +127,7 @@ def diff(before: Any, after: Any) -> Figure:
         >>> state = {"w": jnp.ones((8, 8))}
         >>> figure = jv.diff(state, jv.Plan("4x2", {"w": P("data")}).preview(state))
     """
-    return Figure(draw_diff(inspect(before), inspect(after))[0])
+    return Figure(draw_table(diff_table(inspect(before), inspect(after))))
 
 
 def explore(
@@ -134,8 +143,9 @@ def explore(
     """Open the explorer, in which you try meshes and specs with widgets.
 
     Args:
-        tree: A pytree or a `Placement`. One array or one shape opens a playground for specs,
-            and None offers the example models. With `step`, its arguments, as for `jv.sweep`.
+        tree: A pytree, a `Placement` or a `Step`. One array, shape or size opens a playground for
+            specs, and None offers the example models. With `step`, its arguments, as for
+            `jv.sweep`.
         plan: The plan to start from. By default, the one that the tree follows now.
         hardware: A `Hardware` or a preset's name, to hold memory against.
         step: A function to compile in dry runs.
@@ -155,13 +165,14 @@ def explore(
     # A training job need not import IPython.
     from jaxviz.widgets.explorer import Explorer
     from jaxviz.widgets.forecast import Forecast
+    from jaxviz.widgets.session import Session
+    from jaxviz.widgets.subject import Subject
 
-    prepared = None
     if step is not None or isinstance(tree, Step):
-        prepared = Step.taking(step, tree, out_specs, donate_argnums)
-        tree = prepared.on(plan.device_mesh if isinstance(plan, Plan) else None).arguments
-    forecast = Forecast(hardware, prepared, compiler)
-    if tree is not None:
-        return Explorer(tree, plan, forecast)
-    first = examples.example(examples.NAMES[0])
-    return Explorer(first, plan, forecast, examples.NAMES, examples.example)
+        mesh = plan.device_mesh if isinstance(plan, Plan) else None
+        subject = Subject.of_step(Step.taking(step, tree, out_specs, donate_argnums), mesh)
+    elif tree is None:
+        subject = Subject.of(examples.example(examples.NAMES[0]), examples.NAMES[0])
+    else:
+        subject = Subject.of(tree)
+    return Explorer(Session(subject, plan, as_hardware(hardware)), Forecast(compiler))

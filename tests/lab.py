@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -98,18 +99,20 @@ class Notebook:
     def explorer(self, index=0):
         explorer = ExplorerPage(self.page.locator(".jv-explorer").nth(index))
         explorer.root.scroll_into_view_if_needed()
-        expect(explorer.layout_title).to_be_visible()
+        expect(explorer.root).to_have_class(re.compile("jv-live"))
+        expect(explorer.root.locator(".gtitle:visible").first).to_be_visible()
         return explorer
 
 
 class ExplorerPage:
     def __init__(self, root):
         self.root = root
-        self.map_title = root.locator(".jv-map .gtitle")
+        self.message = root.locator(".jv-message")
+        self.selected = root.locator(".jv-title")
         self.layout_title = root.locator(".jv-side .gtitle")
 
     def part(self, name, index=0):
-        return self.root.locator(f".jv-{name}").nth(index)
+        return self.root.locator(f".jv-{name}:visible").nth(index)
 
     def field(self, name, index=0):
         return self.part(name, index).locator("input")
@@ -122,14 +125,14 @@ class ExplorerPage:
         self.part(name, index).locator("select").select_option(label=label)
 
     def press(self, label):
-        self.root.get_by_text(label, exact=True).click()
+        self.root.get_by_role("button", name=label, exact=True).click()
+
+    def row(self, label):
+        named = self.root.page.get_by_text(label, exact=True)
+        return self.root.locator("[data-row]").filter(has=named)
 
     def click_row(self, label):
-        """Click in the heatmap, level with the row's label."""
-        tick = self.root.locator(".jv-map .ytick").get_by_text(label, exact=True)
-        tick.scroll_into_view_if_needed()
-        box = tick.bounding_box()
-        self.root.page.mouse.click(box["x"] + box["width"] + 20, box["y"] + box["height"] / 2)
+        self.row(label).click()
 
 
 _SETTINGS = {

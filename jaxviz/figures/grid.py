@@ -54,7 +54,9 @@ def draw_grid(
     column_labels = [theme.clip(label, 24) for label in across.labels]
     widest = max(map(len, column_labels))
     slanted = len(column_labels) * (6 * widest + 6) > (230 if compact else 680)
-    height = max(24 * len(cells), min(90 * len(cells), 200 if compact else 260))
+    height = max(
+        (19 if compact else 24) * len(cells), min(90 * len(cells), 130 if compact else 260)
+    )
     frame = theme.base_frame(
         lines,
         height,

@@ -52,7 +52,7 @@ def register() -> None:
     wording.register(Line, source_rows.line_text)
     wording.register(Sweep, facts.sweep_text)
 
-    mimebundle.register(Placement, lambda placement: _as_figure(draw_device_map(placement)[0]))
+    mimebundle.register(Placement, lambda placement: _as_figure(draw_device_map(placement)))
     mimebundle.register(Leaf, lambda leaf: _as_figure(draw_layout(leaf)))
     mimebundle.register(Report, _as_html(cards.report_card))
     mimebundle.register(LaunchReport, _as_html(launch_card))

@@ -23,10 +23,14 @@ def draw_layout(
     if not 3 <= most <= 256:
         raise ValueError(f"max_tiles is {most}. Use a number from 3 to 256.")
     info = leaf.info
-    title = f"{info.type_text}  {info.place_text}"
-    lines = theme.heading(
-        title if compact else f"{leaf.path}  {title}", _facts(info), 50 if compact else 120
-    )
+    if compact:  # The explorer names the leaf and its spec above the figure.
+        lines = theme.heading("", _facts(info)[::2], 44)
+        if info.holder and view == "tiles":
+            lines.append("Each names the devices that hold it.")
+    else:
+        lines = theme.heading(
+            f"{leaf.path}  {info.type_text}  {info.place_text}", _facts(info), 120
+        )
     if info.holder is None:
         whole = grid.Side(1, 1, lambda _: "")
         nowhere = "cannot be placed" if info.status == "invalid" else "on no device"
@@ -60,11 +64,11 @@ def _facts(info: LeafInfo) -> list[str]:
         copies = f"{info.replicas:,} replicas of each, along {along}."
     if info.unreduced:
         copies += f" Devices along {', '.join(map(repr, info.unreduced))} hold partial sums."
+    how = f"Split {'; '.join(splits)}" if splits else "Not split"
     tiles = count(math.prod(info.shard_counts), "shard")
     return [
-        f"{tiles} of {info.shard_shape}, {size(info.shard_bytes)} each, on {info.holder.roster}.",
-        f"Split: {'; '.join(splits)}." if splits else "Not split.",
-        copies,
+        f"{tiles} of {info.shard_shape}, {size(info.shard_bytes)} each. {copies}",
+        f"{how}, on {info.holder.roster}.",
         info.note,
     ]
 
@@ -76,10 +80,15 @@ def _spans(info: LeafInfo, tile: Sequence[int]) -> list[str]:
     ]
 
 
-def _tile_numbers(info: LeafInfo, positions: np.ndarray) -> np.ndarray:
+def shard_numbers(info: LeafInfo, positions: Sequence[int] | np.ndarray) -> np.ndarray:
     """The row-major number of the shard at each mesh position."""
     strides = [math.prod(info.shard_counts[d + 1 :]) for d in range(len(info.shape))]
-    return info.shards_at(positions) @ np.array(strides, dtype=np.int64)
+    return info.shards_at(np.asarray(positions, np.int64)) @ np.array(strides, dtype=np.int64)
+
+
+def shard_colour(info: LeafInfo, number: int) -> str:
+    _, columns = _grid_shape(info)
+    return theme.TILE_COLOURS[_colour(*divmod(number, columns), columns) % len(theme.TILE_COLOURS)]
 
 
 def _grid_shape(info: LeafInfo) -> tuple[int, int]:
@@ -102,7 +111,7 @@ def _tiles(
     marked: Sequence[int] = (),
 ) -> theme.Drawing:
     rows, columns = _grid_shape(info)
-    numbers = _tile_numbers(info, np.arange(mesh.size))
+    numbers = shard_numbers(info, np.arange(mesh.size))
     holders = np.argsort(numbers, kind="stable").reshape(rows, columns, -1)
     platform = mesh.roster[0].platform
 
@@ -141,11 +150,11 @@ def _panels(
     side, top = 0.05, 0.36
     width, height = 1 - 2 * side, 0.96 - top
     shapes, labels = [], []
-    tiles = zip(info.shards_at(positions), _tile_numbers(info, positions), strict=True)
+    tiles = zip(info.shards_at(positions), shard_numbers(info, positions), strict=True)
     for position, (tile, number) in enumerate(tiles):
         y, x = divmod(position, per_row)
         row, column = divmod(int(number), columns)
-        colour = theme.TILE_COLOURS[_colour(row, column, columns) % len(theme.TILE_COLOURS)]
+        colour = shard_colour(info, number)
         across = [x + side + width * (column + end) / columns for end in (0, 1)]
         down = [y + top + height * (row + end) / rows for end in (0, 1)]
         shapes.append(theme.box(across, down, fillcolor=colour, line={"color": colour, "width": 1}))

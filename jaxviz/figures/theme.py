@@ -6,17 +6,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import plotly.graph_objects as go
+import plotly.io as pio
 
 # Figures are built as plain dicts, which the explorer sends without plotly's validation.
 Drawing = dict[str, Any]
 
-# The background is transparent, so ink must read on white and on black. style.css swaps
-# this grey for the notebook theme's own text colour wherever it is loaded.
+# The background is transparent, so ink must read on white and on black. In a notebook,
+# `with_page_ink` swaps this grey for the theme's own text colour.
 INK = "#777777"
 INK_ON_FILL = "#111111"
 ALERT = "#E5401C"
 SELECTED = "#1E88E5"
 EMPTY = "rgba(128,128,128,0.10)"
+WHOLE = "rgba(128,128,128,0.32)"
+AMBER = "#FFA000"
 CLEAR = "rgba(0,0,0,0)"
 BLUE, TEAL, YELLOW, PLUM, GREY = "#5B9FE3", "#7FDCC8", "#F2B632", "#B0508F", "#969696"
 # Paul Tol's "light" scheme with lilac for its grey. Shards are labelled, so colour only helps.
@@ -48,7 +51,7 @@ class Figure(go.Figure):
     """A plotly figure that shows itself as wide as the cell, with no upload button."""
 
     def show(self, *args: Any, **kwargs: Any) -> None:
-        super().show(*args, **_configured(kwargs))
+        pio.show(with_page_ink(self.to_dict()), *args, **{"validate": False} | _configured(kwargs))
 
     def to_html(self, *args: Any, **kwargs: Any) -> str:
         return super().to_html(*args, **_configured(kwargs, responsive=True))
@@ -57,10 +60,33 @@ class Figure(go.Figure):
         super().write_html(*args, **_configured(kwargs, responsive=True))
 
     def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return super()._repr_mimebundle_(*args, **_configured(kwargs))
+        return go.Figure(with_page_ink(self.to_dict()))._repr_mimebundle_(
+            *args, **_configured(kwargs)
+        )
 
     def _ipython_display_(self) -> None:
         self.show()
+
+
+def with_page_ink(drawing: Drawing) -> Drawing:
+    """Put labels in the notebook theme's own text colour, also where no style sheet is loaded.
+
+    Plotly refuses a CSS variable as a font's colour, but passes it on inside a tag.
+    """
+
+    def inked(markup: str) -> str:
+        return coloured(markup, f"var(--jp-content-font-color1, {INK})") if markup else ""
+
+    frame = drawing["layout"]
+    for labelled in (frame.get("title", {}), *frame.get("annotations", ())):
+        labelled["text"] = inked(labelled.get("text", ""))
+    for name, part in frame.items():
+        if name.startswith(("xaxis", "yaxis")) and "ticktext" in part:
+            part["ticktext"] = list(map(inked, part["ticktext"]))
+    for trace in drawing["data"]:
+        if trace.get("textfont", {}).get("color") == INK:
+            trace["text"] = list(map(inked, trace["text"]))
+    return drawing
 
 
 def _configured(kwargs: dict[str, Any], **defaults: bool) -> dict[str, Any]:
@@ -174,6 +200,11 @@ def heatmap(codes: Sequence[Sequence[int | None]], colours: Sequence[str], **mor
 def faded(colour: str) -> str:
     red, green, blue = bytes.fromhex(colour[1:])
     return f"rgba({red},{green},{blue},0.4)"
+
+
+def muted(colour: str) -> str:
+    """Most of the way to a light grey, and still opaque, so that it reads in both themes."""
+    return "#" + bytes(round(0.35 * part + 0.65 * 205) for part in bytes.fromhex(colour[1:])).hex()
 
 
 def box(x: Sequence[float], y: Sequence[float], **more: Any) -> Drawing:

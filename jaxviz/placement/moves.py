@@ -77,12 +77,17 @@ def moves(before: Placement, after: Placement) -> tuple[list[Device], list[Move]
     return devices, found
 
 
+def explicit_axes(info: LeafInfo) -> list[str]:
+    types = zip(info.mesh.axis_names, info.mesh.axis_types, strict=True) if info.mesh else ()
+    return [axis for axis, kind in types if kind == "Explicit"]
+
+
 def _contents(info: LeafInfo) -> tuple[object, ...]:
     return (info.shape, info.dtype, info.memory, info.unreduced)
 
 
 def _state(info: LeafInfo | None) -> tuple[object, ...] | None:
-    return (*_contents(info), info.status, info.committed) if info else None
+    return (*_contents(info), info.status, info.committed, explicit_axes(info)) if info else None
 
 
 def _stand_ins(before: Placement, after: Placement) -> dict[Device, Device]:

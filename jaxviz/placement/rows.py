@@ -1,71 +1,129 @@
-"""A placement folded into rows, with the rows that are placed unlike their peers marked."""
+"""A placement folded into rows: repeated layers together, and moments with their parameter."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 from jaxviz.placement import folding, globs
 from jaxviz.placement.info import LeafInfo
+from jaxviz.placement.moments import moments_of
 from jaxviz.placement.records import Placement
 
 # A row is an exception when another of its family has this many times its leaves.
 _OUTNUMBERED = 3
+_MOST_LISTED_APART = 3
 
 
 @dataclass(frozen=True)
 class LeafRow:
+    """`label` is a glob for `paths`. `moments` are optimizer leaves that are placed like them."""
+
     label: str
     paths: tuple[str, ...]
     info: LeafInfo
-    tied_to: str | None
-    oddity: str
+    role: str
+    shard_bytes: int  # Of all its leaves, on each device that holds them.
+    tied_to: str | None = None
+    moments: tuple[str, ...] = ()
+    moment_names: tuple[str, ...] = ()
+    oddity: str = ""
+
+    @property
+    def all_paths(self) -> tuple[str, ...]:
+        return self.paths + self.moments
 
     @property
     def device_bytes(self) -> int:
-        """What the row takes on each device that holds it."""
-        return 0 if self.tied_to else len(self.paths) * self.info.device_bytes
+        return self.shard_bytes if self.info.memory == "device" else 0
 
 
 def leaf_rows(
-    placement: Placement, faults: Mapping[str, str], *, fold: bool, only: str | None
+    placement: Placement,
+    faults: Mapping[str, str],
+    *,
+    fold: bool = True,
+    join_moments: bool = True,
+    only: str | None = None,
+    apart: Collection[str] = (),
 ) -> list[LeafRow]:
-    """Repeated layers share a row unless their placement differs.
+    """Leaves share a row only while their placement agrees.
 
-    `faults` says what is wrong with some paths, and `only` filters by glob.
+    `faults` says what is wrong with some paths, and `only` filters by glob. The paths in `apart`
+    share no row with the others.
     """
-    leaves, paths = placement.leaves, placement.paths
-    groups = folding.fold(paths, ((x.info, x.tied_to is None, faults.get(x.path)) for x in leaves))
+    leaves, paths, roles = placement.leaves, placement.paths, placement.roles
+    kept = _filtered(paths, only)
+    places = {info: _place(info) for info in placement.alike}
+    states = [
+        (places[leaf.info], leaf.tied_to is None, faults.get(leaf.path), leaf.path in apart)
+        for leaf in leaves
+    ]
+    joined: defaultdict[int, list[tuple[int, str]]] = defaultdict(list)
+    for moment, parameter, name in moments_of(placement) if join_moments else ():
+        if states[moment] == states[parameter] and moment in kept and parameter in kept:
+            joined[parameter].append((moment, name))
+    absorbed = {moment for moments in joined.values() for moment, _ in moments}
+
+    def row_of(members: list[int], label_exactly: bool) -> LeafRow:
+        first, names = leaves[members[0]], tuple(paths[index] for index in members)
+        moments = [moment for index in members for moment in joined.get(index, ())]
+        counted = [*members, *(moment for moment, _ in moments)]
+        return LeafRow(
+            folding.label(names, exact=label_exactly),
+            names,
+            first.info,
+            roles[members[0]],
+            0 if first.tied_to else sum(leaves[index].info.shard_bytes for index in counted),
+            first.tied_to,
+            tuple(paths[moment] for moment, _ in moments),
+            tuple(dict.fromkeys(name for _, name in moments)),
+        )
+
+    keys = [
+        (leaf.info, state, role, index in absorbed, len(joined.get(index, ())))
+        for index, (leaf, state, role) in enumerate(zip(leaves, states, roles, strict=True))
+    ]
     templates = folding.templates(paths)
-    kin = Counter(templates[members[0]] for members in groups)
+    groups = folding.fold(paths, keys)
+    groups_of_template = Counter(templates[members[0]] for members in groups)
     families = defaultdict(list)
     for members in groups:
         families[templates[members[0]], leaves[members[0]].shape].append(members)
-    kept = _filtered(paths, only)
-    rows = []
+
+    rows: dict[int, LeafRow] = {}
     for (template, _), family in families.items():
-        usual = max(family, key=len)
-        for members in sorted(family, key=len, reverse=True):
-            info, peer = leaves[members[0]].info, leaves[usual[0]].info
-            outnumbered = len(members) * _OUTNUMBERED <= len(usual)
-            oddity = faults.get(paths[members[0]], "")
-            if outnumbered and info.status != "invalid" and _where(info) != _where(peer):
-                oddity = oddity or f"Most leaves like it are placed otherwise: {peer.place_text}."
-            members = members if kept is None else [index for index in members if index in kept]
-            apart = not fold or (oddity and len(members) <= 3 and len(family) > 1)
-            for part in [[index] for index in members] if apart else filter(None, [members]):
-                names = tuple(paths[index] for index in part)
-                label = folding.label(names, exact=kin[template] > 1)
-                rows.append((part[0], LeafRow(label, names, info, leaves[part[0]].tied_to, oddity)))
-    return [row for _, row in (rows if fold else sorted(rows, key=lambda pair: pair[0]))]
+        family.sort(key=len, reverse=True)
+        usual = leaves[family[0][0]].info
+        for members in family:
+            info, oddity = leaves[members[0]].info, faults.get(paths[members[0]], "")
+            is_outnumbered = len(members) * _OUTNUMBERED <= len(family[0])
+            is_unlike = info.status != "invalid" and places[info] != places[usual]
+            # Leaves that the user has just set apart are unlike their peers on purpose.
+            if is_outnumbered and is_unlike and not oddity and paths[members[0]] not in apart:
+                oddity = f"Most leaves like it are placed otherwise: {usual.place_text}."
+            shown = [index for index in members if index in kept and index not in absorbed]
+            is_stray = bool(oddity) and len(shown) <= _MOST_LISTED_APART and len(family) > 1
+            if is_stray or not fold:
+                parts = [[index] for index in shown]
+            else:
+                parts = [shown] if shown else []
+            for part in parts:
+                row = row_of(part, groups_of_template[template] > 1)
+                rows[part[0]] = replace(row, oddity=oddity) if oddity else row
+    return list(rows.values()) if fold else [rows[index] for index in sorted(rows)]
 
 
-def _where(info: LeafInfo) -> tuple[object, ...]:
+def _place(info: LeafInfo) -> tuple[object, ...]:
     return (info.status, info.mesh, info.spec, info.memory, info.unreduced)
 
 
-def _filtered(paths: tuple[str, ...], only: str | None) -> set[int] | None:
+def _filtered(paths: tuple[str, ...], only: str | None) -> Collection[int]:
     """The leaves that a glob matches, with all that lie under a match."""
-    if not only or not (pattern := only.strip().rstrip("/")):
-        return None
-    starts, ends = ("", "*."), ("", "/*", ".*")  # Checkpoints join names with dots.
-    return {i for a in starts for z in ends for i in globs.matching(a + pattern + z, paths)}
+    pattern = (only or "").strip().rstrip("/")
+    if not pattern:
+        return range(len(paths))
+    kept: set[int] = set()
+    for start in ("", "*."):  # Checkpoints join names with dots.
+        for end in ("", "/*", ".*"):
+            kept.update(globs.matching(start + pattern + end, paths))
+    return kept

@@ -1,1 +1,1 @@
-"""The explorer: ipywidgets wiring over an immutable plan."""
+"""The explorer: ipywidgets panels that show a session, and the edits that they make to it."""

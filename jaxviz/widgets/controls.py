@@ -3,120 +3,153 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import ipywidgets as w
 
 from jaxviz.figures import cards
+from jaxviz.widgets.forecast import Forecast
 from jaxviz.widgets.session import Session
 
 _EXPECTED = (ValueError, MemoryError, OSError, ModuleNotFoundError)
 
 
+class Rejection(NamedTuple):
+    """Text that could not be read. It stays, with its reason, until the next edit or Undo."""
+
+    field: w.Text
+    reason: str
+
+
 class Controller:
     """Runs one action at a time, since the kernel may call back on another thread."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, forecast: Forecast) -> None:
+        self.session, self.forecast = session, forecast
         self.panels: list[Panel] = []
         self.lock = threading.RLock()
         self.is_drawing = False
+        self.tab = "Map"
+        self.axes_are_open = False
         self.typed_in: w.Text | None = None
+        self.rejection: Rejection | None = None
+        self.message = named(w.HTML(), "message")
+        self._notice = ""
+
+    def say(self, text: str, tone: str = "note") -> None:
+        """It shows at once, so it can announce slow work."""
+        self.message.value = self._notice = text and cards.notice(text, tone)
+
+    def show_message(self, otherwise: str) -> None:
+        rejected = self.rejection and cards.notice(self.rejection.reason, "error")
+        self.message.value = self._notice or rejected or cards.notice(otherwise, "plain")
 
     @contextmanager
     def acting(self, field: w.Text | None = None) -> Iterator[None]:
-        """Clear old messages, let the action run, then redraw."""
+        """Let the action run, then redraw the panels that are on show."""
         with self.lock:
-            for panel in self.panels:
-                panel.forgive(field)
+            self._notice, self.typed_in = "", field
+            history, rejection = len(self.session.past), self.rejection
             yield
-            self.is_drawing, self.typed_in = True, field
+            is_retyped = rejection and rejection.field is field
+            if self.rejection is rejection and (is_retyped or len(self.session.past) != history):
+                self.rejection = None
+            self.is_drawing = True
             try:
                 for panel in self.panels:
-                    with panel.reporting():
-                        panel.refresh()
+                    with self.reporting():
+                        panel.show()
             finally:
                 self.is_drawing = False
-
-
-class Panel:
-    """A part of the explorer, with a place of its own for messages."""
-
-    box: w.Widget
-
-    def __init__(self, controller: Controller) -> None:
-        self.controller, self.session = controller, controller.session
-        self.message = w.HTML()
-        self.message.add_class("jv-message")
-        self.rejected: dict[w.Text, str] = {}
-        self._texts: dict[w.Text, str] = {}
-        controller.panels.append(self)
-
-    def refresh(self) -> None:
-        """Show the session's present state."""
-
-    def say(self, message: str, tone: str = "note") -> None:
-        self.message.value = message and cards.notice(message, tone)
 
     @contextmanager
     def reporting(self, field: w.Text | None = None) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            reason = (
-                str(error) if isinstance(error, _EXPECTED) else f"{type(error).__name__}: {error}"
-            )
-            self.say(reason, "error")
-            if field is not None:
-                self.rejected[field] = reason
-                field.add_class("jv-rejected")
+            is_expected = isinstance(error, _EXPECTED)
+            reason = str(error) if is_expected else f"{type(error).__name__}: {error}"
+            if field is None:
+                self.say(reason, "error")
+            else:
+                self.rejection = Rejection(field, reason)
 
     def callback(
         self, action: Callable[..., Any], field: w.Text | None = None
     ) -> Callable[..., None]:
         def run(*args: Any) -> None:
-            with self.controller.lock:
-                if self.controller.is_drawing:  # The explorer itself set this value.
+            with self.lock:
+                if self.is_drawing:  # The explorer itself set this value.
                     return
-                with self.controller.acting(field), self.reporting(field):
+                with self.acting(field), self.reporting(field):
                     action(*args)
 
         return run
 
-    def forgive(self, field: w.Text | None) -> None:
-        """Drop passing messages; the reason for rejected text stays while that text does."""
-        if self.rejected.pop(field, None) is not None and field is not None:
-            field.remove_class("jv-rejected")
-        self.say("\n".join(self.rejected.values()), "error")
 
-    def show_text(self, field: w.Text, text: str) -> None:
-        """What the user typed, accepted or not, stays until what it stands for changes.
+class Panel:
+    """A part of the explorer. `refresh` reads the session, and changes nothing but widgets."""
+
+    box: w.Widget
+    tab: str | None = None  # None for a panel that is on show in every tab.
+
+    def __init__(self, controller: Controller) -> None:
+        self.controller, self.session = controller, controller.session
+        self._meanings: dict[w.Text, str | None] = {}
+        controller.panels.append(self)
+
+    @property
+    def is_visible(self) -> bool:
+        return self.tab in (None, self.controller.tab)
+
+    def show(self) -> None:
+        show_if(self.box, self.is_visible)
+        if self.is_visible:
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Show the session's present state."""
+
+    def close(self) -> None:
+        """End what the panel does in the background."""
+
+    def show_text(self, field: w.Text, meaning: str) -> None:
+        """What the user typed stays as typed until what it stands for changes.
 
         Writing it back in a tidier form would overwrite what they have typed since.
         """
-        if self._texts.get(field) != text and field is not self.controller.typed_in:
-            if field in self.rejected:
-                self.forgive(field)
-            field.value = text
-        self._texts[field] = text
+        rejection = self.controller.rejection
+        is_rejected = rejection is not None and rejection.field is field
+        mark_if(field, "rejected", is_rejected)
+        is_users = is_rejected or field is self.controller.typed_in
+        if not is_users and self._meanings.get(field) != meaning:
+            field.value = meaning
+        self._meanings[field] = None if is_rejected else meaning
 
-    def text(self, name: str, action: Callable[[str], Any], **options: Any) -> w.Text:
-        field = _named(w.Text(continuous_update=False, **options), name)
-        run = self.callback(action, field)
+    def text(self, name: str, label: str, action: Callable[[str], Any], **options: Any) -> w.Text:
+        field = named(w.Text(description=label, continuous_update=False, **options), name)
+        run = self.controller.callback(action, field)
         field.observe(lambda change: run(change["new"]), "value")
         return field
 
     def choice(
-        self, name: str, action: Callable[[Any], Any], kind: Any = w.Dropdown, **options: Any
+        self,
+        name: str,
+        label: str,
+        action: Callable[[Any], Any],
+        kind: Any = w.Dropdown,
+        **options: Any,
     ) -> Any:
-        control = _named(kind(**options), name)
-        run = self.callback(action)
+        control = named(kind(description=label, **options), name)
+        run = self.controller.callback(action)
         control.observe(lambda change: run(change["new"]), "value")
         return control
 
     def button(self, name: str, label: str, action: Callable[[], Any], **options: Any) -> w.Button:
-        button = _named(w.Button(description=label, **options), name)
-        run = self.callback(action)
+        """With an icon, the label is the tooltip."""
+        words = {"tooltip": label} if "icon" in options else {"description": label}
+        button = named(w.Button(**words, **options), name)
+        run = self.controller.callback(action)
         button.on_click(lambda _: run())
         return button
 
@@ -132,13 +165,22 @@ def show_if(widget: w.DOMWidget, visible: bool) -> None:
     widget.layout.display = None if visible else "none"
 
 
+def reveal_if(widget: w.DOMWidget, visible: bool) -> None:
+    """The widget keeps its room while hidden, so that nothing moves when it appears."""
+    widget.layout.visibility = None if visible else "hidden"
+
+
+def mark_if(widget: w.DOMWidget, name: str, applies: bool) -> None:
+    (widget.add_class if applies else widget.remove_class)(f"jv-{name}")
+
+
 def row(*children: w.Widget, name: str = "row") -> w.HBox:
-    return _named(w.HBox(children), name).add_class("jv-row")
+    return named(w.HBox(children), name).add_class("jv-row")
 
 
 def column(*children: w.Widget, name: str = "column") -> w.VBox:
-    return _named(w.VBox(children), name)
+    return named(w.VBox(children), name)
 
 
-def _named(widget: Any, name: str) -> Any:
+def named(widget: Any, name: str) -> Any:
     return widget.add_class(f"jv-{name}")

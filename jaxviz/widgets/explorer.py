@@ -1,11 +1,13 @@
 """The explorer: its panels put together, and the object that scripts hold."""
 
 import weakref
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import anywidget
 import ipywidgets as w
+from IPython import get_ipython
+from IPython.display import display
 
 from jaxviz.compiler.result import DryRun
 from jaxviz.figures import cards
@@ -14,43 +16,64 @@ from jaxviz.placement.records import Placement
 from jaxviz.planning.plan import Plan
 from jaxviz.search.sweep import Sweep, progress_bar
 from jaxviz.widgets import lifetime
-from jaxviz.widgets.controls import Controller, column, row
-from jaxviz.widgets.exports import CodePanel, FilePanel
-from jaxviz.widgets.findings import Findings
+from jaxviz.widgets.axes import AxesPanel
+from jaxviz.widgets.compile_tabs import COMPARE, STEP, CompareTab, StepTab
+from jaxviz.widgets.controls import Controller, Panel, column, named, row
+from jaxviz.widgets.exports import CodeTab, FileTab
 from jaxviz.widgets.forecast import Forecast
-from jaxviz.widgets.hardware_panel import HardwarePanel
-from jaxviz.widgets.leaf_editor import LeafEditor
+from jaxviz.widgets.inspector import Inspector
 from jaxviz.widgets.map_view import MapView
-from jaxviz.widgets.mesh_editor import MeshEditor
-from jaxviz.widgets.rule_editor import RuleEditor
+from jaxviz.widgets.rule_editor import LogicalAxesTab, RulesTab
 from jaxviz.widgets.session import Session
+from jaxviz.widgets.status import FindingsTab, StatusLine
 from jaxviz.widgets.toolbar import Toolbar
 
-_STYLE = f"<style>{Path(__file__).with_name('explorer.css').read_text(encoding='utf-8')}</style>"
+
+def _beside(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
+_STYLE = f"{cards.STYLE}<style>{_beside('explorer.css')}</style>"
+_TREE_TABS = (
+    *(MapView, Inspector, FindingsTab, StepTab, CompareTab),
+    *(RulesTab, LogicalAxesTab, CodeTab, FileTab),
+)
+_ARRAY_TABS = (Inspector, FindingsTab, CodeTab, FileTab)
+
+
+class Gestures(anywidget.AnyWidget):
+    """Invisible. It adds the mouse and keyboard handling that ipywidgets lacks."""
+
+    _esm = _beside("gestures.js")
 
 
 class Explorer:
-    """Shows itself at the end of a notebook cell. Made by `jv.explore`."""
+    """Widgets for trying plans on a tree. Made by `jv.explore`, and shown at the end of a cell.
 
-    def __init__(
-        self,
-        tree: Any,
-        plan: Plan | None,
-        forecast: Forecast,
-        examples: Sequence[str] = (),
-        load_example: Callable[[str], Any] | None = None,
-    ) -> None:
-        self._session = Session(tree, plan, forecast)
-        self._examples = (examples, load_example)
+    Attributes:
+        plan: The plan being edited.
+        hardware: The hardware that memory is held against, or None.
+        placement: What the map shows.
+        result: The tree that Place last made, or None.
+
+    Example:
+        >>> explorer = jv.explore({"w": jnp.ones((8, 8))}, jv.Plan("4x2", {"w": P("data")}))
+        >>> explorer.placement["w"].shard_shape
+        (2, 8)
+    """
+
+    def __init__(self, session: Session, forecast: Forecast) -> None:
+        self._session, self._forecast = session, forecast
         self._open()
 
     def _open(self) -> None:
-        self._controller = controller = Controller(self._session)
-        self._box = box = _assemble(controller, *self._examples)
+        self._controller = controller = Controller(self._session, self._forecast)
+        self._box = box = _assemble(controller)
 
         def close() -> None:
             with controller.lock:
-                controller.panels.clear()
+                while controller.panels:
+                    controller.panels.pop().close()
                 lifetime.close_tree(box)
 
         self._close = close
@@ -70,71 +93,116 @@ class Explorer:
 
     @property
     def hardware(self) -> Hardware | None:
-        """The hardware that memory is drawn against. It can be set, also by a preset's name."""
-        return self._session.forecast.hardware
+        """The hardware that memory is held against. It can be set, also by a preset's name."""
+        return self._session.state.hardware
 
     @hardware.setter
     def hardware(self, hardware: HardwareLike) -> None:
         with self._controller.acting():
-            self._session.forecast.hardware = as_hardware(hardware)
+            self._session.commit(hardware=as_hardware(hardware))
 
     @property
     def placement(self) -> Placement:
-        """What is drawn: the plan's preview after an edit, or what JAX reports after Place."""
-        return self._session.shown
+        """What the map shows: the plan's preview after an edit, or JAX's report after Place."""
+        return self._session.shown.placement
 
     @property
     def result(self) -> Any:
         """The tree that Place last made, or None."""
-        return self._session.result
+        return self._session.placed.tree if self._session.placed else None
 
     def place(self) -> Any:
-        """Do what the Place button does, and return `result`."""
+        """Do what the Place button does.
+
+        Returns:
+            A copy of the tree on the devices, which `result` also holds.
+
+        Example:
+            >>> explorer = jv.explore({"w": jnp.ones(8)}, jv.Plan("data=4", {"w": P("data")}))
+            >>> len(explorer.place()["w"].devices())
+            4
+        """
         with self._controller.acting():
             self._session.place()
         return self.result
 
     def dry_run(self) -> DryRun:
-        """Do what the Dry run button does, wait for it, and return the result."""
+        """Do what the Dry run button does, and wait for it.
+
+        Returns:
+            The dry run of the step for the present plan, as from `jv.dry_run`.
+
+        Example:
+            >>> plan = jv.Plan("data=4", {"x": P("data")})
+            >>> explorer = jv.explore((jnp.ones(8),), plan, step=lambda x: x.sum())
+            >>> explorer.dry_run().collectives[0].kind
+            'all-reduce'
+        """
         with self._controller.acting():
-            return self._session.forecast.dry_run(self.plan)
+            run = self._forecast.dry_run(self._session.state)
+            self._open_tab(STEP)
+        return run
 
     def sweep(self) -> Sweep:
-        """Do what the Compare meshes button does, wait for it, and return the result."""
+        """Do what the Compare meshes button does, and wait for it.
+
+        Returns:
+            The sweep of the plan's device count, as from `jv.sweep`.
+
+        Example:
+            >>> explorer = jv.explore({"w": jnp.ones(8)}, jv.Plan("2x2", {"w": P("model")}))
+            >>> dict(explorer.sweep().candidates[0].plan.mesh)
+            {'data': 1, 'model': 4}
+        """
         with self._controller.acting():
-            return self._session.forecast.sweep(self.plan, self._session.source, progress_bar)
+            found = self._forecast.sweep(self._session.state, progress_bar)
+            self._open_tab(COMPARE)
+        return found
 
     def close(self) -> None:
-        """Remove the widgets. `plan`, `placement` and `result` remain."""
+        """Remove the widgets. `plan`, `placement` and `result` remain.
+
+        Example:
+            >>> jv.explore((8, 16)).close()
+        """
         self._close()
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
+    def _open_tab(self, tab: str) -> None:
+        if any(panel.tab == tab for panel in self._controller.panels):
+            self._controller.tab = tab
+
+    def _ipython_display_(self) -> None:
         if self._box.comm is None:  # Its earlier output is gone, so it is built again.
             self._open()
         self._close_when_dropped.detach()
         lifetime.until_cell_reruns(self._close)
-        return {**self._box._repr_mimebundle_(**kwargs), "text/plain": repr(self)}
+        display({**self._box._repr_mimebundle_(), "text/plain": repr(self)}, raw=True)
+        if hasattr(get_ipython(), "kernel"):
+            # An output of its own, since it must show when no widget can.
+            display({"text/html": _beside("stale.html"), "text/plain": ""}, raw=True)
 
     def __repr__(self) -> str:
         return f"Explorer (interactive in JupyterLab)\n{self.placement}"
 
 
-def _assemble(
-    controller: Controller, examples: Sequence[str], load_example: Callable[[str], Any] | None
-) -> w.VBox:
-    """Panels refresh in the order made, and the leaf editor reads the map's rows."""
-    is_playground = controller.session.is_playground
+def _assemble(controller: Controller) -> w.VBox:
+    session = controller.session
+    is_playground = session.subject.is_one_array
+
+    def gesture(message: dict[str, Any]) -> None:
+        if "row" in message and message["row"] < len(session.subject.placement):
+            session.select(session.subject.placement.paths[message["row"]])
+        controller.axes_are_open = False
+
+    gestures = named(Gestures(), "unseen")
+    on_gesture = controller.callback(gesture)
+    gestures.on_msg(lambda _, message, buffers: on_gesture(message))
     with controller.acting():
-        top = [Toolbar(controller, examples, load_example).box, MeshEditor(controller).box]
-        top += [] if is_playground else [HardwarePanel(controller).box]
-        map_view = None if is_playground else MapView(controller)
-        middle = [*([map_view.box] if map_view else []), LeafEditor(controller, map_view).box]
-        findings = Findings(controller).box
-        pages = {} if is_playground else {"Rules": RuleEditor(controller).box}
-        pages |= {"Code": CodePanel(controller).box, "Save and load": FilePanel(controller).box}
-    tabs = w.Tab(list(pages.values()), titles=list(pages))
-    if is_playground:
-        tabs.selected_index = 1
-    style = w.HTML(cards.STYLE + _STYLE).add_class("jv-style")
-    box = column(style, *top, findings, row(*middle, name="body"), tabs, name="explorer")
-    return box.add_class("jv-playground") if is_playground else box
+        toolbar, axes = Toolbar(controller), AxesPanel(controller)
+        pages: list[Panel] = [x(controller) for x in (_ARRAY_TABS if is_playground else _TREE_TABS)]
+        # Made last, so that it can report what went wrong in drawing the others.
+        status = StatusLine(controller, list(dict.fromkeys(str(page.tab) for page in pages)))
+    body = row(*(page.box for page in pages), name="body")
+    style = named(w.HTML(_STYLE), "unseen")
+    box = column(style, toolbar.box, axes.box, status.box, body, gestures, name="explorer")
+    return named(box, "playground") if is_playground else box

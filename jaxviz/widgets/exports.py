@@ -9,7 +9,7 @@ import traitlets
 from jaxviz.compiler.loading import load
 from jaxviz.planning import parsing
 from jaxviz.planning.plan import Plan
-from jaxviz.widgets.controls import Controller, Panel, row
+from jaxviz.widgets.controls import Controller, Panel, column, named, reveal_if, row
 
 
 class CodeView(anywidget.AnyWidget):
@@ -17,41 +17,52 @@ class CodeView(anywidget.AnyWidget):
     code = traitlets.Unicode().tag(sync=True)
 
 
-class CodePanel(Panel):
+class CodeTab(Panel):
+    tab = "Code"
+
     def __init__(self, controller: Controller) -> None:
         super().__init__(controller)
-        self.view = CodeView()
-        self.box = w.VBox([self.view.add_class("jv-code"), self.message])
+        self.box = named(CodeView(), "code")
 
     def refresh(self) -> None:
-        self.view.code = self.session.plan.to_code()
+        self.box.code = self.session.plan.to_code(self.session.subject.placement)
 
 
-class FilePanel(Panel):
+class FileTab(Panel):
+    tab = "File"
+
     def __init__(self, controller: Controller) -> None:
         super().__init__(controller)
-        self._may_replace: Path | None = None
-        self.path = w.Text("plan.json", description="File").add_class("jv-path")
-        save = self.button("save", "Save", self._save, icon="save")
-        open_ = self.button("load", "Load", self._load, icon="folder-open")
-        self.box = w.VBox([row(self.path, save, open_), self.message])
+        self._asked_about: Path | None = None
+        self.path = named(w.Text("plan.json", description="Plan file"), "path")
+        save = named(self.button("save", "Save", self._save), "once")
+        # A button of its own, so that a second click on Save cannot answer the question.
+        self.replace = self.button("replace", "Replace", self._replace, button_style="warning")
+        controls = row(self.path, save, self.button("load", "Load", self._load), self.replace)
+        self.box = column(controls)
+
+    def refresh(self) -> None:
+        reveal_if(self.replace, self._asked_about is not None)
 
     def _chosen(self) -> Path:
         if not (name := parsing.parse_name(self.path.value.replace("\\", "/"))):
             raise ValueError("Type a file name first, such as plan.json.")
         return Path(name).expanduser().resolve()
 
-    def _save(self) -> None:
-        path = self._chosen()
-        confirmed, self._may_replace = path == self._may_replace, path
-        if path.is_file() and not confirmed:
-            self.say(f"{path} exists. Press Save again to replace it.", "warning")
+    def _save(self, may_replace: Path | None = None) -> None:
+        self._asked_about, path = None, self._chosen()
+        if path.is_file() and path != may_replace:
+            self._asked_about = path
+            self.controller.say(f"{path} exists. Press Replace to overwrite it.", "warning")
         else:
             self.session.plan.save(path)
-            self.say(f"Saved {path}.", "ok")
+            self.controller.say(f"Saved {path}.", "ok")
+
+    def _replace(self) -> None:
+        self._save(self._asked_about)
 
     def _load(self) -> None:
-        path = self._chosen()
+        self._asked_about, path = None, self._chosen()
         if not path.is_file():
             raise ValueError(f"There is no file {path}. Check the name.")
         plan = load(path)
@@ -60,4 +71,4 @@ class FilePanel(Panel):
                 f"{path.name} is a snapshot or a dry run, not a plan. Open it with jv.load(path)."
             )
         self.session.edit(plan)
-        self.say(f"Loaded {path}.", "ok")
+        self.controller.say(f"Loaded {path}.", "ok")

@@ -1,67 +1,69 @@
-"""The explorer's hardware, with its last dry run and sweep and whether they still hold."""
+"""The explorer's dry runs and its last sweep, and whether they still hold."""
 
+import threading
 from collections.abc import Callable, Iterable
 
 from jaxviz.compiler.dry_run import as_compiler, compile_step
 from jaxviz.compiler.result import DryRun
 from jaxviz.compiler.step import Step
-from jaxviz.hardware.accelerators import HardwareLike, as_hardware
-from jaxviz.placement.records import Placement
-from jaxviz.planning.plan import Plan
 from jaxviz.search import sweep
 from jaxviz.search.sweep import Candidate, Sweep
+from jaxviz.widgets.session import State
 
-MEMORY, TRAFFIC, SOURCES, MESHES = "Memory", "Traffic", "Source lines", "Meshes"
-NO_STEP = "A dry run needs your step: jv.explore((state, batch), plan, step=step)."
+NO_STEP = "A dry run needs your step: jv.explore(jv.Step(step, state, batch))."
 
 
 class Forecast:
-    def __init__(self, hardware: HardwareLike, step: Step | None, compiler: str | None) -> None:
-        self.hardware = as_hardware(hardware)
-        self.step, self._compiler = step, as_compiler(compiler)
-        self.forget()
+    def __init__(self, compiler: str | None) -> None:
+        self._compiler = as_compiler(compiler)
+        # Each is kept with its state in one assignment, since another thread may be drawing.
+        self.last_run: tuple[State, DryRun] | None = None
+        self.last_sweep: tuple[State, Sweep] | None = None
 
-    def forget(self) -> None:
-        self.view = MEMORY
-        # Each is kept with its plan in one assignment, since another thread may be drawing.
-        self.last_run: tuple[Plan, DryRun] | None = None
-        self.last_sweep: tuple[Plan, Sweep] | None = None
+    def run_for(self, state: State) -> DryRun | None:
+        """The dry run of this very step and plan on this hardware, if one has been made."""
+        known = []
+        if (last := self.last_run) and last[0].subject.step is state.subject.step:
+            known.append((last[0].plan, last[1]))
+        if (swept := self.last_sweep) and swept[0].subject.step is state.subject.step:
+            known += [(c.plan, c.run) for c in swept[1].candidates if c.run]
+        for plan, run in known:
+            if plan == state.plan and run.hardware == state.hardware:
+                return run
+        return None
 
-    def run_for(self, plan: Plan) -> DryRun | None:
-        """The dry run of this very plan on this hardware, if one has been made."""
-        known = [self.last_run] if self.last_run else []
-        if self.last_sweep:
-            known += [(c.plan, c.run) for c in self.last_sweep[1].candidates if c.run]
-        return next((r for made, r in known if made == plan and r.hardware == self.hardware), None)
-
-    def sweep_holds(self, plan: Plan) -> bool:
+    def sweep_holds(self, state: State) -> bool:
         """Another shape of the same devices does not outdate a sweep."""
         if self.last_sweep is None:
             return False
-        swept, found = self.last_sweep
-        mesh = swept.device_mesh
+        swept, mesh = self.last_sweep[0], state.plan.device_mesh
+        old = swept.plan.device_mesh
         return (
-            found.hardware == self.hardware
-            and (len(plan.mesh), plan.device_mesh.size) == (len(mesh.sizes), mesh.size)
-            and plan.reshaped(mesh.axis_sizes) == swept
+            (swept.subject.step or swept.subject) is (state.subject.step or state.subject)
+            and swept.hardware == state.hardware
+            and (len(old.sizes), old.size) == (len(mesh.sizes), mesh.size)
+            and state.plan.reshaped(old.axis_sizes) == swept.plan
         )
 
-    def dry_run(self, plan: Plan) -> DryRun:
-        if self.step is None:
-            raise ValueError(NO_STEP)
-        run = compile_step(self.step, plan, self.hardware, self._compiler)
-        self.last_run = (plan, run)
-        self.view = MEMORY if self.view == MESHES else self.view
+    def dry_run(self, state: State, stop: threading.Event | None = None) -> DryRun:
+        run = compile_step(require_step(state), state.plan, state.hardware, self._compiler, stop)
+        self.last_run = (state, run)
         return run
 
     def sweep(
         self,
-        plan: Plan,
-        source: Placement,
+        state: State,
         progress: Callable[[list[Candidate]], Iterable[Candidate]],
+        stop: threading.Event | None = None,
     ) -> Sweep:
-        found = sweep.by_memory(source, plan, None, self.hardware)
-        if self.step:
-            found = sweep.with_runs(found, self.step, self._compiler, progress)
-        self.last_sweep, self.view = (plan, found), MESHES
+        found = sweep.by_memory(state.subject.placement, state.plan, None, state.hardware)
+        if state.subject.step:
+            found = sweep.with_runs(found, state.subject.step, self._compiler, progress, stop)
+        self.last_sweep = (state, found)
         return found
+
+
+def require_step(state: State) -> Step:
+    if state.subject.step is None:
+        raise ValueError(NO_STEP)
+    return state.subject.step

@@ -1,72 +1,61 @@
-"""The device map, of the arrays as they are, as planned, or of what would move."""
+"""The device map: of the plan, of the arrays as they are, or of what would move."""
 
 import ipywidgets as w
 
-from jaxviz.figures.device_map import draw_device_map
-from jaxviz.figures.diff import draw_diff
-from jaxviz.placement import folding
-from jaxviz.placement.rows import LeafRow
+from jaxviz.figures import table
+from jaxviz.figures.device_map import device_table
+from jaxviz.figures.diff import diff_table
+from jaxviz.figures.table_html import key_html, table_html
 from jaxviz.planning import parsing
-from jaxviz.widgets.controls import Controller, Panel, column, row
-from jaxviz.widgets.plot import Plot
+from jaxviz.widgets.controls import Controller, Panel, column, named, row
 from jaxviz.widgets.session import MOVES, NOW, PLAN
 
 _VIEWS = {
+    PLAN: "Where the plan would put the arrays",
     NOW: "Where the arrays are",
-    PLAN: "Where the plan would put them",
     MOVES: "What would move",
 }
+_MOST_UNFOLDED_ROWS = 1_200
 
 
 class MapView(Panel):
+    tab = "Map"
+
     def __init__(self, controller: Controller) -> None:
         super().__init__(controller)
-        self.rows: list[LeafRow] = []
-        self._only = ""
-        self.view = self.choice(
-            "view",
-            self._look,
-            w.ToggleButtons,
-            options=list(_VIEWS),
-            tooltips=list(_VIEWS.values()),
+        session = self.session
+        views = {"options": list(_VIEWS), "tooltips": list(_VIEWS.values())}
+        self.view = self.choice("view", "", session.look, w.ToggleButtons, **views)
+        self.filter = self.text(
+            "filter", "Filter", self._filter, placeholder="filter, such as attn"
         )
-        self.filter = self.text("filter", self._filter, placeholder="filter, such as attn")
-        self.unfold = self.choice(
-            "unfold", lambda _: None, w.Checkbox, description="Unfold", indent=False
-        )
-        self.plot = Plot(self.callback(self._select))
-        controls = row(self.view, self.filter, self.unfold)
-        self.box = column(controls, self.message, column(self.plot, name="scroll"), name="map")
-
-    @property
-    def selected_row(self) -> LeafRow:
-        """The row of the selected leaf, or one of its own if a filter hides it."""
-        leaf = self.session.leaf
-        alone = LeafRow(folding.escape(leaf.path), (leaf.path,), leaf.info, leaf.tied_to, "")
-        return next((row for row in self.rows if leaf.path in row.paths), alone)
+        self.by_size = self._checkbox("by_size", "By size")
+        self.unfold = self._checkbox("unfold", "Unfold")
+        self.grid, self.key = named(w.HTML(), "grid"), named(w.HTML(), "key")
+        controls = row(self.view, self.filter, self.by_size, self.unfold)
+        self.box = column(controls, self.grid, self.key, name="map")
 
     def refresh(self) -> None:
-        session = self.session
-        self.view.value = session.view
-        self.filter.disabled = self.unfold.disabled = session.view == MOVES
-        drawing, self.rows = draw_device_map(
-            session.shown,
-            fold=not self.unfold.value,
-            only=self._only,
-            compact=True,
-            selected=session.selected,
-        )
-        if session.view == MOVES:
-            self.plot.draw(*draw_diff(session.now, session.preview, compact=True))
+        session, options = self.session, self.session.options
+        self.view.value = session.state.view
+        self.show_text(self.filter, options.only)
+        self.by_size.value, self.unfold.value = options.by_size, options.unfold
+        for control in (self.filter, self.by_size, self.unfold):
+            control.disabled = session.state.view == MOVES
+        if session.state.view == MOVES:
+            drawn = diff_table(session.now.placement, session.preview.placement, terse=True)
         else:
-            self.plot.draw(drawing, [row.paths[0] for row in self.rows])
-
-    def _look(self, view: str) -> None:
-        self.session.view = view
+            most = _MOST_UNFOLDED_ROWS if options.unfold else table.MOST_FOLDED_ROWS
+            arranged = (most, options.only, options.by_size)
+            drawn = device_table(session.shown.placement, session.rows, *arranged, terse=True)
+        self.grid.value = table_html(drawn, session.subject.numbers, set(session.reach.paths))
+        self.key.value = key_html(drawn)
 
     def _filter(self, text: str) -> None:
-        self._only = parsing.parse_name(text)
+        self.session.arrange(only=parsing.parse_name(text))
 
-    def _select(self, path: str) -> None:
-        if path in self.session.source:
-            self.session.selected = path
+    def _checkbox(self, option: str, label: str) -> w.Checkbox:
+        def tick(is_ticked: bool) -> None:
+            self.session.arrange(**{option: is_ticked})
+
+        return self.choice(option.replace("_", "-"), label, tick, w.Checkbox, indent=False)

@@ -1,88 +1,166 @@
-"""The rule list: edit, add, remove and reorder."""
+"""The plan's two ordered lists, rules and logical axes: add, edit, remove and reorder."""
 
 from collections import Counter
+from typing import Any
 
 import ipywidgets as w
 
+from jaxviz.figures import cards
 from jaxviz.placement import globs
-from jaxviz.placement.specs import format_spec
-from jaxviz.planning import parsing
-from jaxviz.text import count
-from jaxviz.widgets import edits
-from jaxviz.widgets.controls import Controller, Panel, row, show_choices, show_if
+from jaxviz.placement.specs import Entry, axes_of, entry_of, format_spec, used_axes
+from jaxviz.planning import parsing, recovery
+from jaxviz.text import count, listed
+from jaxviz.widgets.controls import Controller, Panel, column, named, row, show_choices, show_if
 
 _PAGE = 12
 
+Pairs = list[tuple[str, Any]]
 
-class RuleEditor(Panel):
+
+class _ListEditor(Panel):
+    """A list of names and values, in which the first match wins."""
+
+    kind: str
+    labels: tuple[str, str]
+    examples: tuple[str, str]
+
     def __init__(self, controller: Controller) -> None:
         super().__init__(controller)
-        self.first = 0
-        self.rows: list[w.HBox] = []
-        self.list = w.VBox()
-        self.pages = self.choice("rule-page", self._turn, description="Rules")
-        self.new_pattern = w.Text(placeholder="pattern, such as attn/*/kernel").add_class(
-            "jv-new-pattern"
-        )
-        self.new_spec = w.Text(placeholder="spec, such as data, None").add_class("jv-new-spec")
-        add = self.button("add-rule", "Add rule", self._add, icon="plus")
-        hint = w.HTML("The first match wins; new rules go on top.").add_class("jv-hint")
-        adding = row(self.new_pattern, self.new_spec, add, hint)
-        self.box = w.VBox([adding, self.list, self.pages, self.message])
+        self._page = 0
+        self.new = [
+            named(w.Text(description=label, placeholder=example, continuous_update=False), name)
+            for label, example, name in zip(
+                self.labels, self.examples, (f"new-{self.kind}", "new-value"), strict=True
+            )
+        ]
+        self.pages = self.choice("page", "Page", self._turn)
+        self.list, self.hint = column(), named(w.HTML(), "hint")
+        adding = row(*self.new, self.button("add", "Add", self._add), name="adding")
+        self.box = column(adding, self.hint, self.list, self.pages, name="list")
+
+    def pairs(self) -> Pairs:
+        raise NotImplementedError
+
+    def commit(self, pairs: Pairs) -> None:
+        raise NotImplementedError
+
+    def parse(self, text: str) -> Any:
+        raise NotImplementedError
+
+    def describe(self) -> tuple[str, list[tuple[str, str]]]:
+        """A hint for the whole list, and for each pair its value as text and what it reaches."""
+        raise NotImplementedError
+
+    @property
+    def _first(self) -> int:
+        return min(self._page, max(len(self.pairs()) - 1, 0) // _PAGE) * _PAGE
 
     def refresh(self) -> None:
-        rules = self.session.plan.rule_list
-        starts = range(0, max(len(rules), 1), _PAGE)
-        self.first = min(self.first, starts[-1])
-        pages = [(f"{n + 1}–{min(n + _PAGE, len(rules))} of {len(rules)}", n) for n in starts]
-        show_choices(self.pages, pages, self.first)
+        pairs, first = self.pairs(), self._first
+        hint, described = self.describe()
+        self.hint.value = cards.text(hint)
+        pages = [
+            (f"{start + 1}–{min(start + _PAGE, len(pairs))} of {len(pairs)}", start // _PAGE)
+            for start in range(0, max(len(pairs), 1), _PAGE)
+        ]
+        show_choices(self.pages, pages, first // _PAGE)
         show_if(self.pages, len(pages) > 1)
-        page = rules[self.first : self.first + _PAGE]
-        self.rows += map(self._rule_controls, range(len(self.rows), len(page)))
-        self.list.children = tuple(self.rows)
-        patterns = tuple(pattern for pattern, _ in rules)
-        wins = Counter(globs.first_matches(patterns, self.session.source.paths))
-        for slot, controls in enumerate(self.rows):
-            pattern, spec, up, down, _, reach = controls.children
-            exists, index = slot < len(page), self.first + slot
-            show_if(controls, exists)
-            self.show_text(pattern, page[slot][0] if exists else "")
-            self.show_text(spec, format_spec(page[slot][1]) if exists else "")
-            up.disabled, down.disabled = index == 0, index >= len(rules) - 1
-            reach.value = count(wins[index], "leaf")
+        missing = range(len(self.list.children), min(_PAGE, len(pairs) - first))
+        self.list.children += tuple(map(self._controls, missing))
+        for index, controls in enumerate(self.list.children, first):
+            show_if(controls, index < len(pairs))
+            if index < len(pairs):
+                name, value, up, down, _, reach = controls.children
+                self.show_text(name, pairs[index][0])
+                self.show_text(value, described[index][0])
+                up.disabled, down.disabled = index == 0, index == len(pairs) - 1
+                reach.value = described[index][1]
 
-    def _rule_controls(self, slot: int) -> w.HBox:
-        session = self.session
-
-        def change(pattern: str | None = None, spec: str | None = None) -> None:
-            old_pattern, old_spec = session.plan.rule_list[self.first + slot]
-            rule = (
-                old_pattern if pattern is None else parsing.parse_name(pattern),
-                old_spec if spec is None else parsing.parse_spec(spec),
+    def _controls(self, slot: int) -> w.HBox:
+        def rewrite(name: str | None = None, value: str | None = None) -> None:
+            pairs, index = self.pairs(), self._first + slot
+            pairs[index] = (
+                pairs[index][0] if name is None else parsing.parse_name(name),
+                pairs[index][1] if value is None else self.parse(value),
             )
-            session.edit(edits.replace_rule(session.plan, self.first + slot, rule))
+            self.commit(pairs)
 
-        def move(step: int) -> None:
-            session.edit(edits.move_rule(session.plan, self.first + slot, step))
+        def move(step: int | None) -> None:
+            """None takes the pair out."""
+            pairs, index = self.pairs(), self._first + slot
+            pair = pairs.pop(index)
+            if step is not None:
+                pairs.insert(max(0, index + step), pair)
+            self.commit(pairs)
 
-        def remove() -> None:
-            session.edit(edits.replace_rule(session.plan, self.first + slot, None))
-
+        buttons = [
+            self.button("up", "Move up", lambda: move(-1), icon="arrow-up"),
+            self.button("down", "Move down", lambda: move(1), icon="arrow-down"),
+            self.button("remove", "Remove", lambda: move(None), icon="times"),
+        ]
         return row(
-            self.text("rule-pattern", lambda text: change(pattern=text)),
-            self.text("rule-spec", lambda text: change(spec=text)),
-            self.button("rule-up", "", lambda: move(-1), icon="arrow-up", tooltip="Move up"),
-            self.button("rule-down", "", lambda: move(1), icon="arrow-down", tooltip="Move down"),
-            self.button("rule-remove", "", remove, icon="times", tooltip="Remove this rule"),
-            w.HTML().add_class("jv-hint"),
-            name="rule",
+            self.text("name", self.labels[0], lambda text: rewrite(name=text)),
+            self.text("value", self.labels[1], lambda text: rewrite(value=text)),
+            *(named(button, "once") for button in buttons),
+            named(w.HTML(), "hint"),
+            name="pair",
         )
 
-    def _turn(self, first: int) -> None:
-        self.first = first
+    def _turn(self, page: int) -> None:
+        self._page = page
 
     def _add(self) -> None:
-        plan = self.session.plan
-        rule = (parsing.parse_name(self.new_pattern.value), self.new_spec.value)
-        self.session.edit(plan.replace(rules=[rule, *plan.rule_list]))
-        self.first, self.new_pattern.value, self.new_spec.value = 0, "", ""
+        name, value = self.new
+        self.commit([(parsing.parse_name(name.value), self.parse(value.value)), *self.pairs()])
+        self._page, name.value, value.value = 0, "", ""
+
+
+class RulesTab(_ListEditor):
+    tab, kind = "Rules", "rule"
+    labels, examples = ("Pattern", "Spec"), ("pattern, such as attn/*/kernel", "spec: data, None")
+
+    def pairs(self) -> Pairs:
+        return list(self.session.plan.rule_list)
+
+    def commit(self, pairs: Pairs) -> None:
+        self.session.edit(self.session.plan.replace(rules=pairs))
+
+    def parse(self, text: str) -> Any:
+        return parsing.parse_spec(text)
+
+    def describe(self) -> tuple[str, list[tuple[str, str]]]:
+        rules = self.session.plan.rule_list
+        patterns = tuple(pattern for pattern, _ in rules)
+        wins = Counter(globs.first_matches(patterns, self.session.subject.placement.paths))
+        each = [(format_spec(spec), count(wins[n], "leaf")) for n, (_, spec) in enumerate(rules)]
+        return "The first rule that matches the end of a path wins. New rules go on top.", each
+
+
+class LogicalAxesTab(_ListEditor):
+    tab, kind = "Logical axes", "name"
+    labels, examples = ("Name", "Mesh axes"), ("name, such as embed", "mesh axes, or None")
+
+    def pairs(self) -> Pairs:
+        return list(self.session.plan.logical_axes)
+
+    def commit(self, pairs: Pairs) -> None:
+        if not all(name for name, _ in pairs):
+            raise ValueError("A logical axis needs a name, such as embed.")
+        self.session.edit(self.session.plan.replace(logical_axes=pairs))
+
+    def parse(self, text: str) -> Entry:
+        return entry_of(used_axes(parsing.parse_spec(text)))
+
+    def describe(self) -> tuple[str, list[tuple[str, str]]]:
+        placement, pairs = self.session.subject.placement, self.pairs()
+        uses: Counter[str] = Counter()
+        for info, paths in placement.alike.items():
+            uses.update(dict.fromkeys(used_axes(info.annotation or ()), len(paths)))
+        each = []
+        for name, axes in pairs:
+            text = ", ".join(map(repr, axes_of(axes))) or "None"
+            each.append((text, f"named by {count(uses[name], 'leaf')}"))
+        hint = "A leaf that no rule matches follows its Flax annotation through these."
+        if names := recovery.annotated_axes(placement):
+            return f"{hint} This tree's annotations name {listed(names, 12)}.", each
+        return f"{hint} This tree has no annotations.", each

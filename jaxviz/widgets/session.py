@@ -1,110 +1,233 @@
-"""What an explorer knows: a tree, the plans tried on it, and what is selected."""
+"""What an explorer knows, and every change that can be made to it. No widget is involved."""
 
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from jaxviz.checks.report import Report
+from jaxviz.figures.device_map import faults_by_path
 from jaxviz.hardware import machine
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.placement import folding
 from jaxviz.placement.reader import inspect
-from jaxviz.placement.records import Leaf, Placement
-from jaxviz.placement.trees import LONE_LEAF
+from jaxviz.placement.rows import LeafRow, leaf_rows
+from jaxviz.placement.specs import Entries
+from jaxviz.planning import presets, recovery
+from jaxviz.planning.memory import state_findings
 from jaxviz.planning.plan import Plan, require_plan
-from jaxviz.widgets import edits
-from jaxviz.widgets.forecast import Forecast
+from jaxviz.widgets import spec_edits
+from jaxviz.widgets.spec_edits import ROW, Reach
+from jaxviz.widgets.subject import Subject
 
-NOW, PLAN, MOVES = "Now", "Plan", "Moves"
+PLAN, NOW, MOVES = "Plan", "Now", "Moves"
+
+
+class SpecEdit(NamedTuple):
+    """The last edit of the selected row, kept so that another reach can redo it from `before`."""
+
+    row: LeafRow
+    before: Plan
+    spec: Entries
+
+
+@dataclass(frozen=True)
+class State:
+    """Everything that Undo restores."""
+
+    subject: Subject
+    plan: Plan
+    hardware: Hardware | None
+    selected: str
+    view: str = PLAN
+    reach: str = ROW
+    spec_edit: SpecEdit | None = None
+    preset: str = ""
+    preset_rules: object = None
+
+
+@dataclass(frozen=True)
+class RowOptions:
+    only: str = ""
+    unfold: bool = False
+    by_size: bool = False
 
 
 class Session:
-    def __init__(self, tree: Any, plan: Plan | None, forecast: Forecast) -> None:
-        self.forecast = forecast
-        self._undone: list[Plan] = []
-        self._history: list[Plan] = []
-        self.view = PLAN
-        self.example = ""
-        self.open(tree, plan)
-
-    def open(self, tree: Any, plan: Plan | None = None) -> None:
-        """Take another tree. Earlier plans stay within reach of undo."""
-        if isinstance(tree, Plan):
-            raise TypeError("The tree comes first and the plan second: jv.explore(tree, plan).")
-        tree = _zeros(tree) if _is_shape(tree) else tree
-        source = inspect(tree)
-        if not any(leaf.info.placeable for leaf in source):
-            cause = f" {source.leaves[0]}" if source.leaves else ""
-            raise ValueError(f"There is no array in this tree to explore.{cause}")
-        first_plan = plan or edits.starting_plan(source, lambda: len(machine.attached().devices()))
-        self.tree, self.source, self.now = tree, source, source
-        self.forecast.forget()
-        self.result: Any = None
-        self._preview: Callable[[Plan], Placement] = lru_cache(1)(lambda p: p.preview(source))
-        self.selected = max(source, key=lambda leaf: (leaf.info.placeable, leaf.nbytes)).path
-        self.is_playground = source.paths == (LONE_LEAF,)
-        self.edit(first_plan)
-        if plan is None and len(source.devices) > self.is_playground:
-            self.view = NOW
+    def __init__(self, subject: Subject, plan: Plan | None, hardware: Hardware | None) -> None:
+        selected = subject.largest_path()
+        is_placed = len(subject.placement.devices) > (1 if subject.is_one_array else 0)
+        view = NOW if plan is None and is_placed else PLAN
+        plan = _starting_plan(subject) if plan is None else require_plan(plan)
+        self.state = State(subject, plan, hardware, selected, view)
+        self.options = RowOptions()
+        self.past: list[State] = []
+        self.future: list[State] = []
+        # The tree that was placed, and the result. Undo keeps no old results on the devices.
+        self._placed: tuple[Any, Subject] | None = None
+        # Several panels ask for each of these in one redraw.
+        self._preview, self._report = lru_cache(1)(_preview), lru_cache(1)(_report)
+        self._rows, self._reaches = lru_cache(1)(_rows), lru_cache(1)(_reaches)
 
     @property
     def plan(self) -> Plan:
-        return self._history[-1]
+        return self.state.plan
 
     @property
-    def preview(self) -> Placement:
-        return self._preview(self.plan)
+    def subject(self) -> Subject:
+        return self.state.subject
 
     @property
-    def shown(self) -> Placement:
-        return self.now if self.view == NOW else self.preview
+    def placed(self) -> Subject | None:
+        return self._placed[1] if self._placed and self._placed[0] is self.subject.tree else None
 
     @property
-    def leaf(self) -> Leaf:
-        return self.shown[self.selected]
+    def now(self) -> Subject:
+        return self.placed or self.subject
 
     @property
-    def can_undo(self) -> bool:
-        return len(self._history) > 1
+    def preview(self) -> Subject:
+        return self._preview(self.subject, self.plan)
 
     @property
-    def can_redo(self) -> bool:
-        return bool(self._undone)
+    def shown(self) -> Subject:
+        return self.now if self.state.view == NOW else self.preview
 
-    def edit(self, plan: Plan) -> None:
-        require_plan(plan)
-        if self._history and plan == self.plan:
-            self._history[-1] = plan
-        else:
-            self._history.append(plan)
-            self._undone.clear()
-        self._show_plan()
+    @property
+    def plan_report(self) -> Report:
+        return self._report(self.subject, self.plan)
+
+    @property
+    def memory_report(self) -> Report:
+        return Report(state_findings(self.preview.placement, self.state.hardware))
+
+    @property
+    def rows(self) -> list[LeafRow]:
+        options = RowOptions() if self.state.view == MOVES else self.options
+        edit = self.state.spec_edit
+        return self._rows(self.shown, options, edit.row.all_paths if edit else ())
+
+    @property
+    def row(self) -> LeafRow | None:
+        """The selected row. If a filter hides it, the first that is drawn."""
+        if self.state.spec_edit:
+            return self.state.spec_edit.row
+        holding = (row for row in self.rows if self.state.selected in row.all_paths)
+        return next(holding, self.rows[0] if self.rows else None)
+
+    @property
+    def reaches(self) -> list[Reach]:
+        return self._reaches(self.row, self.subject) if self.row else [Reach(ROW, ())]
+
+    @property
+    def reach(self) -> Reach:
+        """The leaves that an edit of the spec would change."""
+        return next((x for x in self.reaches if x.name == self.state.reach), self.reaches[0])
+
+    def look(self, view: str) -> None:
+        self.state = replace(self.state, view=view)
+
+    def select(self, path: str) -> None:
+        self.state = replace(self.state, selected=path, reach=ROW, spec_edit=None)
+
+    def arrange(self, **options: Any) -> None:
+        self.options = replace(self.options, **options)
+        self.select(self.state.selected)
+
+    def commit(self, **changes: Any) -> None:
+        """Make a change that Undo takes back."""
+        changed = replace(self.state, **changes)
+        substance = ("subject", "plan", "hardware")
+        if any(getattr(changed, name) != getattr(self.state, name) for name in substance):
+            self.past.append(self.state)
+            self.future.clear()
+        self.state = changed
 
     def undo(self) -> None:
-        if self.can_undo:
-            self._undone.append(self._history.pop())
-            self._show_plan()
+        if self.past:
+            self.future.append(self.state)
+            self.state = self.past.pop()
 
     def redo(self) -> None:
-        if self.can_redo:
-            self._history.append(self._undone.pop())
-            self._show_plan()
+        if self.future:
+            self.past.append(self.state)
+            self.state = self.future.pop()
+
+    def edit(self, plan: Plan, **changes: Any) -> None:
+        view = MOVES if self.state.view == MOVES else PLAN
+        subject = changes.pop("subject", self.subject).on(require_plan(plan).device_mesh)
+        usual = {"plan": plan, "subject": subject, "view": view, "spec_edit": None}
+        self.commit(**usual | changes)
+
+    def set_spec(self, spec: Entries) -> None:
+        if self.row:
+            last = self.state.spec_edit
+            self._redo_edit(
+                SpecEdit(self.row, last.before if last else self.plan, spec), self.reach
+            )
+
+    def set_reach(self, name: str) -> None:
+        """An edit that was just made narrows or widens with it."""
+        if self.state.spec_edit:
+            self._redo_edit(self.state.spec_edit, next(x for x in self.reaches if x.name == name))
+        else:
+            self.state = replace(self.state, reach=name)
+
+    def _redo_edit(self, edit: SpecEdit, reach: Reach) -> None:
+        plan = spec_edits.with_spec(edit.before, reach.paths, edit.spec, self.subject.placement)
+        self.edit(plan, spec_edit=edit, reach=reach.name, selected=edit.row.paths[0])
+
+    def use_preset(self, name: str, subject: Subject | None = None, **changes: Any) -> None:
+        """The mesh gains a second axis if the preset needs one."""
+        subject, mesh = subject or self.subject, self.plan.device_mesh
+        needs_axis = name == "fsdp + tensor parallel" and len(mesh.sizes) < 2
+        chosen = Plan.preset(name, subject.placement, mesh.size if needs_axis else mesh)
+        if self.plan.logical_axes:
+            chosen = chosen.replace(logical_axes=self.plan.logical_axes)
+        self.edit(chosen, subject=subject, preset=name, preset_rules=chosen.rule_list, **changes)
+
+    def open(self, subject: Subject) -> None:
+        """Another array keeps the rules. Another model gets the preset that was last chosen."""
+        selection = {"selected": subject.largest_path(), "reach": ROW}
+        if self.state.preset:
+            self.use_preset(self.state.preset, subject, **selection)
+        else:
+            plan = self.plan if subject.is_one_array else self.plan.replace(rules={})
+            self.edit(plan, subject=subject, **selection)
+
+    def set_role(self, role: str) -> None:
+        """A preset that is in force is worked out again."""
+        roles = dict.fromkeys(map(folding.escape, self.row.paths if self.row else ()), role)
+        subject = self.subject.with_roles(roles)
+        if self.state.preset_rules == self.plan.rule_list:
+            self.use_preset(self.state.preset, subject)
+        else:
+            self.edit(self.plan, subject=subject)
 
     def place(self) -> None:
-        self.result = self.plan.place(self.tree)
-        self.now, self.view = inspect(self.result), NOW
-
-    def _show_plan(self) -> None:
-        if self.view != MOVES:
-            self.view = PLAN
+        result = self.plan.place(self.subject.tree)
+        self._placed = (self.subject.tree, Subject(result, inspect(result)))
+        self.state = replace(self.state, view=NOW, spec_edit=None)
 
 
-def _is_shape(tree: Any) -> bool:
-    return isinstance(tree, tuple | list) and all(isinstance(n, int | np.integer) for n in tree)
+def _starting_plan(subject: Subject) -> Plan:
+    """The plan that the tree follows. One that is on no mesh gets this machine's devices."""
+    if recovery.main_mesh(subject.placement):
+        return Plan.from_tree(subject.placement)
+    return Plan(presets.balanced_mesh(len(machine.attached().devices())))
 
 
-def _zeros(shape: Sequence[int]) -> np.ndarray:
-    """An array that takes no memory until it is placed."""
-    try:
-        return np.broadcast_to(np.float32(0), shape)
-    except ValueError as error:
-        raise ValueError(f"No array has the shape {tuple(shape)}: {error}.") from error
+def _preview(subject: Subject, plan: Plan) -> Subject:
+    return Subject(None, plan.preview(subject.placement))
+
+
+def _report(subject: Subject, plan: Plan) -> Report:
+    return plan.check(subject.placement)
+
+
+def _rows(shown: Subject, options: RowOptions, apart: tuple[str, ...]) -> list[LeafRow]:
+    faults, fold = faults_by_path(shown.report), not options.unfold
+    return leaf_rows(shown.placement, faults, fold=fold, only=options.only, apart=set(apart))
+
+
+def _reaches(row: LeafRow, subject: Subject) -> list[Reach]:
+    return spec_edits.reaches(row, subject.placement)

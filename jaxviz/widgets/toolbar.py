@@ -1,84 +1,114 @@
-"""Examples, presets, undo and Place."""
+"""The toolbar: model or array, mesh, preset, hardware, undo and Place."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from jaxviz.hardware.accelerators import ATTACHED, PRESETS, Hardware
+from jaxviz.models import examples
+from jaxviz.planning import parsing, presets
+from jaxviz.text import count, shape_text
+from jaxviz.widgets import mesh_edits
+from jaxviz.widgets.controls import Controller, Panel, mark_if, row, show_choices, show_if
+from jaxviz.widgets.subject import Subject
 
-import ipywidgets as w
-
-from jaxviz.planning import presets
-from jaxviz.text import count
-from jaxviz.widgets import edits
-from jaxviz.widgets.controls import Controller, Panel, row, show_choices, show_if
-
-_PRESETS = [("choose…", ""), *((name.replace("fsdp", "FSDP"), name) for name in presets.PRESETS)]
+_PRESETS = [("Preset…", ""), *((name.replace("fsdp", "FSDP"), name) for name in presets.PRESETS)]
+_HARDWARE = [("Hardware…", ""), *((x.name, key) for key, x in PRESETS.items())]
+_OWN = "own"
 
 
 class Toolbar(Panel):
-    def __init__(
-        self,
-        controller: Controller,
-        examples: Sequence[str],
-        load_example: Callable[[str], Any] | None,
-    ) -> None:
+    def __init__(self, controller: Controller) -> None:
         super().__init__(controller)
-        session = self.session
-        self._load_example = load_example
-        session.example = session.example or next(iter(examples), "")
-        self._applied: tuple[str, object] = ("", None)
-        self.examples = self.choice("example", self._open, options=examples, description="Model")
-        self.preset = self.choice(
-            "preset", self._use_preset, options=_PRESETS, description="Preset"
-        )
-        self.undo = self.button("undo", "Undo", session.undo, icon="undo")
-        self.redo = self.button("redo", "Redo", session.redo, icon="repeat")
-        self.place = self.button(
-            "place",
-            "Place",
-            self._place,
-            button_style="primary",
-            tooltip="Copy the arrays to the devices",
-        )
-        show_if(self.examples, bool(examples))
-        show_if(self.preset, not session.is_playground)
-        controls = row(self.examples, self.preset, self.undo, self.redo, self.place)
-        self.box = w.VBox([controls, self.message])
+        subject = self.session.subject
+        self._attached: Hardware | None = None
+        self.example = self.choice("example", "Model", self._open, options=examples.NAMES)
+        self.shape = self.text("shape", "Array", self._reshape)
+        self.mesh = self.text("mesh", "Mesh", self._type_mesh, placeholder="4x2")
+        self.axes = self.button("axes", "Axes ▾", self._toggle_axes)
+        self.preset = self.choice("preset", "Preset", self._use_preset)
+        self.hardware = self.choice("hardware", "Hardware", self._choose_hardware)
+        self.undo = self.button("undo", "Undo", self._undo, icon="undo")
+        self.redo = self.button("redo", "Redo", self.session.redo, icon="repeat")
+        place = self.button("place", "Place", self._place, button_style="primary")
+        place.tooltip = "Copy the arrays to the devices"
+        show_if(self.example, bool(subject.example))
+        show_if(self.shape, subject.is_one_array)
+        show_if(self.preset, not subject.is_one_array)
+        show_if(self.hardware, not subject.is_one_array)
+        fields = (self.example, self.shape, self.mesh, self.axes, self.preset, self.hardware)
+        self.box = row(*fields, self.undo, self.redo, place, name="toolbar")
 
     def refresh(self) -> None:
+        session, plan = self.session, self.session.plan
+        self.example.value = session.subject.example or None
+        self.show_text(self.shape, shape_text(session.subject.placement.leaves[0].shape))
+        shown = mesh_edits.axes_on_show(plan)
+        self.show_text(self.mesh, parsing.format_mesh((axis, plan.mesh[axis]) for axis in shown))
+        hidden = len(plan.mesh) - len(shown)
+        self.axes.description = f"+{hidden} axes ▾" if hidden else "Axes ▾"
+        mark_if(self.axes, "pressed", self.controller.axes_are_open)
         # A preset that a new mesh has broken shows as unchosen, so that it can be chosen again.
-        name, rules = self._applied
-        in_force = rules == self.session.plan.rule_list and all(
-            leaf.status != "invalid" for leaf in self.session.preview
-        )
-        show_choices(self.preset, _PRESETS, name if in_force else "")
-        self.examples.value = self.session.example or None
-        self.undo.disabled = not self.session.can_undo
-        self.redo.disabled = not self.session.can_redo
+        is_valid = all(info.status != "invalid" for info in session.preview.placement.alike)
+        in_force = is_valid and session.state.preset_rules == plan.rule_list
+        show_choices(self.preset, _PRESETS, session.state.preset if in_force else "")
+        known, hardware = self._known_hardware(), session.state.hardware
+        choices = [*_HARDWARE, ("This machine", ATTACHED)]
+        if own := known.get(_OWN):
+            choices.append((own.name, _OWN))
+        show_choices(self.hardware, choices, next(k for k, x in known.items() if x == hardware))
+        self.undo.disabled = not (session.past or self.controller.rejection)
+        self.redo.disabled = not session.future
+
+    def _known_hardware(self) -> dict[str, Hardware | None]:
+        """The user's own latest hardware stays on offer after another is chosen."""
+        known = {"": None, **PRESETS, ATTACHED: self._attached}
+        for state in (self.session.state, *reversed(self.session.past)):
+            if state.hardware not in known.values():
+                return known | {_OWN: state.hardware}
+        return known
+
+    def _choose_hardware(self, key: str) -> None:
+        if key == ATTACHED:
+            self._attached = Hardware.preset(ATTACHED)
+        self.session.commit(hardware=self._known_hardware()[key])
+
+    def _open(self, name: str) -> None:
+        self.controller.say(f"Building {name}…")
+        self.session.open(Subject.of(examples.example(name), name))
+        self.controller.say("")
+
+    def _reshape(self, text: str) -> None:
+        self.session.open(Subject.of(parsing.parse_sizes(text, "a shape, such as 8 x 16")))
+
+    def _type_mesh(self, text: str) -> None:
+        session = self.session
+        plan, followed = mesh_edits.with_typed_mesh(session.plan, text, session.subject.placement)
+        session.edit(plan)
+        self.controller.say(followed)
+
+    def _toggle_axes(self) -> None:
+        self.controller.axes_are_open = not self.controller.axes_are_open
 
     def _use_preset(self, name: str) -> None:
         if name:
-            self.session.edit(edits.with_preset(self.session.plan, name, self.session.source))
-            self._applied = (name, self.session.plan.rule_list)
+            self.session.use_preset(name)
+            self.controller.say(" ".join(self.session.plan.changes), "warning")
 
-    def _open(self, name: str) -> None:
-        """Another model on the same mesh, under the preset last chosen."""
-        assert self._load_example is not None
-        self.say(f"Building {name}…")
-        preset, _ = self._applied
-        self.session.open(self._load_example(name), self.session.plan.replace(rules={}))
-        self.session.example = name
-        self._use_preset(preset)
-        self.say("")
+    def _undo(self) -> None:
+        if self.controller.rejection:
+            self.controller.rejection = None
+        else:
+            self.session.undo()
 
     def _place(self) -> None:
-        self.say("Placing…")
+        if rejection := self.controller.rejection:
+            raise ValueError(f"Nothing was placed. Correct or undo this first: {rejection.reason}")
+        errors = sum(finding.severity == "error" for finding in self.session.plan_report.findings)
+        if errors:
+            raise ValueError(
+                f"Nothing was placed: the plan has {count(errors, 'error')}. "
+                "Press Repair to take the nearest plan that works."
+            )
+        self.controller.say("Placing…")
         self.session.place()
-        now = self.session.now
-        has_rejected = any(panel.rejected for panel in self.controller.panels)
+        now = self.session.now.placement
         placed = count(sum(leaf.status == "placed" for leaf in now), "leaf")
-        self.say(
-            f"Placed {placed} on {now.roster}. This is what JAX reports; "
-            "the explorer's .result holds the tree."
-            + " Text outlined in red was not applied."
-            * has_rejected,
-            "ok",
-        )
+        done = f"Placed {placed} on {now.roster}. The explorer's .result holds the tree."
+        self.controller.say(done, "ok")

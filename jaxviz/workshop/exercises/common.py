@@ -25,7 +25,7 @@ def simulated() -> list[Any]:
 
 
 def device_map(placement: Placement, only: str | None = None) -> Figure:
-    return Figure(draw_device_map(placement, only=only)[0])
+    return Figure(draw_device_map(placement, only=only))
 
 
 def side_by_side(*panels: Panel) -> Figure:
