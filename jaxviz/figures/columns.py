@@ -14,6 +14,7 @@ from jaxviz.text import count, ranges
 
 MOST_DEVICES = 16
 _MOST_OTHERS = 6
+_MOST_SHORT_IDS = 1_000  # Longer ids would widen every cell, so they are left to the hover.
 
 
 class Column(NamedTuple):
@@ -34,7 +35,10 @@ def mesh_columns(
     """
     if fold and len(placement.roster) > MOST_DEVICES:
         columns, headers = _along_axes(mesh)
-        columns += _unlike(placement, {column.device for column in columns})
+        others = _unlike(placement, {column.device for column in columns})
+        columns += others
+        if headers and not others and len(placement.roster) > _MOST_SHORT_IDS:
+            return columns, headers + device_headers(columns, placement.roster)[:-1]
     else:
         devices = dict.fromkeys([*(mesh.devices if mesh else ()), *placement.devices])
         columns = [Column(device, str(device)) for device in devices]

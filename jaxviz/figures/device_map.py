@@ -89,7 +89,7 @@ def device_table(
         headers.insert(0, table.totals_header(totals, "held"))
     described = [_describe(column, total) for column, total in zip(columns, totals, strict=True)]
     if not columns or any(_is_off_device(every_row[index].info) for index in order):
-        headers[-1] = Header("device", [*headers[-1].labels, "none"])
+        headers[-1] = Header(headers[-1].name, [*headers[-1].labels, "none"])
         described.append("no device")
     # Other rows step back, so that a fault outshines the shards' colours.
     is_muted = FAULT in tones

@@ -14,6 +14,8 @@ from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf
 from jaxviz.text import count, ranges, size
 
+_MOST_NAMED_DEVICES = 16  # In a compact figure.
+
 
 def draw_layout(
     leaf: Leaf, *, view: str = "tiles", most: int = 32, compact: bool = False
@@ -24,9 +26,7 @@ def draw_layout(
         raise ValueError(f"max_tiles is {most}. Use a number from 3 to 256.")
     info = leaf.info
     if compact:  # The explorer names the leaf and its spec above the figure.
-        lines = theme.heading("", _facts(info)[::2], 44)
-        if info.holder and view == "tiles":
-            lines.append("Each names the devices that hold it.")
+        lines = theme.heading("", _facts(info)[::2], 41)
     else:
         lines = theme.heading(
             f"{leaf.path}  {info.type_text}  {info.place_text}", _facts(info), 120
@@ -114,6 +114,10 @@ def _tiles(
     numbers = shard_numbers(info, np.arange(mesh.size))
     holders = np.argsort(numbers, kind="stable").reshape(rows, columns, -1)
     platform = mesh.roster[0].platform
+    is_crowded = compact and mesh.size > _MOST_NAMED_DEVICES
+    if compact and not bare:
+        naming = "Numbered as in the map." if is_crowded else "Each names the devices that hold it."
+        lines = [*lines, naming]
 
     def spans(row: int, column: int) -> list[str]:
         tile = np.unravel_index(row * columns + column, info.shard_counts) if info.shape else ()
@@ -124,13 +128,16 @@ def _tiles(
         prefix = f"{platform}:" if len(ids) == 1 else f"{platform} "
         roomy = not bare and columns <= (2 if compact else 4)
         text = (prefix if roomy else "") + ranges(ids, max(2, (8 if compact else 24) // columns))
+        if is_crowded:
+            text = str(row * columns + column)
         if any(position in holders[row, column] for position in marked):
             text += " ✗"
         hover = [f"[{', '.join(spans(row, column))}]", prefix + ranges(ids, 16)]
         return grid.Cell(_colour(row, column, columns), text, hover)
 
     down = grid.Side(rows, most, lambda row: ", ".join(spans(row, 0)[:-1]))
-    across = grid.Side(columns, 8 if compact else most, lambda c: "".join(spans(0, c)[-1:]))
+    most_across = (6 if is_crowded else 8) if compact else most
+    across = grid.Side(columns, most_across, lambda c: "".join(spans(0, c)[-1:]))
     if len(info.shape) > 2:
         lines = [*lines, f"Down: dims 0–{len(info.shape) - 2}, nested. Across: the last dim."]
     return grid.draw_grid(lines, down, across, cell, compact)

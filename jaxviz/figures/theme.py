@@ -8,6 +8,8 @@ from typing import Any
 import plotly.graph_objects as go
 import plotly.io as pio
 
+from jaxviz.display import redraw_figure_on_reopening
+
 # Figures are built as plain dicts, which the explorer sends without plotly's validation.
 Drawing = dict[str, Any]
 
@@ -66,6 +68,7 @@ class Figure(go.Figure):
 
     def _ipython_display_(self) -> None:
         self.show()
+        redraw_figure_on_reopening()
 
 
 def with_page_ink(drawing: Drawing) -> Drawing:

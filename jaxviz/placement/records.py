@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from jaxviz.display import Shown
+from jaxviz.display import Drawn
 from jaxviz.placement import folding, globs, snapshot
 from jaxviz.placement.devices import Device, DeviceMesh, Roster, as_device, display_order
 from jaxviz.placement.info import LeafInfo, Status
@@ -23,7 +23,7 @@ _PRINTED_ROWS = 60
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Leaf(Shown):
+class Leaf(Drawn):
     """Where one leaf of a tree lives. A `Placement` holds one for each path.
 
     Attributes:
@@ -121,7 +121,7 @@ class Leaf(Shown):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Placement(Shown):
+class Placement(Drawn):
     """Where every leaf of a tree lives. It supports `[path]`, `in`, `len` and iteration.
 
     `jv.inspect`, `jv.read_checkpoint` and `plan.preview` each return one. It can stand in for its

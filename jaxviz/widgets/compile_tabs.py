@@ -47,7 +47,9 @@ class _CompileTab(Panel):
         self.start, self.plot, self.facts = start, plot, w.HTML()
         self.progress = named(w.HTML(), "progress").add_class("jv-hint")
         self.result = column(plot, self.facts, name="result")
-        self.box = column(row(start, self.stop, *controls, self.progress), self.result, name="forecast")
+        self.box = column(
+            row(start, self.stop, *controls, self.progress), self.result, name="forecast"
+        )
 
     def show_progress(self, is_outdated: bool, otherwise: str) -> None:
         self.start.disabled = self.worker is not None

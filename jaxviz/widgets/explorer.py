@@ -6,10 +6,10 @@ from typing import Any
 
 import anywidget
 import ipywidgets as w
-from IPython import get_ipython
 from IPython.display import display
 
 from jaxviz.compiler.result import DryRun
+from jaxviz.display import display_in_kernel
 from jaxviz.figures import cards
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
 from jaxviz.placement.records import Placement
@@ -177,9 +177,8 @@ class Explorer:
         self._close_when_dropped.detach()
         lifetime.until_cell_reruns(self._close)
         display({**self._box._repr_mimebundle_(), "text/plain": repr(self)}, raw=True)
-        if hasattr(get_ipython(), "kernel"):
-            # An output of its own, since it must show when no widget can.
-            display({"text/html": _beside("stale.html"), "text/plain": ""}, raw=True)
+        # An output of its own, since it must show when no widget can.
+        display_in_kernel({"text/html": _beside("stale.html"), "text/plain": ""}, raw=True)
 
     def __repr__(self) -> str:
         return f"Explorer (interactive in JupyterLab)\n{self.placement}"

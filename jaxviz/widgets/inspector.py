@@ -126,8 +126,8 @@ class Inspector(Panel):
 
 
 def _title(selected: LeafRow) -> str:
-    leaves = count(len(selected.paths), "leaf")
+    about = f"{count(len(selected.paths), 'leaf')} of {selected.info.type_text}"
     if selected.moments:
-        leaves += f" and {count(len(selected.moments), 'moment')}"
-    name, about = cards.text(selected.label), cards.text(f"{selected.info.type_text}, {leaves}")
+        about += f" +{','.join(selected.moment_names)}"
+    name, about = cards.text(selected.label), cards.text(about)
     return f"<b><bdi>{name}</bdi></b><small>{about}</small>"

@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import plotly.graph_objects as go
 import pytest
 from coloraide import Color
@@ -15,23 +16,49 @@ from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
 from jaxviz.figures import theme
-from jaxviz.figures.device_map import KINDS
+from jaxviz.figures.device_map import KEY
 from jaxviz.figures.diff import OUTCOMES
 from jaxviz.figures.layout import draw_layout
 from tests.helpers import any_trees, fitting, mesh_of, put, real_bytes, sharded_arrays, struct
 
 
+def row_texts(figure):
+    ticks = zip(figure.layout.yaxis.tickvals, figure.layout.yaxis.ticktext, strict=True)
+    return [text for y, text in ticks if y >= 0]
+
+
+def label(text):
+    """Without the row's mark, and the remarks that follow it."""
+    return re.sub(r"<.*?>|[▲●] | ×[\d,]+| \+[\w,]+$", "", text)
+
+
 def labels(figure):
-    return [re.sub("<.*?>", "", text) for text in figure.layout.yaxis.ticktext]
+    return list(map(label, row_texts(figure)))
 
 
 def alerts(figure):
-    texts = figure.layout.yaxis.ticktext
-    return [label for label, text in zip(labels(figure), texts, strict=True) if theme.ALERT in text]
+    return [label(text) for text in row_texts(figure) if theme.ALERT in text]
+
+
+def header(figure, name):
+    """The labels of one line above the cells, one for each stretch."""
+    axis, bars = figure.layout.yaxis, figure.data[1]
+    [y] = [
+        y for y, text in zip(axis.tickvals, axis.ticktext, strict=True) if y < 0 and name in text
+    ]
+    return [text for line, text in zip(bars.y, bars.text, strict=True) if line == y]
 
 
 def totals(figure):
-    return list(figure.data[3].y)
+    """The bytes that the hover gives for each column of the header's last line."""
+    bars = figure.data[1]
+    hovers = [text for y, text in zip(bars.y, bars.hovertext, strict=True) if y == -1]
+    return [int(re.search(r"([\d,]+) bytes", text)[1].replace(",", "")) for text in hovers]
+
+
+def fills(figure):
+    colours = [colour for _, colour in figure.data[0].colorscale[::2]]
+    return [[colours[code] for code in row] for row in figure.data[0].z]
 
 
 def layers(number, sharding):
@@ -47,7 +74,10 @@ def test_layers_fold_into_rows_with_shape_spec_and_bytes():
     assert isinstance(figure.data[0], go.Heatmap)
     assert labels(figure) == ["layers/*/k", "layers/*/q", "layers/*/v"]
     facts = " ".join(figure.layout.yaxis2.ticktext[0].split())
-    assert facts == "384 B P('data', 'model') 12 × f32[8,8]"
+    assert facts == "384 B P('data', 'model') f32[8,8]"
+    assert row_texts(figure)[0].endswith("×12")
+    assert header(figure, "data") == list("0123")
+    assert header(figure, "model") == list("01010101")
     assert not alerts(figure)
     assert "8 simulated CPU devices" in figure.layout.title.text
 
@@ -55,12 +85,33 @@ def test_layers_fold_into_rows_with_shape_spec_and_bytes():
 @given(st.lists(sharded_arrays(), min_size=1, max_size=3))
 def test_totals_and_cells_are_jaxs(arrays):
     figure = jv.device_map(arrays, fold=False)
-    per_device = dict(sorted(real_bytes(arrays).items()))
-    assert totals(figure) == list(per_device.values())
-    empty = figure.data[0].zmax - 0.5
-    for array, row in zip(arrays, figure.data[0].z, strict=True):
-        filled = {id for id, code in zip(per_device, row, strict=True) if code != empty}
-        assert filled == {device.id for device in array.devices()}
+    ids = list(map(int, header(figure, "device")))
+    assert dict(zip(ids, totals(figure), strict=True)) == real_bytes(arrays)
+    for array, row, texts in zip(arrays, fills(figure), figure.data[0].text, strict=True):
+        numbers = {
+            id: text for id, fill, text in zip(ids, row, texts, strict=True) if fill != theme.CLEAR
+        }
+        assert set(numbers) == {device.id for device in array.devices()}
+        for a, b in itertools.combinations(array.addressable_shards if array.size else (), 2):
+            assert (numbers[a.device.id] == numbers[b.device.id]) == (a.index == b.index)
+
+
+def test_cells_have_the_colours_of_the_layout():
+    array = put((8, 8), "model", "data")
+    layout = jv.layout(array)
+    cells = zip(np.ravel(layout.data[0].text), np.ravel(fills(layout)), strict=True)
+    by_device = {int(text.removeprefix("cpu:")): fill for text, fill in cells}
+    assert fills(jv.device_map(array)) == [[by_device[id] for id in range(8)]]
+
+
+def test_a_parameter_shares_a_row_with_its_moments_while_they_agree():
+    params = {"w": put((8, 8), "data")}
+    state = {"params": params, "opt": optax.ScaleByAdamState(put(()), params, params)}
+    assert "params/w +mu,nu" in row_texts(jv.device_map(state))
+    state["opt"] = state["opt"]._replace(nu={"w": put((8, 8), "model")})
+    figure = jv.device_map(state)
+    assert "params/w +mu" in row_texts(figure)
+    assert "opt/nu/w" in labels(figure)
 
 
 @pytest.mark.parametrize("fold", [True, False])
@@ -95,9 +146,14 @@ def test_a_step_counter_raises_no_alarm():
     assert not alerts(jv.device_map({"w": layers(4, SHARDED), "count": jnp.zeros(()), "step": 0}))
 
 
-def test_a_large_replicated_leaf_is_stronger_than_a_small_one():
-    large, small = jv.device_map({"a": put((1000,)), "b": put((2,))}).data[0].z
-    assert large[0] == list(KINDS).index("replicated") != small[0]
+def test_a_large_replicated_leaf_stands_out_and_rows_sort_by_size():
+    figure = jv.device_map(
+        {"a": put((2,)), "b": put((1000,)), "c": put((64,), "data")}, sort="size"
+    )
+    assert labels(figure) == ["b", "c", "a"]
+    assert [row[0] for row in fills(figure)] == [theme.AMBER, theme.TILE_COLOURS[0], theme.WHOLE]
+    with pytest.raises(ValueError, match="sort='size'"):
+        jv.device_map({}, sort="bytes")
 
 
 @given(any_trees)
@@ -128,13 +184,14 @@ def test_filtering_keeps_the_totals():
 def test_many_devices_fold_into_few_columns():
     preview = jv.Plan("16384x8").preview({"w": struct(8)})
     figure = jv.device_map(preview)
-    assert figure.layout.xaxis.ticktext == ("0–131071",)
+    assert header(figure, "along axis") == ["data", "model"]
+    assert header(figure, "coordinate") == ["0", "1", "⋯", "16383", "0", "1", "⋯", "7"]
     assert len(figure.to_json()) < 20_000
     assert "planned" in figure.layout.title.text
     assert len(totals(jv.device_map(jv.Plan("32").preview(preview), fold_devices=False))) == 32
 
 
-def test_folded_devices_split_at_hosts_and_at_a_stray(tmp_path):
+def test_among_folded_devices_a_stray_gets_its_own_column(tmp_path):
     devices = [[id, "gpu", id // 16] for id in range(32)]
     layout = {"shape": [4], "dtype": "int8", "item_bits": 8, "status": "placed"}
     snapshot = {
@@ -149,8 +206,8 @@ def test_folded_devices_split_at_hosts_and_at_a_stray(tmp_path):
     }
     (tmp_path / "s.json").write_text(json.dumps(snapshot))
     figure = jv.device_map(jv.load(tmp_path / "s.json"))
-    assert figure.layout.xaxis.ticktext == ("0–15", "16–19, 21–31", "20")
-    assert totals(figure) == [4, 4, 8]
+    assert header(figure, "device")[-2:] == ["31", "20"]
+    assert totals(figure)[-2:] == [4, 8]
     assert "32 GPUs in 2 hosts" in figure.layout.title.text
 
 
@@ -265,7 +322,9 @@ def test_exported_html_has_no_upload_button():
 
 
 @pytest.mark.parametrize("vision", ["protan", "deutan", "tritan"])
-@pytest.mark.parametrize("palette", [KINDS, OUTCOMES])
+@pytest.mark.parametrize(
+    "palette", [{k: v for k, v in KEY.items() if v != theme.WHOLE} | {"": theme.GREY}, OUTCOMES]
+)
 def test_meaningful_colours_differ_for_colour_blind_readers(palette, vision):
     seen = [Color(colour).filter(vision) for colour in palette.values()]
     assert min(a.delta_e(b, method="2000") for a, b in itertools.combinations(seen, 2)) > 10
@@ -284,6 +343,8 @@ def test_a_long_tile_label_takes_two_lines_before_it_shrinks():
     assert tiles["textfont"]["size"] >= 10
 
 
-def test_crowded_totals_are_written_once():
-    figure = jv.device_map(jv.Plan("16").preview(struct(257)))
-    assert [text for text in figure.data[-1].text if text] == ["1.0 each"]
+def test_a_total_just_under_a_unit_is_not_labelled_1024():
+    nearly = jax.ShapeDtypeStruct((2**30 - 8,), "int8", sharding=jnp.ones(1).sharding)
+    figure = jv.device_map({"a": nearly, "b": put((1,), dtype="int8")})
+    assert header(figure, "GiB held")[0] == "1.0"
+    assert "1024" not in figure.layout.title.text + "".join(figure.layout.yaxis2.ticktext)

@@ -1,0 +1,163 @@
+"""The Step and Compare tabs, through their widgets but without a browser."""
+
+import threading
+
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxviz as jv
+from tests.helpers import struct
+from tests.widgets.driver import Driver
+
+PLAN = jv.Plan("data=4, model=2", {"w": P(None, "model"), "batch": P("data")})
+ARGUMENTS = (struct(512, 512), struct(64, 512))
+
+
+def step(w, batch):
+    return w - batch.T @ (batch @ w)
+
+
+class Compiling(Driver):
+    def __init__(self, tree=ARGUMENTS, plan=PLAN, tab="Step", **options):
+        super().__init__(tree, plan, compiler="cpu", **options)
+        self("tabs", tab)
+
+    def finish(self):
+        for panel in self.explorer._controller.panels:
+            if worker := getattr(panel, "worker", None):
+                worker.join(120)
+
+    @property
+    def outdated(self):
+        return "Outdated" in self.text("progress")
+
+    def click(self, row):
+        self.all("plot")[0]._receive(None, {"clicked": self.drawing["rows"][row]}, [])
+
+
+@pytest.mark.slow
+def test_hardware_draws_memory_and_says_what_is_not_counted():
+    ui = Compiling(jv.example("llama-3-70b"), jv.Plan("data=64, model=8"))
+    ui("hardware", "h100")
+    assert "no activations" in ui.text("memory")
+    assert "are not counted" in ui.title
+    assert "over-memory" in ui.findings
+    assert not ui.all("repair")
+    assert "take 64 hosts. Crossing hosts: 'data'." in ui.text("progress")
+    ui("preset", "fsdp")
+    assert "over-memory" not in ui.findings
+    ui("dry-run")
+    assert "needs your step" in ui.complaint
+
+
+def test_ones_own_hardware_stays_on_offer():
+    mine = jv.Hardware("mine", 1e9)
+    ui = Compiling(hardware=mine)
+    ui("hardware", "attached")
+    assert "simulated" in ui.explorer.hardware.name
+    ui.explorer.hardware = "TPU v5e"
+    assert ui.all("hardware")[0].label == "TPU v5e"
+    ui.all("hardware")[0].label = "mine"
+    assert ui.explorer.hardware is mine
+
+
+def test_a_dry_run_is_outdated_by_an_edit_and_restored_by_undo():
+    ui = Compiling(step=step, hardware="h100")
+    ui("dry-run")
+    ui.finish()
+    assert "with the step" in ui.text("memory")
+    assert not ui.outdated
+    ui("mesh", "2x4")
+    assert ui.outdated
+    assert "no activations" in ui.text("memory")
+    ui("undo")
+    assert not ui.outdated
+    assert not ui.all("outdated")
+    ui("hardware", "a100")
+    assert ui.outdated
+    assert ui.explorer.dry_run().hardware.name == "A100"
+    assert not ui.outdated
+
+
+@pytest.mark.slow
+def test_a_click_adopts_a_shape_with_its_dry_run_and_keeps_later_edits():
+    ui = Compiling(step=step, hardware="h100", tab="Compare")
+    ui("compare")
+    ui.finish()
+    shapes = [tuple(shape) for shape in ui.drawing["rows"]]
+    ui.click(shapes.index((1, 8)))
+    assert ui.explorer.plan == PLAN.replace(mesh="data=1, model=8")
+    assert "with the step" in ui.text("memory")
+    assert not ui.outdated
+    ui.explorer.plan = edited = ui.explorer.plan.replace(rules={"w": P("model")})
+    assert ui.outdated
+    ui.click(shapes.index((2, 4)))
+    assert ui.explorer.plan == edited.replace(mesh="2x4")
+
+
+def test_a_step_that_is_built_from_its_mesh_follows_the_mesh():
+    def build(mesh):
+        batch = struct(4 * mesh.size, 8, sharding=NamedSharding(mesh, P("data")))
+        return jv.Step(lambda batch: batch.sum(), batch)
+
+    ui = Compiling(jv.Step.per_mesh(build), jv.Plan("data=8"))
+    ui("mesh", "64")
+    assert ui.explorer.placement["batch"].shape == (256, 8)
+    assert ui.explorer.dry_run().argument_bytes == 128
+    ui("undo")
+    assert ui.explorer.placement["batch"].shape == (32, 8)
+
+
+@pytest.fixture
+def held():
+    """An explorer whose step, once it is opened, waits in its trace until it is released."""
+    entered, released = threading.Event(), threading.Event()
+    released.set()
+
+    def slow(w, batch):
+        entered.set()
+        while not released.wait(0.05):
+            pass
+        return step(w, batch)
+
+    ui = Compiling(step=slow, hardware="h100")
+    entered.clear()
+    released.clear()
+    yield ui, entered, released
+    released.set()
+    ui.finish()
+
+
+def test_the_plan_can_be_edited_while_it_compiles(held):
+    ui, entered, released = held
+    ui("dry-run")
+    assert entered.wait(120)
+    assert "Compiling" in ui.text("progress")
+    assert ui("mesh", "8x1").mesh["data"] == 8
+    assert ui.all("dry-run")[0].disabled
+    released.set()
+    ui.finish()
+    assert ui.outdated
+    assert not ui.all("dry-run")[0].disabled
+
+
+@pytest.mark.parametrize(("tab", "start"), [("Step", "dry-run"), ("Compare", "compare")])
+def test_stop_ends_the_work_in_hand(held, tab, start):
+    ui, entered, _ = held
+    ui("tabs", tab)
+    ui(start)
+    assert entered.wait(120)
+    ui("stop")
+    ui.finish()
+    assert not ui.all("stop")
+    assert not ui.complaint
+    assert "no activations" in ui.text("memory")
+
+
+def test_a_step_that_fails_shows_its_error():
+    ui = Compiling(step=lambda w, batch: w @ batch)
+    ui("dry-run")
+    ui.finish()
+    assert "TypeError: dot_general" in ui.complaint
+    assert not ui.all("dry-run")[0].disabled
