@@ -29,7 +29,7 @@ def row_texts(figure):
 
 def label(text):
     """Without the row's mark, and the remarks that follow it."""
-    return re.sub(r"<.*?>|[▲●] | ×[\d,]+| \+[\w,]+$", "", text)
+    return re.sub(r"<.*?>|[▲●] | ×[\d,]+| \+[\w,]+$| \(input\)", "", text)
 
 
 def labels(figure):
@@ -105,8 +105,8 @@ def test_cells_have_the_colours_of_the_layout():
 
 
 def test_a_parameter_shares_a_row_with_its_moments_while_they_agree():
-    params = {"w": put((8, 8), "data")}
-    state = {"params": params, "opt": optax.ScaleByAdamState(put(()), params, params)}
+    params, mu, nu = ({"w": put((8, 8), "data")} for _ in range(3))
+    state = {"params": params, "opt": optax.ScaleByAdamState(put(()), mu, nu)}
     assert "params/w +mu,nu" in row_texts(jv.device_map(state))
     state["opt"] = state["opt"]._replace(nu={"w": put((8, 8), "model")})
     figure = jv.device_map(state)
