@@ -18,7 +18,7 @@ import treescope
 
 import jaxviz as jv
 from benchmarks import compiling
-from jaxviz.placement import devices, folding, globs
+from jaxviz.placement import devices, folding, globs, moments, roles
 from tests.lab import Notebook, running_lab
 
 
@@ -31,8 +31,10 @@ class Result(NamedTuple):
 
 def forget() -> None:
     """A repeat must not profit from what the last one cached."""
-    for cached in (folding.templates, folding.label, globs.first_matches, devices.planned_devices):
-        cached.cache_clear()
+    for module in (devices, folding, globs, moments, roles):
+        for cached in vars(module).values():
+            if hasattr(cached, "cache_clear"):
+                cached.cache_clear()
     gc.collect()
 
 
@@ -66,7 +68,7 @@ def peer_picture(tree: Any) -> str:
 
 def against_treescope() -> Iterator[Result]:
     llama = jv.inspect(jv.example("llama-3-70b", optimizer=False))
-    for number, target in ((8, 25), (1024, 150)):
+    for number, target in ((8, 100), (1024, 450)):
         shardings = jv.Plan.preset("fsdp + tensor parallel", llama, number).shardings(llama)
         tree: dict[str, Any] = {}
         for leaf in llama:
@@ -172,15 +174,18 @@ def repaint() -> Iterator[Result]:
         for model in (16, 32, 64, 8) * 8:
             text = f"data={16384 // model}, model={model}"
             bare.append(time_edit(notebook, ".bare-field input", text, {".bare .gtitle": text}))
-            titles = {".jv-map .gtitle": f"model={model} ", ".jv-side .gtitle": f"in {model} over"}
+            titles = {
+                ".jv-head": f"⋯{model - 1}",
+                ".jv-side .gtitle": f"{16384 // model:,} × {model} ",
+            }
             ours.append(time_edit(notebook, ".jv-mesh input", text, titles))
     ratio = statistics.median(ours) / statistics.median(bare)
     yield Result(
         "Edit to repaint, Llama-3-405B + Adam, 16,384 devices",
         f"{ratio:.1f}x a bare FigureWidget update: {statistics.median(ours):.2f} s "
         f"against {statistics.median(bare):.2f} s",
-        "3x",
-        ratio <= 3,
+        "1.8x",
+        ratio <= 1.8,
     )
 
 

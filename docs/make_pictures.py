@@ -24,9 +24,9 @@ def main() -> None:
         expect(outputs.nth(len(cells) - 1).locator(".gtitle")).to_be_visible()
         ui = notebook.explorer()
         ui.click_row("model/layers/*/mlp/down/kernel")
-        expect(ui.layout_title).to_contain_text("f32[512,128]")
+        expect(ui.selected).to_contain_text("f32[512,128]")
         page.mouse.move(0, 0)
-        page.add_style_tag(content=".jp-OutputPrompt, .jv-explorer .widget-tab {display: none}")
+        page.add_style_tag(content=".jp-OutputPrompt {display: none}")
         page.wait_for_timeout(2000)  # Plots follow the new width.
         for index, picture in enumerate(pictures):
             outputs.nth(index).screenshot(path=DOCS / picture)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxviz.compiler.records import Value
 from jaxviz.compiler.step import Step
 from jaxviz.figures import hooks
 from jaxviz.figures.device_map import draw_device_map
@@ -65,7 +66,8 @@ def layout(
     """Draw how one array is cut into shards, and which devices hold each.
 
     Args:
-        array_or_leaf: An array, a `ShapeDtypeStruct`, or a `Leaf` of a placement.
+        array_or_leaf: An array, a `ShapeDtypeStruct`, a `Leaf` of a placement, or one of a dry
+            run's `values`.
         view: "tiles" for a cell for each shard, or "devices" for a panel for each device.
         max_tiles: The most shards to draw along a side. The middle ones are left out.
 
@@ -76,7 +78,9 @@ def layout(
         >>> array = jv.Plan("4x2", {"*": P("data", "model")}).place(jnp.ones((8, 8)))
         >>> figure = jv.layout(array)
     """
-    leaves = inspect(array_or_leaf).leaves
+    leaves = inspect(
+        array_or_leaf.leaf if isinstance(array_or_leaf, Value) else array_or_leaf
+    ).leaves
     if len(leaves) != 1:
         raise ValueError(
             f"layout draws one array, and this has {count(len(leaves), 'leaf')}. "

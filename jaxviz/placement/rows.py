@@ -1,8 +1,9 @@
 """A placement folded into rows: repeated layers together, and moments with their parameter."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
 from jaxviz.placement import folding, globs
 from jaxviz.placement.info import LeafInfo
@@ -12,6 +13,7 @@ from jaxviz.placement.records import Placement
 # A row is an exception when another of its family has this many times its leaves.
 _OUTNUMBERED = 3
 _MOST_LISTED_APART = 3
+_MOST_KIN = 16
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,12 @@ def leaf_rows(
             joined[parameter].append((moment, name))
     absorbed = {moment for moments in joined.values() for moment, _ in moments}
 
-    def row_of(members: list[int], label_exactly: bool) -> LeafRow:
+    def row_of(members: list[int], kin: list[list[int]]) -> LeafRow:
         first, names = leaves[members[0]], tuple(paths[index] for index in members)
         moments = [moment for index in members for moment in joined.get(index, ())]
         counted = [*members, *(moment for moment, _ in moments)]
         return LeafRow(
-            folding.label(names, exact=label_exactly),
+            _label(names, [paths[group[0]] for group in kin[:_MOST_KIN]]),
             names,
             first.info,
             roles[members[0]],
@@ -85,10 +87,10 @@ def leaf_rows(
     ]
     templates = folding.templates(paths)
     groups = folding.fold(paths, keys)
-    groups_of_template = Counter(templates[members[0]] for members in groups)
-    families = defaultdict(list)
+    families, kin = defaultdict(list), defaultdict(list)
     for members in groups:
         families[templates[members[0]], leaves[members[0]].shape].append(members)
+        kin[templates[members[0]]].append(members)
 
     rows: dict[int, LeafRow] = {}
     for (template, _), family in families.items():
@@ -108,9 +110,16 @@ def leaf_rows(
             else:
                 parts = [shown] if shown else []
             for part in parts:
-                row = row_of(part, groups_of_template[template] > 1)
+                row = row_of(part, kin[template])
                 rows[part[0]] = replace(row, oddity=oddity) if oddity else row
     return list(rows.values()) if fold else [rows[index] for index in sorted(rows)]
+
+
+def _label(paths: tuple[str, ...], kin: list[str]) -> str:
+    """Numbers become `*`, unless that would also cover another row, whose first path is in `kin`."""
+    starred = folding.label(paths)
+    covers_others = any(fnmatchcase(other, starred) and other not in paths for other in kin)
+    return folding.label(paths, exact=True) if covers_others else starred
 
 
 def _place(info: LeafInfo) -> tuple[object, ...]:

@@ -56,7 +56,8 @@ class Forecast:
         progress: Callable[[list[Candidate]], Iterable[Candidate]],
         stop: threading.Event | None = None,
     ) -> Sweep:
-        found = sweep.by_memory(state.subject.placement, state.plan, None, state.hardware)
+        tree = state.subject.step or state.subject.placement
+        found = sweep.by_memory(tree, state.plan, None, state.hardware)
         if state.subject.step:
             found = sweep.with_runs(found, state.subject.step, self._compiler, progress, stop)
         self.last_sweep = (state, found)

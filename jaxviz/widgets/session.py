@@ -181,8 +181,9 @@ class Session:
         subject, mesh = subject or self.subject, self.plan.device_mesh
         needs_axis = name == "fsdp + tensor parallel" and len(mesh.sizes) < 2
         chosen = Plan.preset(name, subject.placement, mesh.size if needs_axis else mesh)
-        if self.plan.logical_axes:
-            chosen = chosen.replace(logical_axes=self.plan.logical_axes)
+        named = dict(chosen.logical_axes)
+        if others := [pair for pair in self.plan.logical_axes if pair[0] not in named]:
+            chosen = chosen.replace(logical_axes=[*chosen.logical_axes, *others])
         self.edit(chosen, subject=subject, preset=name, preset_rules=chosen.rule_list, **changes)
 
     def open(self, subject: Subject) -> None:

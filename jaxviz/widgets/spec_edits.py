@@ -66,7 +66,7 @@ def with_entry(spec: Entries, rank: int, dimension: int, entry: Entry) -> Entrie
     entries = []
     for old in padded(spec, rank)[:rank]:
         entries.append(entry_of(axis for axis in axes_of(old) if axis not in axes_of(entry)))
-    entries[dimension] = entry
+    entries[dimension] = entry_of(axes_of(entry))
     return tuple(entries)
 
 
@@ -102,6 +102,8 @@ def _without_side_effects(
         wrong = {placement.paths[i]: spec for i, spec in wanted.items() if got[i] != spec}
         if not wrong:
             return _without_idle_rules(candidate, plan, placement)
+        if wrong.keys() <= exact.keys():
+            raise ValueError(f"No rule singles out {next(iter(wrong))}. Edit it in the Rules tab.")
         if guards:
             exact |= wrong
             continue

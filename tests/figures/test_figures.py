@@ -233,6 +233,13 @@ def test_layouts_of_any_rank_show_jaxs_tiles(array):
     assert panels == {f"<b>cpu:{s.device.id}</b><br>{spans(s, array.shape)}" for s in shards}
 
 
+def test_a_value_inside_a_step_is_drawn_like_an_array_with_its_spec():
+    array = put((8, 8), "data", "model")
+    [value] = jv.dry_run(jnp.sin, array, compiler="cpu").values
+    assert fills(jv.layout(value)) == fills(jv.layout(array))
+    assert "8 shards of (2, 4)" in jv.layout(value).layout.title.text
+
+
 def test_a_huge_layout_says_what_it_leaves_out():
     leaf = jv.Plan("2048x64", {"*": "data, model"}).preview(struct(4096, 64)).leaves[0]
     figure = jv.layout(leaf)

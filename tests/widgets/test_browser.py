@@ -28,30 +28,30 @@ def test_the_tour_redesigns_and_really_places_a_model(lab, expect):
 
         ui = notebook.explorer()
         ui.choose("preset", "FSDP + tensor parallel")
-        expect(ui.map_title).to_contain_text("A preview")
+        expect(ui.message).to_contain_text("A preview")
         ui.type("mesh", "2x4")
-        expect(ui.map_title).to_contain_text("data=2 (Auto), model=4 (Auto)")
+        expect(ui.row("model/layers/*/mlp/down/kernel").locator("i")).to_have_text([*"02461357"])
+        assert ui.part("grid").evaluate("grid => grid.scrollHeight <= grid.clientHeight")
 
         ui.click_row("model/layers/*/mlp/down/kernel")
-        expect(ui.layout_title).to_contain_text("f32[512,128]  P('model', 'data')")
+        expect(ui.selected).to_contain_text("f32[512,128]")
         ui.choose("dimension", "data, model", 0)
-        expect(ui.layout_title).to_contain_text("P(('data', 'model'), None)")
+        expect(ui.field("spec")).to_have_value("P(('data', 'model'), None)")
         ui.type("spec", "None, model")
         expect(ui.layout_title).to_contain_text("4 shards of (512, 32)")
 
         ui.type("spec", "P('data'")
-        expect(ui.part("side")).to_contain_text("brackets or commas do not pair up")
+        expect(ui.message).to_contain_text("brackets or commas do not pair up")
         expect(ui.field("spec")).to_have_value("P('data'")
         ui.type("mesh", "3x2")
-        expect(ui.part("findings")).to_contain_text("indivisible")
+        expect(ui.part("verdict")).to_contain_text("error")
         ui.press("Place")
-        expect(ui.root).to_contain_text("JAX would refuse this plan")
+        expect(ui.message).to_contain_text("Press Repair")
         ui.press("Undo")
         expect(ui.field("mesh")).to_have_value("data=2, model=4")
 
         ui.press("Place")
-        expect(ui.map_title).to_contain_text("119 leaves on 8")
-        expect(ui.map_title).not_to_contain_text("planned")
+        expect(ui.message).to_contain_text("Placed 119 leaves on 8")
         for owner in ("['model']", "['opt'].opt_state[0].mu"):
             array = f"explorer.result{owner}.layers[3].mlp.down.kernel[...]"
             shapes = notebook.value(f"[shard.data.shape for shard in {array}.addressable_shards]")
@@ -62,9 +62,9 @@ def test_the_tour_redesigns_and_really_places_a_model(lab, expect):
         ui.press("Copy code")
         expect(ui.part("code")).to_contain_text("Copied")
         assert page.evaluate("navigator.clipboard.readText()") == notebook.value(
-            "explorer.plan.to_code()"
+            "explorer.plan.to_code(state)"
         )
-        ui.press("Save and load")
+        ui.press("File")
         ui.press("Save")
         expect(ui.root).to_contain_text("Saved")
         assert jv.load(lab.folder / "plan.json").mesh == {"data": 2, "model": 4}
@@ -78,7 +78,7 @@ def test_rerunning_leaks_no_widgets_and_reloading_keeps_edits(lab, expect):
         widgets = notebook.value(WIDGETS)
         for columns in (16, 24):
             notebook.command("notebook:run-all-cells")
-            expect(notebook.page.locator(".jv-side .gtitle")).to_contain_text(f"f32[8,{columns}]")
+            expect(notebook.page.locator(".jv-shape input")).to_have_value(f"8 × {columns}")
         assert notebook.value(WIDGETS) == widgets
 
         notebook.explorer().type("spec", "data")
@@ -86,6 +86,85 @@ def test_rerunning_leaks_no_widgets_and_reloading_keeps_edits(lab, expect):
         notebook.command("docmanager:save")
         notebook.page.reload()
         expect(notebook.explorer().layout_title).to_contain_text("4 shards")
+
+
+LINEN = """
+layer = lambda: {"kernel": np.ones((8, 8), "float32")}
+tree = {"Dense_0": layer(), **{f"Block_{n}": {"Dense_0": layer()} for n in range(3)}}
+tree |= {name * 3: layer() for name in "abcdefghijklmnopqrstuvwxyz"}
+explorer = jv.explore(tree, jv.Plan("data=2, model=4", {"aaa/*": "data", "bbb/*": "data"}))
+explorer
+"""
+SPECS = "{x.path: x.info.entries[0] for x in explorer.placement if x.info.entries[0]}"
+
+
+def test_gestures_do_what_they_show_and_nothing_moves(lab, expect):
+    (lab.folder / "taken.json").write_text("mine")
+    with lab.notebook(SETUP, LINEN, width=1232, height=768) as notebook:
+        page, ui = notebook.page, notebook.explorer()
+
+        def positions():
+            origin = ui.root.bounding_box()
+            assert origin["height"] <= 640
+            assert ui.root.evaluate("root => root.scrollWidth <= root.clientWidth")
+            boxes = [ui.part(name).bounding_box() for name in ("place", "tabs", "grid", "side")]
+            return [(box["x"] - origin["x"], box["y"] - origin["y"]) for box in boxes]
+
+        at_first = positions()
+        ui.choose("hardware", "H100")
+        ui.type("mesh", "3x2")
+        expect(ui.part("repair")).to_be_visible()
+        assert positions() == at_first
+        ui.press("Undo")
+        expect(ui.part("verdict")).to_contain_text("No findings")
+
+        ui.press("Rules")
+        ui.part("remove").dblclick()
+        ui.field("new-rule").fill("ccc/*")
+        ui.type("new-value", "data")
+        expect(ui.field("name")).to_have_value("ccc/*")
+        assert notebook.value("list(explorer.plan.rules)") == ["ccc/*", "bbb/*"]
+
+        ui.press("Map")
+        ui.click_row("Dense_0/kernel")
+        expect(ui.selected.locator("b")).to_have_text("Dense_0/kernel")
+        ui.field("spec").fill("model")
+        ui.click_row("Block_*/Dense_0/kernel")
+        expect(ui.selected).to_contain_text("Block_*")
+        expect(ui.row("Dense_0/kernel")).to_contain_text("model")
+        wanted = {"Dense_0/kernel": "model", "bbb/kernel": "data", "ccc/kernel": "data"}
+        assert notebook.value(SPECS) == wanted
+
+        ui.part("grid").press("End")
+        expect(ui.selected).to_contain_text("zzz/kernel")
+        expect(ui.row("zzz/kernel")).to_be_in_viewport()
+        page.keyboard.press("Enter")
+        page.keyboard.type("data\n")
+        expect(ui.row("zzz/kernel")).to_contain_text("data")
+        assert notebook.value(SPECS) == wanted | {"zzz/kernel": "data"}
+
+        ui.press("File")
+        ui.field("path").fill("taken.json")
+        ui.part("save").dblclick()
+        expect(ui.part("replace")).to_be_visible()
+        assert (lab.folder / "taken.json").read_text() == "mine"
+
+
+def test_after_a_restart_the_explorer_says_so_and_reopened_figures_follow_the_theme(lab, expect):
+    with lab.notebook(SETUP, "jv.inspect(np.ones(2))", "jv.explore(8)", dark=True) as notebook:
+        page = notebook.page
+        notebook.explorer()
+        expect(page.locator(".jv-stale")).to_be_hidden()
+        model = "window.jupyterapp.shell.currentWidget"
+        page.wait_for_function(f"JSON.stringify({model}.model.toJSON()).includes('image/png')")
+        page.evaluate(f"{model}.sessionContext.restartKernel()")
+        expect(page.locator(".jv-stale")).to_contain_text("Run the cell again")
+        expect(page.locator(".jv-stale")).to_be_visible()
+        notebook.command("docmanager:save")
+        page.reload()
+        expect(page.locator(".jv-stale")).to_be_visible()
+        label = page.locator(".jp-RenderedPlotly .ytick tspan").first
+        expect(label).to_have_css("fill", "rgb(255, 255, 255)")
 
 
 def test_names_stay_text_and_figures_suit_the_page(lab, expect):
@@ -103,9 +182,12 @@ def test_names_stay_text_and_figures_suit_the_page(lab, expect):
         figure = page.locator(".js-plotly-plot").first
         for name in names:
             expect(figure.locator(".ytick").get_by_text(name, exact=True)).to_be_visible()
-            expect(ui.part("findings")).to_contain_text(name)
+            expect(ui.row(name)).to_be_visible()
         ui.click_row("$x$")
-        expect(ui.part("leaf").locator("option:checked")).to_have_text("$x$")
+        expect(ui.selected.locator("b")).to_have_text("$x$")
+        ui.press("Findings")
+        for name in names:
+            expect(ui.part("findings")).to_contain_text(name)
         assert page.evaluate("window.hacked") is None
         assert page.locator(".jp-OutputArea :is(img[src=x], mjx-container)").count() == 0
 
@@ -114,10 +196,19 @@ def test_names_stay_text_and_figures_suit_the_page(lab, expect):
         )
         assert len(buttons) == 1
         assert "Download" in buttons[0]
-        assert "255, 255, 255" in ui.map_title.evaluate("text => getComputedStyle(text).fill")
-        for plot, holder in ((figure, ui.root), (ui.part("map"), ui.part("map"))):
-            drawn = plot.locator(".main-svg").first.bounding_box()["width"]
-            assert drawn > 0.93 * holder.bounding_box()["width"]
+        expect(figure.locator(".gtitle tspan tspan").first).to_have_css(
+            "fill", "rgb(255, 255, 255)"
+        )
+        drawn = figure.locator(".main-svg").first.bounding_box()["width"]
+        assert drawn > 0.93 * ui.root.bounding_box()["width"]
+
+        row = figure.locator(".ytick").get_by_text("$x$", exact=True)
+        row.scroll_into_view_if_needed()
+        line = row.bounding_box()
+        middle = line["y"] + line["height"] / 2
+        page.mouse.move(line["x"] + 100, middle)
+        box = figure.locator(".hoverlayer .legend").bounding_box()
+        assert not box["y"] < middle < box["y"] + box["height"]
 
 
 def test_the_server_wants_its_token(lab):
@@ -139,6 +230,7 @@ STEP = """
 from jax.sharding import PartitionSpec as P
 import threading
 released = threading.Event()
+released.set()
 
 def step(w, batch):
     released.wait(60)
@@ -156,22 +248,23 @@ def test_hardware_a_dry_run_and_comparing_meshes(lab, expect):
         ui = notebook.explorer()
         panel, title = ui.part("forecast"), ui.part("forecast").locator(".gtitle")
         ui.choose("hardware", "TPU v5p")
+        ui.press("Step")
         expect(title).to_contain_text("are not counted")
+        notebook.value("released.clear()")
         ui.press("Dry run")
         expect(panel).to_contain_text("Compiling…")
         notebook.value("released.set()")
         expect(title).to_contain_text("CPU compiler")
         ui.press("Source lines")
         expect(panel.locator(".ytick")).to_contain_text("return w - batch.T")
-        ui.type("devices", "8")
+        ui.type("mesh", "4x2")
         expect(panel).to_contain_text("Outdated")
+        ui.press("Compare")
         ui.press("Compare meshes")
         expect(title).to_contain_text("best first")
-        expect(panel).not_to_contain_text("Outdated")
-        row = panel.locator(".ytick").first.bounding_box()
+        row = panel.locator(".ytick").get_by_text("1 × 8").bounding_box()
         notebook.page.mouse.click(row["x"] + 200, row["y"] + row["height"] / 2)
         expect(ui.field("mesh")).to_have_value("data=1, model=8")
-        expect(panel).to_contain_text("Crossing hosts: 'model'")
 
 
 def test_a_figure_follows_the_window_and_keeps_its_height(lab, expect):

@@ -85,7 +85,7 @@ def test_text_that_arrives_after_a_click_goes_to_the_row_it_was_typed_for(ui):
     field.value = "data, None"
     assert changed(before, ui.specs) == with_moments("Dense_0/kernel")
     assert ui.text("title").startswith("params/Embed_0/embedding")
-    assert ui.all("spec")[0].value == "P()"
+    assert ui.all("spec")[0].value == "P(None, None)"
 
 
 def test_a_folded_row_leaves_out_the_layers_that_are_unlike_it():
