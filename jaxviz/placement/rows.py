@@ -116,7 +116,7 @@ def leaf_rows(
 
 
 def _label(paths: tuple[str, ...], kin: list[str]) -> str:
-    """Numbers become `*`, unless that would also cover another row, whose first path is in `kin`."""
+    """Numbers become `*`, unless that would cover another row, whose first path is in `kin`."""
     starred = folding.label(paths)
     covers_others = any(fnmatchcase(other, starred) and other not in paths for other in kin)
     return folding.label(paths, exact=True) if covers_others else starred
