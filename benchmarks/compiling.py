@@ -109,11 +109,11 @@ def main(repeats: int = 5) -> tuple[str, bool]:
                 f"{title}, {compiler} compiler: {dry / plain:.2f}x a bare compile (at most "
                 f"{most:g}x), {dry:.2f} s against {plain:.2f} s, {peak / 1e9:.2f} GB in all"
             )
+            print(lines[-1], flush=True)
             is_met &= dry / plain <= most and peak < MOST_BYTES
     return "\n".join(lines), is_met
 
 
 if __name__ == "__main__":
-    words, met = main(*map(int, sys.argv[1:]))
-    print(words)
+    _, met = main(*map(int, sys.argv[1:]))
     sys.exit(not met)

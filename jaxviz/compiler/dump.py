@@ -57,6 +57,7 @@ def options(folder: str) -> dict[str, Any]:
     """The `compiler_options` that make XLA write what `read_folder` needs."""
     return {
         "xla_dump_to": folder,
+        "xla_dump_hlo_module_re": ".*",
         "xla_dump_hlo_pass_re": "spmd-partitioning",
         "xla_dump_emitter_re": "none",
     }

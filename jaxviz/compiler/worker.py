@@ -33,6 +33,7 @@ _JOB, _ANSWER = "job.pickle", "answer.pickle"
 _MOST_IDLE_BYTES = 2 * 2**30
 _FATAL = re.compile(r"F\d{4} [^\]]*?(\S+)\] (.*)")
 _THROWN = re.compile(r"what\(\): +(?:Bad StatusOr access: )?(.*)")
+_DUMP_FLAG = re.compile(r"""--xla_dump\w*(=("[^"]*"|'[^']*'|\S*))?\s*""")
 _START = "import sys; sys.path[:] = sys.argv[1:]; from jaxviz.compiler.worker import serve; serve()"
 _ENVIRONMENT = {"JAX_PLATFORMS": "cpu", cuda_plugin.SKIP_CHECK: "1", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -45,13 +46,14 @@ class Worker:
     """One worker process, which takes one job at a time."""
 
     def __init__(self) -> None:
+        self.flags = _xla_flags()
         self.process = subprocess.Popen(
             [sys.executable, "-c", _START, *map(str, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             bufsize=0,
-            env=os.environ | _ENVIRONMENT,
+            env=os.environ | _ENVIRONMENT | {"XLA_FLAGS": self.flags},
             start_new_session=True,  # Ctrl+C is for the parent, which then decides.
         )
         self.is_busy = False
@@ -138,10 +140,17 @@ def borrowed() -> Iterator[Worker]:
 
 def _idle_worker() -> Worker | None:
     with suppress(queue.Empty):
-        while (worker := _IDLE.get_nowait()).process.poll() is not None:
+        while True:
+            worker = _IDLE.get_nowait()
+            if worker.process.poll() is None and worker.flags == _xla_flags():
+                return worker
             worker.end()
-        return worker
     return None
+
+
+def _xla_flags() -> str:
+    """The user's flags, which XLA reads once. Those for dumps would hide or bloat our own dump."""
+    return _DUMP_FLAG.sub("", os.environ.get("XLA_FLAGS", "")).strip()
 
 
 @atexit.register
