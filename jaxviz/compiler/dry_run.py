@@ -63,7 +63,7 @@ def dry_run(
         [('all-reduce', ('data',))]
     """
     if isinstance(fn, jax.stages.Lowered | jax.stages.Compiled):
-        if args or plan is not None or out_specs is not None or donate_argnums != ():
+        if args or plan is not None or out_specs is not None or donate_argnums not in ((), None):
             raise TypeError(
                 f"A {type(fn).__name__} has its arguments, shardings and donation built in. "
                 "Pass it alone, or to change them pass the function and its arguments."

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from jaxviz.compiler import tracing
 from jaxviz.compiler.call import Call
 from jaxviz.compiler.own_jit import own_jit
-from jaxviz.compiler.posing import posing_as
+from jaxviz.compiler.posing import able_to_pose
 from jaxviz.compiler.workload import Training
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
@@ -222,7 +222,7 @@ class PerMesh(Step):
             return self._default
         planned = execution.mesh_on(mesh, tracing.stand_in_devices(mesh.size))
         with tracing.isolated(hardware=hardware), machine.under_mesh(None):
-            built = self.build(posing_as(hardware, planned))
+            built = self.build(able_to_pose(planned))
         step = _require_step(built).with_options(None, None)
         step.keeps_specs = True
         return step

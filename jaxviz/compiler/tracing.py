@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxviz.compiler import stand_ins
+from jaxviz.compiler import posing, stand_ins
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
 
@@ -44,6 +44,7 @@ def isolated(
         stack.enter_context(_TRACED_WITH((repr(rules), hardware and hardware.name)))
         stack.enter_context(_shard_maps_unbound())
         stack.enter_context(stand_ins.cudnn_assumed())
+        stack.enter_context(posing.posing_as(hardware))
         yield
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
@@ -189,15 +189,28 @@ def test_code_that_asks_its_mesh_takes_the_hardwares_branch():
         return jnp.tile(x, {"cpu": 1, "gpu": 2, "tpu": 3}[platform])
 
     def build(mesh):
-        line = Mesh(mesh.devices.reshape(-1), "all")
-        assert isinstance(line.devices[0], jax.Device)
+        meshes.extend([mesh, Mesh(mesh.devices.reshape(-1), "all")])
         x = struct(8, sharding=NamedSharding(mesh, P()))
         return jv.Step(lambda x: doubled_off_the_cpu(mesh, x), x)
 
-    step, plan = jv.Step.per_mesh(build), jv.Plan("data=4, model=2")
+    step, plan, meshes = jv.Step.per_mesh(build), jv.Plan("data=4, model=2"), []
     runs = [jv.dry_run(step, plan=plan, hardware=x, compiler="cpu") for x in ("h100", "tpu-v5e")]
     assert [run.output_bytes for run in runs] == [64, 96]
     assert doubled_off_the_cpu(mesh_of(), np.ones(8)).shape == (8,)
+    assert all(list(mesh.devices.flat) == jax.devices() for mesh in meshes)
+
+
+@pytest.mark.parametrize("size", [8, 64])
+def test_a_build_may_make_a_second_mesh_from_the_devices(size):
+    def build(mesh):
+        devices = list(mesh.devices.flat)
+        experts = jax.make_mesh((size,), ("expert",), (AxisType.Auto,), devices=devices)
+        rows = NamedSharding(experts, P("expert"))
+        x = struct(64, sharding=NamedSharding(mesh, P()))
+        return jv.Step(lambda x: lax.with_sharding_constraint(x * 2, rows), x)
+
+    run = jv.dry_run(jv.Step.per_mesh(build), plan=jv.Plan({"data": size}), hardware="tpu-v5e")
+    assert run.output_bytes == 256 // size
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="XLA cannot partition it for the CPU")
