@@ -9,7 +9,7 @@ from typing import Any
 from jaxviz.compiler.context import Context
 from jaxviz.compiler.dump import Dump, Totals
 from jaxviz.compiler.findings import judge
-from jaxviz.compiler.hlo import collectives, memory, touched, traffic, values, work
+from jaxviz.compiler.hlo import collectives, memory, touched, traffic, values, waiting, work
 from jaxviz.compiler.hlo.module import UnreadableError, expecting
 from jaxviz.compiler.hlo.program import Program
 from jaxviz.compiler.records import Buffer
@@ -78,8 +78,13 @@ class _Reading:
         early = collectives.read(self.partitioned, devices)[0]
         twins = traffic.paired(final, early)
         is_cpu = context.compiler == "cpu"
+        # A collective is known by its twin in the partitioned program, if it has one.
+        unpaired = [twin for transfer, twin in twins.items() if twin is transfer]
+        awaited = waiting.between_matmuls(self.partitioned.module) if twins else set()
+        if unpaired:
+            awaited |= waiting.between_matmuls(self.finished.module)
         found = traffic.described(
-            twins, self.whole, context.mesh, context.hardware, self.files, is_cpu=is_cpu
+            twins, self.whole, context.mesh, context.hardware, self.files, awaited, is_cpu=is_cpu
         )
         self.fields.update(collectives=tuple(found), unread=(*unread, *context.unread))
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, overload
 
+from jaxviz.hardware.links import Price
 from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf
 from jaxviz.placement.specs import Spec
@@ -233,6 +234,11 @@ class Work(Where):
         dtype: That of the operands, such as "bfloat16". Of two, it is the wider.
         is_sure: False in a branch, or in a loop whose length the data decides. `flops` is then for
             one execution, of which there may be none.
+        operand_bytes: What they read, loops multiplied out.
+        result_bytes: What they write.
+        calls: How many times one of them runs.
+        is_attention: Whether this is a fused attention kernel. Its tiles stay on the chip, so it
+            has no bytes and no calls.
     """
 
     flops: int
@@ -240,6 +246,10 @@ class Work(Where):
     axes: tuple[str, ...] = ()
     dtype: str = ""
     is_sure: bool = True
+    operand_bytes: int = 0
+    result_bytes: int = 0
+    calls: int = 0
+    is_attention: bool = False
 
 
 @dataclass(frozen=True)
@@ -257,6 +267,8 @@ class Collective:
         stack: The "file:line" of each call outside installed libraries, outermost first.
         scope: The path of `jax.named_scope`s or Flax modules, joined with `/`.
         phase: "forward" or "backward" under `jax.grad`, and "" outside it.
+        price: One execution in the time model: `expected` seconds, and the `least` possible.
+        is_blocking: Whether it passes one matmul's result to another, so that compute waits for it.
 
     Example:
         >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
@@ -275,6 +287,8 @@ class Collective:
     stack: tuple[str, ...] = field(default=(), repr=False, compare=False)
     scope: str = field(default="", compare=False)
     phase: str = field(default="", compare=False)
+    price: Price | None = field(default=None, repr=False, compare=False)
+    is_blocking: bool = field(default=False, repr=False, compare=False)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -7,13 +7,14 @@ from os import PathLike
 from typing import Any, Literal, TypeVar, get_args
 
 from jaxviz.checks.report import Report
-from jaxviz.compiler import run_file
+from jaxviz.compiler import run_file, step_time
 from jaxviz.compiler.comparison import Comparison, compare
 from jaxviz.compiler.listing import Listing, list_lines
 from jaxviz.compiler.records import Buffer, Collective, Moment, Values, Work
 from jaxviz.compiler.workload import Training
 from jaxviz.display import pictures
 from jaxviz.hardware.accelerators import Hardware
+from jaxviz.hardware.timing import Timing
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.records import Placement
 
@@ -102,6 +103,21 @@ class DryRun(Report):
         if self.hardware is None or any(c.seconds is None for c in self.collectives):
             return None
         return sum(collective.total_seconds for collective in self.collectives)
+
+    @property
+    def timing(self) -> Timing | None:
+        """An estimate of the step's time, and what limits it. None without the hardware's rates."""
+        return step_time.of(self)
+
+    @property
+    def step_seconds(self) -> float | None:
+        """An estimate of one call, with achievable rates, latency and overlap."""
+        return timing.step_seconds if (timing := self.timing) else None
+
+    @property
+    def floor_seconds(self) -> float | None:
+        """No run on this hardware can be faster: compute, memory and links at their peaks."""
+        return timing.floor_seconds if (timing := self.timing) else None
 
     def figure(self, view: View = "memory") -> Any:
         """Draw one view of the run.

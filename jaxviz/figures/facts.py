@@ -1,7 +1,7 @@
 """Results in words: named facts, which a card shows as a table and a terminal as lines."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import singledispatch
 
 from jaxviz.checks.report import Report
@@ -10,14 +10,15 @@ from jaxviz.compiler.backends import CUDA
 from jaxviz.compiler.comparison import MEASURES, Comparison
 from jaxviz.compiler.records import Collective
 from jaxviz.compiler.result import DryRun
+from jaxviz.figures.hardware_text import Facts, hardware_facts, timing_facts
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.machine import Machine
+from jaxviz.hardware.timing import Timing
 from jaxviz.models.step import TrainingStep
 from jaxviz.placement.devices import Roster
 from jaxviz.search.sweep import Candidate, Sweep, all_timed
 from jaxviz.text import count, duration, shape_text, size
 
-Facts = Iterator[tuple[str, str]]
 _MOST_LISTED = 12
 
 
@@ -38,22 +39,8 @@ def _machine(machine: Machine) -> Facts:
         yield "Note", note
 
 
-@facts.register
-def _hardware(hardware: Hardware) -> Facts:
-    def speed(bandwidth: float | None) -> str:
-        return f"{bandwidth / 1e9:g} GB/s a device, one way" if bandwidth else "not known"
-
-    def sourced(value: str, key: str) -> str:
-        return f"{value}. Source: {hardware.sources[key]}." if hardware.sources else value
-
-    link, network = "Inside a host", "Between hosts"
-    if hardware.torus:
-        link, network = f"Each link of a {hardware.torus.rank}-D torus", "Between pods"
-    yield "Hardware", hardware.name
-    yield "Memory", sourced(hardware.capacity, "memory")
-    yield "Devices a host", sourced(str(hardware.devices_per_host), "host")
-    yield link, sourced(speed(hardware.link_bandwidth), "link")
-    yield network, sourced(speed(hardware.network_bandwidth), "network")
+facts.register(Hardware, hardware_facts)
+facts.register(Timing, timing_facts)
 
 
 @facts.register
@@ -81,6 +68,8 @@ def _dry_run(run: DryRun) -> Facts:
     if run.seconds:
         sent += " Times are lower-bound estimates from link speeds, not measurements."
     yield "Traffic", sent
+    if timing := run.timing:
+        yield from timing_facts(timing)
     yield "Compiler", f"{_trust(run)} {run.note}".rstrip()
 
 

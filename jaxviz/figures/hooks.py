@@ -26,6 +26,7 @@ from jaxviz.figures.traffic import draw_sources, draw_traffic
 from jaxviz.figures.transfers import draw_transfers
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.machine import Machine
+from jaxviz.hardware.timing import Timing
 from jaxviz.models.step import TrainingStep
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning.plan import Plan
@@ -41,7 +42,7 @@ _DRY_RUN_VIEWS: dict[str, Callable[[DryRun], theme.Drawing]] = {
 
 
 def register() -> None:
-    for record in (Machine, Hardware, TrainingStep):
+    for record in (Machine, Hardware, Timing, TrainingStep):
         wording.register(record, facts.facts_text)
     wording.register(Report, facts.report_text)
     wording.register(LaunchReport, launch_text)
@@ -57,7 +58,7 @@ def register() -> None:
     mimebundle.register(Report, _as_html(cards.report_card))
     mimebundle.register(LaunchReport, _as_html(launch_card))
     mimebundle.register(Plan, _as_html(cards.plan_card))
-    for result in (Machine, Hardware, Sweep, TrainingStep):
+    for result in (Machine, Hardware, Timing, Sweep, TrainingStep):
         mimebundle.register(result, _as_html(cards.facts_card))
     mimebundle.register(DryRun, _as_html(_dry_run_card))
     mimebundle.register(Comparison, _as_html(lambda c: cards.facts_card(c) + cards.report_card(c)))

@@ -1,46 +1,58 @@
-"""Accelerators that a mesh is designed for: their memory and their links."""
+"""Accelerators that a mesh is designed for: their memory, their speed and their links."""
 
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import partial
-from numbers import Real
-from typing import Literal, NamedTuple
-
-import jax
-import psutil
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, Literal
 
 from jaxviz.display import Shown
-from jaxviz.hardware import cuda_plugin
+from jaxviz.hardware import attached, catalog
+from jaxviz.hardware.torus import CUBES, SHEET, Torus
 from jaxviz.text import size
 
 ATTACHED = "attached"
+_JAX_GPU_FRACTION = 0.75
 
-
-class Torus(NamedTuple):
-    """Chips wired to their neighbours, across hosts, up to the size of a pod."""
-
-    rank: int
-    pod: int
-    wrap_side: int  # A side wraps around into a ring if its length is a multiple of this.
-    wrap_slice: int  # No side wraps around in a slice of fewer chips.
+# Each figure's range, and an example. The lower ends catch gigabytes given as bytes.
+_RANGES = {
+    "memory_bytes": (1e6, math.inf, "80e9"),
+    "devices_per_host": (1, math.inf, "8"),
+    "cache_bytes": (0, math.inf, "50e6"),
+    "link_bandwidth": (1e6, math.inf, "450e9"),
+    "network_bandwidth": (1e6, math.inf, "50e9"),
+    "memory_bandwidth": (1e6, math.inf, "3.35e12"),
+    "flops": (1e6, math.inf, "989e12"),
+    "memory_fraction": (0.01, 1, "0.9"),
+    "efficiency": (0.01, 1, "0.7"),
+}
+_COUNTS = ("memory_bytes", "devices_per_host", "cache_bytes")
+_DTYPE = re.compile(r"(bfloat|bf|float|fp|f|tf|u?int|[siu]|complex)(\d+)(_?e\d\w*)?")
 
 
 @dataclass(frozen=True, repr=False)
 class Hardware(Shown):
     """One kind of device, and how devices of that kind are joined.
 
-    Bandwidths are bytes a second, one way, for one device. A time that needs a missing one is None.
+    Bandwidths are bytes a second, one way, for one device. A time that needs a missing figure is
+    None.
 
     Args:
         name: What to call it in reports.
         memory_bytes: The memory of one device.
         devices_per_host: How many devices share a host.
-        link_bandwidth: Between devices of one host. On a TPU, one link of the torus.
-        network_bandwidth: Between hosts. On a TPU, between pods.
-        platform: "gpu", "tpu" or "cpu". It chooses a dry run's default compiler.
-        torus: How a TPU's chips are wired.
+        link_bandwidth: Between devices of one host. On a torus, one link.
+        network_bandwidth: Between hosts. On a torus, between slices.
+        flops: The peak FLOP/s of dense matmuls by dtype, or one number for bfloat16.
+        memory_bandwidth: Between a device and its own memory.
+        efficiency: The share of `flops` that a large matmul reaches. By default, a usual one.
+        memory_fraction: The share of the memory that JAX takes. By default, 0.75 of a GPU's.
+        cache_bytes: What a device can keep on the chip from one call to the next.
+        platform: "gpu", "tpu" or "cpu". It chooses a dry run's default compiler. Hardware that has
+            a torus, or "TPU" in its name, is a TPU.
+        slice_shape: The sides of one TPU slice, as in (4, 4, 8). A larger mesh takes several.
+        torus: Which sides of a slice wrap around. By default, as on Google's TPUs.
 
     Example:
         >>> l40s = jv.Hardware("L40S", memory_bytes=48e9, devices_per_host=4, link_bandwidth=25e9)
@@ -53,56 +65,93 @@ class Hardware(Shown):
     devices_per_host: int = 8
     link_bandwidth: float | None = None
     network_bandwidth: float | None = None
+    flops: Mapping[str, float] | float | None = field(default=None, kw_only=True, hash=False)
+    memory_bandwidth: float | None = field(default=None, kw_only=True)
+    efficiency: float | None = field(default=None, kw_only=True)
+    memory_fraction: float | None = field(default=None, kw_only=True)
+    cache_bytes: int = field(default=0, kw_only=True)
     platform: Literal["gpu", "tpu", "cpu"] = field(default="gpu", kw_only=True)
+    slice_shape: tuple[int, ...] | None = field(default=None, kw_only=True)
     torus: Torus | None = field(default=None, kw_only=True)
     # Left out of __init__, so that an altered copy of a preset claims no source.
     sources: Mapping[str, str] = field(default_factory=dict, init=False, compare=False)
 
     def __post_init__(self) -> None:
-        examples = {"memory_bytes": "80e9", "devices_per_host": "8"}
-        bandwidths = {"link_bandwidth": "450e9", "network_bandwidth": "50e9"}
-        for name, example in (examples | bandwidths).items():
+        tidy: dict[str, Any] = {}
+        for name in _RANGES:
             value = getattr(self, name)
-            least = 1 if name == "devices_per_host" else 1e6  # Catches gigabytes given as bytes.
-            if value is None and name in bandwidths:
-                continue
-            if not isinstance(value, Real) or not least <= float(value) < math.inf:
-                raise ValueError(
-                    f"{name} is {value!r}. Give a number of at least {least:,.0f}, "
-                    f"as in {name}={example}."
-                )
-            if name in examples:
-                object.__setattr__(self, name, round(float(value)))
+            if name in _COUNTS:
+                tidy[name] = round(_checked(name, value))
+            elif name == "flops" and value is not None:
+                given = value if isinstance(value, Mapping) else {"bfloat16": value}
+                tidy[name] = {_family(x): _checked(name, rate) for x, rate in given.items()} or None
+            elif value is not None:
+                tidy[name] = _checked(name, value)
+        if self.slice_shape is not None:
+            tidy["slice_shape"], tidy["torus"] = _wired(self.slice_shape, self.torus)
+        platform = str(self.platform).strip().lower()
+        if platform not in ("gpu", "tpu", "cpu"):
+            raise ValueError(f"platform is {self.platform!r}. Choose 'gpu', 'tpu' or 'cpu'.")
+        is_tpu = self.torus or self.slice_shape or re.search(r"(?i)\btpu", str(self.name))
+        tidy["platform"] = "tpu" if is_tpu and platform == "gpu" else platform
+        for name, value in tidy.items():
+            object.__setattr__(self, name, value)
 
     @classmethod
     def preset(cls, name: str) -> "Hardware":
         """Look up known hardware.
 
         Args:
-            name: "h100", "a100", "tpu-v5e", "tpu-v5p", or "attached" for this machine.
+            name: "a100", "h100", "h200", "b200", "tpu-v4", "tpu-v5e", "tpu-v5p" or "tpu-v6e"; a
+                slice, such as "v5p-128"; or "attached" for this machine.
 
         Returns:
             The hardware. Printing it shows the source of each figure.
 
         Example:
-            >>> jv.Hardware.preset("tpu-v5p").devices_per_host
-            4
+            >>> jv.Hardware.preset("v5p-128").slice_shape
+            (4, 4, 4)
         """
-        key = re.sub(r"[\W_]|nvidia|tpu", "", str(name).lower())
-        if key == ATTACHED:
-            return _attached()
-        for known, hardware in PRESETS.items():
-            if key == known.removeprefix("tpu-"):
-                return hardware
+        is_attached = str(name).strip().lower() == ATTACHED
+        if entry := attached.read() if is_attached else catalog.find(str(name)):
+            return _of(entry)
         raise ValueError(
-            f"There is no hardware {name!r}. Choose from {', '.join([*PRESETS, ATTACHED])}, or "
-            "describe your own: jv.Hardware('name', memory_bytes=48e9, devices_per_host=4)."
+            f"There is no hardware {name!r}. Choose from {', '.join([*PRESETS, ATTACHED])}, name "
+            "a slice such as v5p-128, or describe your own: "
+            "jv.Hardware('name', memory_bytes=48e9, devices_per_host=4)."
         )
 
     @property
     def capacity(self) -> str:
         """One device's memory as text."""
         return f"{size(self.memory_bytes)} ({self.memory_bytes / 1e9:.3g} GB)"
+
+    @property
+    def usable_bytes(self) -> int:
+        """The memory that JAX takes for itself, at `memory_fraction`."""
+        default = _JAX_GPU_FRACTION if self.platform == "gpu" else 1
+        return int(self.memory_bytes * (self.memory_fraction or default))
+
+    @property
+    def rates(self) -> Mapping[str, float]:
+        """`flops` by dtype. It is empty if they are not known."""
+        return self.flops if isinstance(self.flops, Mapping) else {}
+
+    def peak_flops(self, dtype: str = "bfloat16") -> float | None:
+        """Look up the peak FLOP/s of matmuls.
+
+        Args:
+            dtype: The name of the operands' dtype.
+
+        Returns:
+            Its rate, or that of bfloat16 if it has none of its own. None without `flops`.
+
+        Example:
+            >>> jv.Hardware.preset("h100").peak_flops("float8_e4m3fn")
+            1979000000000000.0
+        """
+        own = self.rates.get(_family(dtype)) if _DTYPE.fullmatch(dtype) else None
+        return own or self.rates.get("bfloat16") or max(self.rates.values(), default=None)
 
 
 HardwareLike = Hardware | str | None
@@ -112,46 +161,47 @@ def as_hardware(given: HardwareLike) -> Hardware | None:
     return given if isinstance(given, Hardware | None) else Hardware.preset(given)
 
 
-def _sourced(hardware: Hardware, source: str, **others: str) -> Hardware:
-    sources = dict.fromkeys(("memory", "host", "link", "network"), source) | others
-    object.__setattr__(hardware, "sources", sources)
+def _checked(name: str, value: Any) -> float:
+    least, most, example = _RANGES[name]
+    if isinstance(value, Real) and least <= float(value) <= most and math.isfinite(value):
+        return float(value)
+    wanted = f"from {least} to {most}" if most < math.inf else f"of at least {least:,.0f}"
+    raise ValueError(f"{name} is {value!r}. Give a number {wanted}, as in {name}={example}.")
+
+
+def _family(dtype: Any) -> str:
+    """One name for the dtypes that multiply at the same rate."""
+    name = str(getattr(dtype, "__name__", dtype)).strip().lower()
+    if not (parts := _DTYPE.fullmatch(name)):
+        raise ValueError(f"flops has the key {dtype!r}. Name a dtype, as in 'bfloat16'.")
+    if parts[1] == "complex":
+        return f"float{int(parts[2]) // 2}"
+    if "f" not in parts[1]:
+        return f"int{parts[2]}"
+    return "bfloat16" if parts[2] == "16" else f"float{parts[2]}"
+
+
+def _wired(given: Any, torus: Torus | None) -> tuple[tuple[int, ...], Torus]:
+    """A slice's sides, from numbers or from text such as "4x4x8", and its wiring."""
+    sides = given
+    if isinstance(given, str) and re.fullmatch(r"\s*\d+(\s*[xX×]\s*\d+)+\s*", given):
+        sides = [int(side) for side in re.findall(r"\d+", given)]
+    is_shape = isinstance(sides, tuple | list) and len(sides) in (2, 3)
+    if not is_shape or not all(isinstance(side, Integral) and int(side) > 0 for side in sides):
+        raise ValueError(
+            f"slice_shape is {given!r}. Give two or three sides, as in slice_shape=(4, 4, 8)."
+        )
+    shape = tuple(int(side) for side in sides)
+    torus = torus or (SHEET if shape[2:] in ((), (1,)) else CUBES)
+    if math.prod(shape[torus.rank :]) > 1:
+        raise ValueError(f"slice_shape is {given!r}, but this torus has {torus.rank} dimensions.")
+    return (*shape, 1)[: torus.rank], torus
+
+
+def _of(entry: catalog.Entry) -> Hardware:
+    hardware = Hardware(**entry.figures)
+    object.__setattr__(hardware, "sources", entry.sources)
     return hardware
 
 
-_GPU_CHAPTER, _TPU_CHAPTER = (f"How to Scale Your Model, chapter {n}" for n in (12, 2))
-_AZURE = "Azure's ND A100 v4 documentation, a 200 Gb/s adapter for each GPU"
-_tpu = partial(Hardware, platform="tpu")
-_V5E = _tpu("TPU v5e", 16 * 10**9, 8, 45e9, 3.125e9, torus=Torus(2, 256, 16, 16))
-_V5P = _tpu("TPU v5p", 96 * 10**9, 4, 90e9, 6.25e9, torus=Torus(3, 8960, 4, 64))
-PRESETS = {
-    "h100": _sourced(Hardware("H100", 80 * 10**9, 8, 450e9, 50e9), _GPU_CHAPTER),
-    "a100": _sourced(Hardware("A100", 80 * 10**9, 8, 300e9, 25e9), _GPU_CHAPTER, network=_AZURE),
-    "tpu-v5e": _sourced(_V5E, _TPU_CHAPTER),
-    "tpu-v5p": _sourced(_V5P, _TPU_CHAPTER),
-}
-# PCIe cards of the same name have other links, so they match no preset.
-_DEVICE_KINDS = {
-    "h100": "H100.*HBM3",
-    "a100": "A100-SXM",
-    "tpu-v5e": "v5 ?(lite|e)",
-    "tpu-v5p": "v5",
-}
-
-
-def _attached() -> Hardware:
-    cuda_plugin.allow_no_gpu()
-    devices = jax.local_devices()
-    first, read = devices[0], "read from this machine"
-    if first.platform == "cpu":
-        share = psutil.virtual_memory().total // len(devices)
-        simulated = Hardware("simulated CPU device", share, len(devices), platform="cpu")
-        return _sourced(simulated, "no hardware", memory="a share of the host's", host=read)
-    limit = min(device.memory_stats()["bytes_limit"] for device in devices)
-    found, links = Hardware("", limit), "no preset describes this device"
-    for name, pattern in _DEVICE_KINDS.items():
-        if re.search(pattern, first.device_kind):
-            found, links = PRESETS[name], f"assumed from the {name} preset, not measured"
-            break
-    label = f"attached {first.device_kind}"
-    found = replace(found, name=label, memory_bytes=limit, devices_per_host=len(devices))
-    return _sourced(found, links, memory="the most that JAX may allocate here", host=read)
+PRESETS = {name: _of(entry) for name, entry in catalog.CATALOG.items()}

@@ -1,74 +1,181 @@
-"""A lower bound on the time of a collective, after How to Scale Your Model, chapters 3 and 12.
+"""The time of a step: an estimate, and a floor that no run can beat.
 
-Links run at their full rate, and collectives that share a link run one after another.
+All of it is arithmetic on plain numbers, for one device and one call.
 """
 
-import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-import numpy as np
+from jaxviz.display import Shown
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.hardware.links import Price
 
-from jaxviz.hardware.accelerators import Hardware, Torus
-
-_HOP_SECONDS = 1e-6
+Limit = Literal["compute", "memory bandwidth", "traffic", "latency"]
 
 
-def seconds(
-    kind: str,
-    nbytes: float,
-    groups: np.ndarray,
-    extents: Iterable[int],
-    devices: int,
-    hardware: Hardware | None,
-) -> float | None:
-    """The time of one execution, or None if it needs a link speed that is not known.
+class Constants(NamedTuple):
+    """The three fitted numbers of a kind of hardware. `benchmarks/step_time.py` fits them.
 
-    `extents` gives the length of a group along each mesh axis that it spans.
+    Attributes:
+        efficiency: The share of the peak that a large matmul reaches.
+        passes: How often the operations between matmuls read or write a matmul's result.
+        overlap: The share that compute hides, of the traffic that it could hide.
     """
-    if hardware is None:
-        return None
-    torus = hardware.torus
-    # An island is what the fast links join: one host of GPUs, or one pod of TPUs.
-    spanned = most_distinct(groups // (torus.pod if torus else hardware.devices_per_host))
-    members = groups.shape[1]
-    near = members / spanned
-    if kind == "collective-permute":
-        inside, between = (nbytes, 0.0) if spanned == 1 else (0.0, nbytes)
-    elif kind == "all-to-all":
-        inside, between = nbytes * (near - 1) / members, nbytes * (members - near) / members
-    else:  # The members on one island share out what must leave it.
-        inside, between = nbytes * (near - 1) / near, nbytes * (spanned - 1) / spanned / near
-    latency = 0.0
-    if torus and inside:
-        links, hops, side, directions = _rings(extents, min(devices, torus.pod), torus)
-        if kind == "all-to-all":  # A quarter of a ring's data crosses its middle, each way.
-            inside = nbytes * side / 4 / directions
-        elif kind != "collective-permute":
-            inside /= links
-        latency = _HOP_SECONDS * (1 if kind == "collective-permute" else hops)
-    link, network = hardware.link_bandwidth, hardware.network_bandwidth
-    if (inside and not link) or (between and not network):
-        return None
-    slowest = max(latency, inside / (link or 1), between / (network or 1))
-    return 2 * slowest if kind == "all-reduce" else slowest
+
+    efficiency: float
+    passes: float
+    overlap: float
 
 
-def most_distinct(rows: np.ndarray) -> int:
-    """The largest number of different values in one row."""
-    return 1 + int(np.count_nonzero(np.diff(np.sort(rows)), axis=1).max())
+# Each kind of device has its own efficiency. The other two are shared by a platform.
+FITTED = {"gpu": Constants(0.7, 4.0, 0.8), "tpu": Constants(0.85, 3.0, 0.8)}
+
+# These are assumed, not fitted. A fused attention kernel also computes a softmax, which keeps it
+# below a matmul's rate. Each matmul starts a kernel of its own and one for what follows it.
+_ATTENTION_SHARE = 0.7
+_MEMORY_SHARE = 0.9
+_SECONDS_TO_START = 2 * 1.5e-6
 
 
-def _rings(extents: Iterable[int], chips: int, torus: Torus) -> tuple[int, int, float, int]:
-    """The links in use, the hops, the longest side, and in how many directions that side sends.
+@dataclass(frozen=True)
+class Matmuls:
+    """Matmuls of one kind. All but `flops` is optional, and makes the estimate better.
 
-    A mesh axis lies along one side of the torus, or folds over several when it is longer than any.
+    Attributes:
+        repeats: How many devices do this same arithmetic.
+        is_sure: False if they may not run at all. They are then not in the floor.
     """
-    sides = []
-    for extent in extents:
-        extent = min(extent, chips)
-        folds = math.ceil(round(torus.rank * math.log(extent, chips), 6)) if extent > 16 else 1
-        wraps = extent % torus.wrap_side == 0 and chips >= torus.wrap_slice
-        sides += [(extent ** (1 / folds), 2 if wraps else 1)] * folds
-    links = sum(sorted((directions for _, directions in sides), reverse=True)[: torus.rank])
-    hops = sum(side / 2 if directions == 2 else side - 1 for side, directions in sides)
-    return links, round(hops), *max(sides)
+
+    flops: float
+    dtype: str = "bfloat16"
+    operand_bytes: float = 0
+    result_bytes: float = 0
+    calls: int = 0
+    is_attention: bool = False
+    repeats: float = 1.0
+    is_sure: bool = True
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """A collective and how often it runs. None is an unknown count, which is estimated as 1.
+
+    Attributes:
+        is_blocking: Whether it passes one matmul's result to another, so that compute waits for
+            it. Gathering weights or reducing their gradients does not.
+    """
+
+    price: Price
+    count: float | None = 1
+    axes: tuple[str, ...] = ()
+    is_blocking: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class Timing(Shown):
+    """An estimate of one call of a step, from `run.timing`. Nothing in it was measured.
+
+    Attributes:
+        step_seconds: The estimate: `compute_seconds` and `exposed_seconds` together.
+        floor_seconds: No run of this program on this hardware can be faster.
+        compute_seconds: The step if communication were free.
+        memory_seconds: The part of `compute_seconds` that waits for a device's own memory.
+        traffic_seconds: All collectives, one after another.
+        exposed_seconds: The part of `traffic_seconds` that compute does not hide.
+        limit: "compute", "memory bandwidth", "traffic" or "latency".
+        utilisation: The share of the peak FLOP/s that the step uses. What is recomputed counts,
+            and what several devices repeat counts once.
+        model_utilisation: For a training step, the same for the model's own FLOPs (MFU).
+        tokens_per_second: For a training step, on all devices together.
+
+    Example:
+        >>> x = jax.ShapeDtypeStruct((8192, 8192), "bfloat16")
+        >>> jv.dry_run(lambda x: x @ x, x, hardware="tpu-v5p").timing.limit
+        'compute'
+    """
+
+    step_seconds: float
+    floor_seconds: float
+    compute_seconds: float
+    memory_seconds: float
+    traffic_seconds: float
+    exposed_seconds: float
+    limit: Limit
+    utilisation: float
+    model_utilisation: float | None = None
+    tokens_per_second: float | None = None
+
+
+def constants_of(hardware: Hardware) -> Constants:
+    usual = FITTED.get(hardware.platform, FITTED["gpu"])
+    return usual._replace(efficiency=hardware.efficiency or usual.efficiency)
+
+
+def estimate(
+    hardware: Hardware,
+    matmuls: Sequence[Matmuls],
+    traffic: Sequence[Traffic] = (),
+    *,
+    touched_bytes: float = 0,
+    argument_bytes: float = 0,
+    constants: Constants | None = None,
+) -> Timing | None:
+    """None without the hardware's FLOP/s and memory bandwidth.
+
+    `touched_bytes` is the least that the step moves through memory, as in `DryRun`.
+    """
+    if not hardware.rates or not hardware.memory_bandwidth:
+        return None
+    efficiency, passes, overlap = constants or constants_of(hardware)
+    bandwidth = hardware.memory_bandwidth * _MEMORY_SHARE
+    arithmetic = memory = useful = least = 0.0
+    for x in matmuls:
+        at_peak = x.flops / (hardware.peak_flops(x.dtype) or 1)
+        busy = at_peak / efficiency / (_ATTENTION_SHARE if x.is_attention else 1)
+        arithmetic += busy
+        memory += max(0, (x.operand_bytes + x.result_bytes) / bandwidth - busy)
+        memory += passes * x.result_bytes / bandwidth
+        useful += at_peak / x.repeats
+        least += at_peak if x.is_sure else 0
+    # Matmuls have paid for the arguments that they read. What is left is, say, an optimizer's.
+    paid = min(argument_bytes, sum(x.operand_bytes for x in matmuls))
+    memory += max(0, touched_bytes - paid) / bandwidth
+    latency = max(1, sum(x.calls for x in matmuls)) * _SECONDS_TO_START
+    compute = arithmetic + memory + latency
+
+    sent = sum(_expected(x) for x in traffic)
+    hideable = sum(_expected(x) for x in traffic if not x.is_blocking)
+    exposed = sent - overlap * min(hideable, arithmetic)
+
+    streamed = max(0, touched_bytes - 2 * hardware.cache_bytes) / hardware.memory_bandwidth
+    floor = max(least, streamed, _least_on_links(traffic))
+    compute = max(compute, floor - exposed)
+    causes: dict[Limit, float] = {
+        "compute": arithmetic,
+        "memory bandwidth": memory,
+        "latency": latency,
+    }
+    return Timing(
+        step_seconds=compute + exposed,
+        floor_seconds=floor,
+        compute_seconds=compute,
+        memory_seconds=memory,
+        traffic_seconds=sent,
+        exposed_seconds=exposed,
+        limit="traffic" if sent > compute else max(causes, key=causes.__getitem__),
+        utilisation=useful / (compute + exposed),
+    )
+
+
+def _expected(traffic: Traffic) -> float:
+    return traffic.price.expected * (1 if traffic.count is None else traffic.count)
+
+
+def _least_on_links(traffic: Sequence[Traffic]) -> float:
+    """Collectives over the same axes need the same links. Others may run beside them."""
+    by_axes: defaultdict[tuple[str, ...], float] = defaultdict(float)
+    for x in traffic:
+        by_axes[x.axes] += x.price.least * (x.count or 0)
+    return max(by_axes.values(), default=0.0)

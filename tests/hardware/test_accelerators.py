@@ -89,7 +89,7 @@ def test_a_time_that_needs_an_unknown_link_is_none():
 def test_presets_are_found_as_typed_and_name_a_source_for_each_figure():
     for typed in ("h100", " NVIDIA H100 ", "A100", "TPU v5e", "tpu_v5p", "v5p"):
         hardware = jv.Hardware.preset(typed)
-        assert str(hardware).count("Source:") == 4
+        assert str(hardware).count("Source:") == 7
         assert hardware.name[-3:].lower() in typed.lower()
     altered = dataclasses.replace(jv.Hardware.preset("h100"), memory_bytes=94e9)
     assert "Source" not in str(altered)
@@ -144,7 +144,7 @@ def test_a_plan_is_over_memory_until_it_is_sharded():
     fsdp = jv.Plan.preset("fsdp", tree, 8)
     assert fsdp.check(tree, hardware="h100").ok
     assert jv.Plan("data=8").check(tree).ok
-    assert "takes 27 devices" in str(fsdp.check(tree, hardware="tpu-v5e"))
+    assert "takes 25 devices" in str(fsdp.check(tree, hardware="tpu-v5e"))
 
 
 @pytest.mark.parametrize(

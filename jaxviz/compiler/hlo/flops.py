@@ -10,6 +10,7 @@ STATED = "jaxviz_flops"  # Under this name, a stand-in says what the real kernel
 _FOR_EACH_ELEMENT = re.compile(rf"{STATED}_(\d+)\)*/[^/]*\Z")
 _FOR_THE_CALL = re.compile(rf'(?:{STATED}=|"cost_estimate": ?\{{[^}}]*?"flops": ?)"?(\d+)')
 _LIBRARY_CALL = re.compile(r'custom_call_target="__(cublas\$|cudnn\$conv)')
+_ATTENTION = re.compile(r"attention|attn|flash|splash|mha", re.IGNORECASE)
 _OPCODES = MATMULS | {"custom-call", "multiply"}
 
 
@@ -45,6 +46,13 @@ def of(computation: Computation, instruction: Instruction) -> int:
         return _of_cudnn_attention(computation, instruction)
     estimate = _FOR_THE_CALL.search(rest)
     return int(estimate[1]) if estimate else 0
+
+
+def is_attention(product: Instruction) -> bool:
+    """Whether something that has FLOPs is a fused attention kernel, or a tile of one."""
+    if product.opcode in MATMULS or _LIBRARY_CALL.search(product.rest):
+        return "fused_attention" in product.op_name  # The scope of `jv.training_step`'s tiles.
+    return product.opcode == "multiply" or _ATTENTION.search(product.rest) is not None
 
 
 def _of_cudnn_attention(computation: Computation, call: Instruction) -> int:

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from jaxviz.compiler.hlo.module import Instruction, UnreadableError, expecting, integers
-from jaxviz.hardware.timing import most_distinct
+from jaxviz.hardware.links import most_distinct
 
 _LISTS = r"\{(?:\{[\d,]*\},?)*\}"
 _IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"

@@ -5,15 +5,16 @@ The partitioned one still has each array's own line and, for the CPU compiler, i
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from functools import cache
 
 from jaxviz.compiler.hlo import collectives
 from jaxviz.compiler.hlo.collectives import Transfer
 from jaxviz.compiler.hlo.groups import extents
+from jaxviz.compiler.hlo.module import Instruction
 from jaxviz.compiler.hlo.program import Program
 from jaxviz.compiler.records import Array, Collective
-from jaxviz.hardware import timing
+from jaxviz.hardware import links
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.devices import DeviceMesh
 
@@ -60,6 +61,7 @@ def described(
     mesh: DeviceMesh,
     hardware: Hardware | None,
     files: Mapping[str, str],
+    awaited: Container[Instruction],
     *,
     is_cpu: bool,
 ) -> list[Collective]:
@@ -72,6 +74,7 @@ def described(
     origins = {(x.op_name, x.frame): x for _, x in whole.module} if is_cpu else {}
     lines = cache(lambda file: files.get(file, "").split("\n"))
     spans_of: dict[int, dict[str, int]] = {}
+    routes: dict[int, links.Route] = {}
     found = []
     for transfer, twin in twins.items():
         kind, groups, array = transfer.kind, transfer.groups, arrays[transfer]
@@ -81,13 +84,22 @@ def described(
                 kind = "reduce-scatter"
         if id(groups) not in spans_of:
             spans_of[id(groups)] = extents(groups, mesh.sizes)
+            if hardware:
+                routes[id(groups)] = links.route(groups, mesh.sizes, hardware)
         spans, together = spans_of[id(groups)], merged[transfer.instruction]
-        seconds = timing.seconds(kind, together, groups, spans.values(), mesh.size, hardware)
-        if seconds and together:
-            seconds *= array.nbytes / together
+        price = links.price_on(routes[id(groups)], kind, together, hardware) if hardware else None
+        if price and together:
+            price = price.scaled(array.nbytes / together)
+        seconds = price.ideal if price else None
+        # Code that permutes by hand does so to overlap it with a matmul, as ring attention does.
+        is_blocking = twin.instruction in awaited and kind != links.PERMUTE
         where = twin.where
         file, _, number = where.source.rpartition(":")
         code = "".join(lines(file)[int(number) - 1 : int(number)]).strip() if number else ""
         figures = (array.nbytes, transfer.count, seconds, where.source, code, (array,))
-        found.append(Collective(kind, tuple(spans), *figures, **where.place()))
+        found.append(
+            Collective(
+                kind, tuple(spans), *figures, price=price, is_blocking=is_blocking, **where.place()
+            )
+        )
     return found

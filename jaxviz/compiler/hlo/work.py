@@ -20,18 +20,22 @@ class _Kind(NamedTuple):
     where: Where
     dtype: str
     is_sure: bool
+    is_attention: bool
 
 
 def read(local: Program, whole: Program, mesh: DeviceMesh) -> list[Work]:
     """One device's work, held against its fair share of the `whole` program's, if there is one."""
     kinds: Counter[_Kind] = Counter()
+    moved: defaultdict[_Kind, Counter[str]] = defaultdict(Counter)
     done: Counter[Where] = Counter()
-    for _, _, kind, amount in _matmuls(local):
+    for computation, matmul, kind, amount in _matmuls(local):
+        if not kind.is_attention:
+            moved[kind].update(_moved(computation, matmul, local.count(computation.name) or 1))
         kinds[kind] += amount
         done[kind.where] += amount
     share: defaultdict[Where, float] = defaultdict(float)
     idle: defaultdict[Where, Counter[str]] = defaultdict(Counter)
-    for computation, matmul, (where, _, _), amount in _matmuls(whole):
+    for computation, matmul, (where, *_), amount in _matmuls(whole):
         try:
             result = shardings.read(matmul.sharding, mesh)
             operands = [shardings.read(computation[x].sharding, mesh) for x in matmul.operands]
@@ -42,12 +46,24 @@ def read(local: Program, whole: Program, mesh: DeviceMesh) -> list[Work]:
         for axis in {x for x, length in mesh.sizes.items() if length > 1} - result.axes:
             idle[where][axis] += all(axis not in operand.axes for operand in operands)
     found = []
-    for (where, dtype, is_sure), amount in kinds.items():
+    for kind, amount in kinds.items():
+        where, dtype, is_sure, is_attention = kind
         repeats = done[where] / share[where] if share[where] else 1.0
         repeats = 1.0 if repeats < _PADDING else repeats
         axes = _axes(repeats, idle[where], mesh) if repeats > 1 else ()
-        found.append(Work(amount, repeats, axes, dtype, is_sure, **where.place()))
+        details = {**moved[kind], **where.place(), "is_attention": is_attention}
+        found.append(Work(amount, repeats, axes, dtype, is_sure, **details))
     return found
+
+
+def _moved(computation: Computation, matmul: Instruction, count: int) -> dict[str, int]:
+    operands = [array for name in matmul.operands for array in computation[name].arrays]
+    results = [array for array in matmul.arrays if array.dtype != "s8"]  # Not cuBLAS's workspace.
+    return {
+        "operand_bytes": count * sum(array.nbytes for array in operands),
+        "result_bytes": count * sum(array.nbytes for array in results),
+        "calls": count,
+    }
 
 
 def _axes(repeats: float, idle: Counter[str], mesh: DeviceMesh) -> tuple[str, ...]:
@@ -71,7 +87,9 @@ def _matmuls(program: Program) -> Iterator[tuple[Computation, Instruction, _Kind
                 operands = sorted(arrays, key=lambda array: array.size)[-2:]
             widest = max(operands or instruction.arrays, key=lambda array: array.item_bits)
             where = program.sources.own(computation, instruction)
-            kind = _Kind(where, widest.jax_dtype, count is not None)
+            kind = _Kind(
+                where, widest.jax_dtype, count is not None, flops.is_attention(instruction)
+            )
             yield computation, instruction, kind, amount * (count or 1)
 
 

@@ -1,0 +1,160 @@
+"""What a collective costs, after How to Scale Your Model, chapters 3 and 12."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxviz.hardware import torus
+from jaxviz.hardware.accelerators import Hardware
+
+# What a link sustains, as a share of its peak. The book's figures are a GPU's peak, but what a
+# TPU sustains: 45 GB/s where Google Cloud lists 50.
+_GPU_LINK_SHARE, _TPU_LINK_SHARE = 370 / 450, 45 / 50
+_TORUS_HOP = 1e-6
+# The latencies by which NCCL chooses its own algorithms (src/graph/tuning.cc).
+_START, _HOST_HOP, _RING_HOP, _TREE_HOP = 3.6e-6, 0.47e-6, 2.7e-6, 5e-6
+
+ALL_REDUCE, ALL_TO_ALL, PERMUTE = "all-reduce", "all-to-all", "collective-permute"
+_KINDS = ("all-gather", "reduce-scatter", ALL_REDUCE, ALL_TO_ALL, PERMUTE)
+
+
+@dataclass(frozen=True)
+class Price:
+    """The seconds of one execution.
+
+    Attributes:
+        ideal: By the usual algorithm, with links at their full rate.
+        expected: The estimate, with the rates that links sustain and with latency.
+        least: What no algorithm beats, however many collectives are under way at once.
+    """
+
+    ideal: float
+    expected: float
+    least: float
+
+    def scaled(self, share: float) -> "Price":
+        return Price(self.ideal * share, self.expected * share, self.least * share)
+
+
+class _Side(NamedTuple):
+    """A group's chips along one side of a torus."""
+
+    length: int
+    directions: int  # 2 if they form a ring.
+    stride: int  # This many groups are interleaved, and share the links.
+
+
+class Route(NamedTuple):
+    """Where a group's members are. An island is what fast links join: a host, or a TPU slice."""
+
+    members: int
+    islands: int
+    sides: tuple[_Side, ...]
+    groups_per_device: float
+
+
+def price(
+    kind: str, nbytes: float, axes: Collection[str], mesh: Mapping[str, int], hardware: Hardware
+) -> Price | None:
+    """Price a collective over whole mesh axes. It is None if a link speed is not known.
+
+    `nbytes` is the larger of its input and output on one device, and `mesh` has each axis's size.
+    """
+    if kind not in _KINDS:
+        raise ValueError(f"There is no collective {kind!r}. Choose from {', '.join(_KINDS)}.")
+    return price_on(
+        _route_along(tuple(axes), tuple(mesh.items()), hardware), kind, nbytes, hardware
+    )
+
+
+@lru_cache(maxsize=1024)
+def _route_along(
+    axes: tuple[str, ...], mesh: tuple[tuple[str, int], ...], hardware: Hardware
+) -> Route:
+    sizes = dict(mesh)
+    ids = np.arange(math.prod(sizes.values())).reshape(*sizes.values())
+    last = np.moveaxis(ids, [list(sizes).index(axis) for axis in axes], range(-len(axes), 0))
+    return route(last.reshape(-1, math.prod(sizes[axis] for axis in axes)), sizes, hardware)
+
+
+def route(groups: np.ndarray, mesh: Mapping[str, int], hardware: Hardware) -> Route:
+    """`groups` has a row of row-major positions in the mesh for each group, or each pair."""
+    members, share = groups.shape[1], len(groups) / math.prod(mesh.values())
+    if not hardware.torus:
+        return Route(members, most_distinct(groups // hardware.devices_per_host), (), share)
+    seats = torus.seats(mesh, hardware.torus, hardware.slice_shape)
+    sides = []
+    for side, wraps in enumerate(hardware.torus.wraps(seats.shape)):
+        places = seats.coordinates[groups, side]
+        if (length := most_distinct(places)) > 1:
+            stride = int(np.ptp(places, axis=1).max()) // (length - 1)
+            is_ring = wraps and length * stride >= seats.shape[side]
+            sides.append(_Side(length, 2 if is_ring else 1, stride))
+    return Route(members, most_distinct(seats.slices[groups]), tuple(sides), share)
+
+
+def most_distinct(rows: np.ndarray) -> int:
+    """The largest number of different values in one row."""
+    return 1 + int(np.count_nonzero(np.diff(np.sort(rows)), axis=1).max())
+
+
+def price_on(route: Route, kind: str, nbytes: float, hardware: Hardware) -> Price | None:
+    inside, between = _loads(route, kind, nbytes)
+    link, network = hardware.link_bandwidth, hardware.network_bandwidth
+    if (inside and not link) or (between and not network):
+        return None
+    if route.members == 1:
+        return Price(0.0, 0.0, 0.0)
+    rounds = 2 if kind == ALL_REDUCE else 1
+    busy = rounds * max(inside / (link or 1), between / (network or 1))
+    hops = rounds * _TORUS_HOP * _hops(route, kind)
+    if hardware.platform == "tpu":
+        expected, least = busy + hops + _network_latency(route, kind), busy * _TPU_LINK_SHARE
+    else:  # A switch that reduces saves one of an all-reduce's two rounds.
+        expected, least = busy / _GPU_LINK_SHARE + _switch_latency(route, kind), busy / rounds
+    if kind == PERMUTE:  # Permutes of different pairs can run side by side, on any links.
+        ports = 2 * hardware.torus.rank if hardware.torus else 1
+        least = nbytes * route.groups_per_device / (ports * (link or 0) + (network or 0) or 1)
+    return Price(max(busy, hops), expected, least)
+
+
+def _loads(route: Route, kind: str, nbytes: float) -> tuple[float, float]:
+    """The bytes of one round through a device's busiest link, and through its network adapter."""
+    members, islands, sides, _ = route
+    near = members / islands
+    if kind == PERMUTE:
+        return (nbytes, 0.0) if islands == 1 else (0.0, nbytes)
+    if kind == ALL_TO_ALL:
+        inside = nbytes * (near - 1) / members
+        if sides:  # A quarter of all the data crosses the middle of a side, each way.
+            inside = nbytes / 4 / islands * max(x.length * x.stride / x.directions for x in sides)
+        return inside, nbytes * (members - near) / members
+    links = sum(side.directions / side.stride for side in sides) or 1
+    # The members on one island share out what must leave it.
+    return nbytes * (near - 1) / near / links, nbytes * (islands - 1) / islands / near
+
+
+def _hops(route: Route, kind: str) -> float:
+    """Across a torus."""
+    if kind == PERMUTE:
+        return min(1, len(route.sides))
+    return sum(
+        x.stride * (x.length / 2 if x.directions == 2 else x.length - 1) for x in route.sides
+    )
+
+
+def _switch_latency(route: Route, kind: str) -> float:
+    near = route.members / route.islands
+    hops = 2 * (near - 1) if kind == ALL_REDUCE else route.members - route.islands
+    return _START + hops * _HOST_HOP + _network_latency(route, kind)
+
+
+def _network_latency(route: Route, kind: str) -> float:
+    """An all-reduce goes up and down a tree. The others pass around a ring."""
+    if kind == ALL_REDUCE:
+        return 2 * math.log2(route.islands) * _TREE_HOP
+    return (route.islands - 1) * _RING_HOP

@@ -1,0 +1,103 @@
+"""The shape of a TPU slice, and where on it JAX's `mesh_utils` puts each device of a mesh."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from jax.experimental import mesh_utils
+
+Shape = tuple[int, ...]
+
+
+class Torus(NamedTuple):
+    """Chips wired to their neighbours, across hosts, up to the size of a pod."""
+
+    rank: int
+    pod: int
+    wrap_side: int  # A side wraps around into a ring if its length is a multiple of this.
+    wrap_slice: int  # No side wraps around in a slice of fewer chips.
+
+    def shape_of(self, chips: int) -> Shape:
+        """The most even slice of that many chips. A 3-D one is made of whole cubes if it can be."""
+        side = self.wrap_side
+        if self.rank == 3 and chips % side**3 == 0:
+            return tuple(side * cubes for cubes in most_even(chips // side**3, 3))
+        return most_even(chips, self.rank)
+
+    def wraps(self, shape: Shape) -> tuple[bool, ...]:
+        is_large = math.prod(shape) >= self.wrap_slice
+        return tuple(is_large and side % self.wrap_side == 0 for side in shape)
+
+
+# Google's two ways of wiring: a sheet whose full sides wrap, and cubes joined by optical switches.
+SHEET, CUBES = Torus(2, 256, 16, 16), Torus(3, 8960, 4, 64)
+
+
+class Seats(NamedTuple):
+    """Where the devices of a mesh are. Each array has a row for each, in row-major order."""
+
+    shape: Shape  # Of one slice.
+    slices: np.ndarray
+    coordinates: np.ndarray
+
+    @property
+    def slice_count(self) -> int:
+        return int(self.slices.max()) + 1
+
+
+def most_even(number: int, factors: int) -> Shape:
+    return min(_factorings(number, factors), key=lambda shape: (sum(shape), shape))
+
+
+def _factorings(number: int, factors: int) -> Iterator[Shape]:
+    if factors == 1:
+        yield (number,)
+        return
+    for first in range(1, math.isqrt(number) + 1):
+        if number % first == 0:
+            yield from ((first, *rest) for rest in _factorings(number // first, factors - 1))
+
+
+def crossing_order(names: tuple[str, ...]) -> list[int]:
+    """The axes by their turn to cross slices: those named for it, then from the first on."""
+    return sorted(range(len(names)), key=lambda i: not names[i].lower().startswith("dcn"))
+
+
+def seats(sizes: Mapping[str, int], torus: Torus, slice_shape: Shape | None) -> Seats:
+    """A mesh that is larger than a slice, or than a pod, takes the fewest equal slices."""
+    return _seats(tuple(sizes), tuple(sizes.values()), torus, slice_shape)
+
+
+@lru_cache(maxsize=256)
+def _seats(names: tuple[str, ...], sizes: Shape, torus: Torus, given: Shape | None) -> Seats:
+    devices, most = math.prod(sizes), math.prod(given) if given else torus.pod
+    slices = next(n for n in itertools.count(math.ceil(devices / most)) if devices % n == 0)
+    chips = devices // slices
+    shape = given if given and chips == most else torus.shape_of(chips)
+    sizes, across = sizes or (1,), [1] * max(1, len(sizes))
+    for axis in crossing_order(names):
+        across[axis] = math.gcd(sizes[axis], slices // math.prod(across))
+    within = np.array(sizes) // across
+    outer, inner = np.divmod(np.indices(sizes).reshape(len(sizes), -1), within[:, None])
+    coordinates = _coordinates(tuple(within), shape)[np.ravel_multi_index(inner, within)]
+    return Seats(shape, np.asarray(np.ravel_multi_index(outer, across)), coordinates)
+
+
+@dataclass(frozen=True)
+class _Chip:
+    """What `mesh_utils` asks of a TPU device."""
+
+    coords: Shape
+    platform = "tpu"
+    device_kind = "TPU"
+    core_on_chip = 0
+
+
+def _coordinates(sizes: Shape, shape: Shape) -> np.ndarray:
+    chips = [_Chip(coords) for coords in np.ndindex(*shape, *[1] * (3 - len(shape)))]
+    placed = mesh_utils.create_device_mesh(sizes, chips, allow_split_physical_axes=True)
+    return np.array([chip.coords[: len(shape)] for chip in placed.flat])
