@@ -6,8 +6,8 @@ from typing import Any
 
 from jaxviz.models.config import CONFIGS, matching_name
 
-_REAL = ("transformer", "mlp", "cnn", "transformer-moe")
-NAMES = tuple(dict.fromkeys([*_REAL, *CONFIGS]))
+REAL = ("transformer", "mlp", "cnn", "transformer-moe")
+NAMES = tuple(dict.fromkeys([*REAL, *CONFIGS]))
 
 
 def example(name: str, *, optimizer: bool = True) -> Any:
@@ -41,13 +41,13 @@ def example(name: str, *, optimizer: bool = True) -> Any:
     model: nnx.Module
     if known in ("mlp", "cnn"):
         model = (classifiers.MLP if known == "mlp" else classifiers.CNN)(nnx.Rngs(0))
-    elif known in _REAL:
+    elif known in REAL:
         model = transformer.Transformer(CONFIGS[known], nnx.Rngs(0))
     else:
         model = transformer.abstract(CONFIGS[known])
     if not optimizer:
         return model
-    return {"model": model, "opt": adam(model) if known in _REAL else nnx.eval_shape(adam, model)}
+    return {"model": model, "opt": adam(model) if known in REAL else nnx.eval_shape(adam, model)}
 
 
 @contextmanager

@@ -110,6 +110,9 @@ class Panel:
     def refresh(self) -> None:
         """Show the session's present state."""
 
+    def click_row(self, number: int | None) -> None:
+        """The user chose the row with this `data-row` in the panel's HTML, or closed it."""
+
     def close(self) -> None:
         """End what the panel does in the background."""
 

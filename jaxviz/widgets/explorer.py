@@ -17,15 +17,17 @@ from jaxviz.planning.plan import Plan
 from jaxviz.search.sweep import Sweep, progress_bar
 from jaxviz.widgets import lifetime
 from jaxviz.widgets.axes import AxesPanel
-from jaxviz.widgets.compile_tabs import COMPARE, STEP, CompareTab, StepTab
+from jaxviz.widgets.compare_tab import COMPARE, CompareTab
 from jaxviz.widgets.controls import Controller, Panel, column, named, row
 from jaxviz.widgets.exports import CodeTab, FileTab
 from jaxviz.widgets.forecast import Forecast
 from jaxviz.widgets.inspector import Inspector
 from jaxviz.widgets.map_view import MapView
+from jaxviz.widgets.model_bar import ModelBar
 from jaxviz.widgets.rule_editor import LogicalAxesTab, RulesTab
 from jaxviz.widgets.session import Session
 from jaxviz.widgets.status import FindingsTab, StatusLine
+from jaxviz.widgets.step_tab import STEP, StepTab
 from jaxviz.widgets.toolbar import Toolbar
 
 
@@ -139,7 +141,7 @@ class Explorer:
             'all-reduce'
         """
         with self._controller.acting():
-            run = self._forecast.dry_run(self._session.state)
+            run = self._forecast.dry_run(self._session.with_step())
             self._open_tab(STEP)
         return run
 
@@ -189,19 +191,20 @@ def _assemble(controller: Controller) -> w.VBox:
     is_playground = session.subject.is_one_array
 
     def gesture(message: dict[str, Any]) -> None:
-        if "row" in message and message["row"] < len(session.subject.placement):
-            session.select(session.subject.placement.paths[message["row"]])
+        for panel in controller.panels:
+            if "row" in message and panel.is_visible:
+                panel.click_row(message["row"])
         controller.axes_are_open = False
 
     gestures = named(Gestures(), "unseen")
     on_gesture = controller.callback(gesture)
     gestures.on_msg(lambda _, message, buffers: on_gesture(message))
     with controller.acting():
-        toolbar, axes = Toolbar(controller), AxesPanel(controller)
+        bars = [kind(controller).box for kind in (ModelBar, Toolbar, AxesPanel)]
         pages: list[Panel] = [x(controller) for x in (_ARRAY_TABS if is_playground else _TREE_TABS)]
         # Made last, so that it can report what went wrong in drawing the others.
         status = StatusLine(controller, list(dict.fromkeys(str(page.tab) for page in pages)))
     body = row(*(page.box for page in pages), name="body")
     style = named(w.HTML(_STYLE), "unseen")
-    box = column(style, toolbar.box, axes.box, status.box, body, gestures, name="explorer")
+    box = column(style, *bars, status.box, body, gestures, name="explorer")
     return named(box, "playground") if is_playground else box

@@ -5,12 +5,9 @@ from collections.abc import Callable, Iterable
 
 from jaxviz.compiler.dry_run import as_compiler, compile_step
 from jaxviz.compiler.result import DryRun
-from jaxviz.compiler.step import Step
 from jaxviz.search import sweep
 from jaxviz.search.sweep import Candidate, Sweep
 from jaxviz.widgets.session import State
-
-NO_STEP = "A dry run needs your step: jv.explore(jv.Step(step, state, batch))."
 
 
 class Forecast:
@@ -46,7 +43,8 @@ class Forecast:
         )
 
     def dry_run(self, state: State, stop: threading.Event | None = None) -> DryRun:
-        run = compile_step(require_step(state), state.plan, state.hardware, self._compiler, stop)
+        assert state.subject.step, "Session.with_step() gives a state that has one."
+        run = compile_step(state.subject.step, state.plan, state.hardware, self._compiler, stop)
         self.last_run = (state, run)
         return run
 
@@ -62,9 +60,3 @@ class Forecast:
             found = sweep.with_runs(found, state.subject.step, self._compiler, progress, stop)
         self.last_sweep = (state, found)
         return found
-
-
-def require_step(state: State) -> Step:
-    if state.subject.step is None:
-        raise ValueError(NO_STEP)
-    return state.subject.step

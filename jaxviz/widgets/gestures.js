@@ -23,11 +23,17 @@ async function attach(model, el) {
 
   // A field with the focus sends its text first. That redraws the map, so no click would follow.
   root.addEventListener("pointerdown", ({ target, button }) => {
-    const line = button === 0 && target.closest("[data-row]");
+    const line = button === 0 && target.closest(".jv-grid [data-row]");
     if (!line) return;
     document.activeElement?.blur();
     select(line);
   });
+  // A line of the step's source opens by itself, by mouse or by key.
+  const onToggle = ({ target }) => {
+    const line = target.querySelector(":scope > [data-row]");
+    if (line) model.send({ row: target.open ? Number(line.dataset.row) : null });
+  };
+  root.addEventListener("toggle", onToggle, { capture: true });
   root.addEventListener("pointerover", ({ target }) => {
     hint(target.closest("[data-hint]")?.dataset.hint);
   });
@@ -51,7 +57,7 @@ async function attach(model, el) {
       field?.select();
       event.preventDefault();
     }
-    const lines = [...root.querySelectorAll("[data-row]")];
+    const lines = [...event.target.querySelectorAll("[data-row]")];
     const step = { ArrowUp: -1, ArrowDown: 1, Home: -Infinity, End: Infinity }[event.key];
     if (!step || !lines.length) return;
     event.preventDefault();

@@ -51,6 +51,11 @@ class MapView(Panel):
         self.grid.value = table_html(drawn, session.subject.numbers, set(session.reach.paths))
         self.key.value = key_html(drawn)
 
+    def click_row(self, number: int | None) -> None:
+        paths = self.session.subject.placement.paths
+        if number is not None and number < len(paths):
+            self.session.select(paths[number])
+
     def _filter(self, text: str) -> None:
         self.session.arrange(only=parsing.parse_name(text))
 

@@ -8,6 +8,7 @@ from jaxviz.checks.report import Report
 from jaxviz.figures.device_map import faults_by_path
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
+from jaxviz.models.step import TrainingStep, training_step
 from jaxviz.placement import folding
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.rows import LeafRow, leaf_rows
@@ -17,7 +18,7 @@ from jaxviz.planning.memory import state_findings
 from jaxviz.planning.plan import Plan, require_plan
 from jaxviz.widgets import spec_edits
 from jaxviz.widgets.spec_edits import ROW, Reach
-from jaxviz.widgets.subject import Subject
+from jaxviz.widgets.subject import NO_STEP, Subject
 
 PLAN, NOW, MOVES = "Plan", "Now", "Moves"
 
@@ -189,11 +190,31 @@ class Session:
     def open(self, subject: Subject) -> None:
         """Another array keeps the rules. Another model gets the preset that was last chosen."""
         selection = {"selected": subject.largest_path(), "reach": ROW}
-        if self.state.preset:
-            self.use_preset(self.state.preset, subject, **selection)
+        preset = self.state.preset
+        if subject.step and not preset:  # With no rules, every device would repeat all the work.
+            preset = "fsdp + tensor parallel" if len(self.plan.mesh) > 1 else "fsdp"
+        if preset:
+            self.use_preset(preset, subject, **selection)
         else:
             plan = self.plan if subject.is_one_array else self.plan.replace(rules={})
             self.edit(plan, subject=subject, **selection)
+
+    def with_step(self) -> State:
+        """The state to compile. An example becomes its training step, which Undo takes back."""
+        if not self.subject.can_compile:
+            raise ValueError(NO_STEP)
+        if self.subject.step is None:
+            self.use_options()
+        return self.state
+
+    def use_options(self, **options: Any) -> None:
+        """Change the options of the model's training step, and keep the plan."""
+        step = self.subject.step
+        if isinstance(step, TrainingStep):
+            subject = Subject.of_step(step.replace(**options), None).with_roles(self.subject.roles)
+            self.edit(self.plan, subject=subject)
+        else:
+            self.open(Subject.of_step(training_step(self.subject.model, **options), None))
 
     def set_role(self, role: str) -> None:
         """A preset that is in force is worked out again."""

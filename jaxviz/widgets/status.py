@@ -76,9 +76,10 @@ class StatusLine(Panel):
     def _what_is_shown(self) -> str:
         placement = self.session.shown.placement
         where = f"{count(len(placement), 'leaf')} on {placement.roster}"
+        is_abstract = any(info.abstract for info in self.session.subject.placement.alike)
         if not _is_now(self.controller):
-            return f"A preview of {where}. Press Place to copy them there."
-        if any(info.abstract for info in placement.alike):
+            return f"A preview of {where}." + ("" if is_abstract else " Place copies them there.")
+        if is_abstract:
             return f"{where}. They are abstract: sizes are computed, not allocated."
         return f"{where}, as they are now."
 

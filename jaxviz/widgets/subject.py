@@ -11,11 +11,15 @@ import numpy as np
 from jaxviz.checks.report import Report
 from jaxviz.checks.tree import check
 from jaxviz.compiler.step import PerMesh, Step
+from jaxviz.models.config import CONFIGS
+from jaxviz.models.step import TrainingStep
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Placement
 from jaxviz.placement.trees import LONE_LEAF
 from jaxviz.planning.plan import Plan
+
+NO_STEP = "A dry run needs your step: jv.explore(jv.Step(step, state, batch))."
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,13 +28,13 @@ class Subject:
 
     tree: Any = field(repr=False)
     placement: Placement
-    example: str = ""
+    model: str = ""  # The name of an example, or of a training step's model.
     step: Step | None = None
     built_on: DeviceMesh | None = None
     roles: Mapping[str, str] = field(default_factory=dict)  # The user's corrections, by glob.
 
     @classmethod
-    def of(cls, tree: Any, example: str = "") -> "Subject":
+    def of(cls, tree: Any, model: str = "") -> "Subject":
         """A size or a shape stands for one array."""
         if isinstance(tree, Plan):
             raise TypeError("The tree comes first and the plan second: jv.explore(tree, plan).")
@@ -40,12 +44,17 @@ class Subject:
                 tree = np.broadcast_to(np.float32(0), shape)
             except ValueError as error:
                 raise ValueError(f"No array has the shape {tuple(shape)}: {error}.") from error
-        return cls(tree, inspect(tree), example)
+        return cls(tree, inspect(tree), model)
 
     @classmethod
     def of_step(cls, step: Step, mesh: DeviceMesh | None) -> "Subject":
-        built = step.on(mesh)
-        return cls(built.arguments, built.placement, step=step, built_on=mesh)
+        built, model = step.on(mesh), step.model if isinstance(step, TrainingStep) else ""
+        return cls(built.arguments, built.placement, model, step, built_on=mesh)
+
+    @property
+    def can_compile(self) -> bool:
+        """A language model among the examples gets its training step when one is needed."""
+        return self.step is not None or self.model in CONFIGS
 
     def on(self, mesh: DeviceMesh) -> "Subject":
         """A step that is built from its mesh may have other arguments on another."""

@@ -1,7 +1,6 @@
-"""The toolbar: model or array, mesh, preset, hardware, undo and Place."""
+"""The toolbar: array, mesh, preset, hardware, undo and Place."""
 
 from jaxviz.hardware.accelerators import ATTACHED, PRESETS, Hardware
-from jaxviz.models import examples
 from jaxviz.planning import parsing, presets
 from jaxviz.text import count, shape_text
 from jaxviz.widgets import mesh_edits
@@ -18,7 +17,6 @@ class Toolbar(Panel):
         super().__init__(controller)
         subject = self.session.subject
         self._attached: Hardware | None = None
-        self.example = self.choice("example", "Model", self._open, options=examples.NAMES)
         self.shape = self.text("shape", "Array", self._reshape)
         self.mesh = self.text("mesh", "Mesh", self._type_mesh, placeholder="4x2")
         self.axes = self.button("axes", "Axes ▾", self._toggle_axes)
@@ -28,16 +26,14 @@ class Toolbar(Panel):
         self.redo = self.button("redo", "Redo", self.session.redo, icon="repeat")
         place = self.button("place", "Place", self._place, button_style="primary")
         place.tooltip = "Copy the arrays to the devices"
-        show_if(self.example, bool(subject.example))
         show_if(self.shape, subject.is_one_array)
         show_if(self.preset, not subject.is_one_array)
         show_if(self.hardware, not subject.is_one_array)
-        fields = (self.example, self.shape, self.mesh, self.axes, self.preset, self.hardware)
+        fields = (self.shape, self.mesh, self.axes, self.preset, self.hardware)
         self.box = row(*fields, self.undo, self.redo, place, name="toolbar")
 
     def refresh(self) -> None:
         session, plan = self.session, self.session.plan
-        self.example.value = session.subject.example or None
         self.show_text(self.shape, shape_text(session.subject.placement.leaves[0].shape))
         shown = mesh_edits.axes_on_show(plan)
         self.show_text(self.mesh, parsing.format_mesh((axis, plan.mesh[axis]) for axis in shown))
@@ -68,11 +64,6 @@ class Toolbar(Panel):
         if key == ATTACHED:
             self._attached = Hardware.preset(ATTACHED)
         self.session.commit(hardware=self._known_hardware()[key])
-
-    def _open(self, name: str) -> None:
-        self.controller.say(f"Building {name}…")
-        self.session.open(Subject.of(examples.example(name), name))
-        self.controller.say("")
 
     def _reshape(self, text: str) -> None:
         self.session.open(Subject.of(parsing.parse_sizes(text, "a shape, such as 8 x 16")))

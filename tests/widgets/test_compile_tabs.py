@@ -1,5 +1,6 @@
 """The Step and Compare tabs, through their widgets but without a browser."""
 
+import json
 import threading
 
 import pytest
@@ -94,6 +95,45 @@ def test_a_click_adopts_a_shape_with_its_dry_run_and_keeps_later_edits():
     assert ui.outdated
     ui.click(shapes.index((2, 4)))
     assert ui.explorer.plan == edited.replace(mesh="2x4")
+
+
+def test_a_line_of_the_source_shows_the_shards_of_its_values():
+    ui = Compiling(step=step, hardware="h100")
+    run = ui.explorer.dry_run()
+    assert "Memory through the step" in ui.title
+    assert "return w - batch.T @ (batch @ w)" in ui.text("source-box")
+    height = ui.drawing["layout"]["height"]
+    ui.gesture(row=0)
+    for number, value in enumerate(run.listing()[0].values):
+        ui("values", number)
+        assert f"{value.info.type_text}  {value.info.place_text}" in ui.title
+        assert ui.drawing["layout"]["height"] == height
+    ui.gesture(row=None)
+    assert "Memory through the step" in ui.title
+    for view, words in {"Peak": "peak", "Traffic": "all-reduce", "Summary": "temporaries"}.items():
+        ui("step-view", view)
+        assert words in ui.title
+
+
+@pytest.mark.slow
+def test_a_model_is_described_without_code(tmp_path):
+    ui = Compiling(None, None)
+    ui("batch", "1,024")
+    ui("length", "128")
+    ui("count", "16")
+    assert ui.explorer.placement["batch"].shard_shape == (128, 128)
+    config = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128}
+    config |= {"num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 256}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    ui("other", f' "{tmp_path}" ')
+    ui("remat", "none")
+    options = ui.explorer.dry_run().training.options
+    assert (options["batch"], options["length"], options["remat"]) == (1024, 128, "none")
+    assert ui.explorer.placement["state/params/tokens/embedding"].shape == (256, 64)
+    ui("batch", "512")
+    assert ui.outdated
+    ui("other", str(tmp_path / "absent.json"))
+    assert "absent.json" in ui.complaint
 
 
 def test_a_step_that_is_built_from_its_mesh_follows_the_mesh():

@@ -258,7 +258,7 @@ def test_examples_keep_the_mesh_and_the_preset_and_can_be_undone():
     assert ui.all("preset")[0].value == "fsdp"
     plan = ui("example", "gpt-2")
     assert plan.mesh == {"data": 16, "model": 4}
-    assert ui.explorer.placement["model/tokens/embedding"].shard_shape == (50257, 48)
+    assert ui.explorer.placement["state/params/tokens/embedding"].shard_shape == (50257, 48)
     assert ui("undo") == before
     assert ui.explorer.placement == first
 
