@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _MOST_NAMED = 3
 _LEAST_NAMED = 0.1  # Of the greatest growth.
-_ACCEPT = "If that is meant, save this run as the new baseline."
+_ACCEPT = "if that is meant, save this run as the new baseline."
 
 
 class Change(NamedTuple):
@@ -80,7 +80,10 @@ class Measure(NamedTuple):
         before, after = change
         if before == after:
             return f"{self.worded(after)}, as before"
-        share = f", {after / before - 1:+.1%}" if before else ""
+        share = ""
+        if before:
+            ratio = after / before
+            share = f", {ratio - 1:+.1%}" if ratio < 2 else f", {ratio:,.1f}×"
         difference = f"{'+' if after > before else '-'}{self.worded(abs(after - before))}"
         return f"from {self.worded(before)} to {self.worded(after)} ({difference}{share})"
 
@@ -105,13 +108,16 @@ def compare(run: "DryRun", baseline: "DryRun", tolerance: float) -> Comparison:
         change = changes[name] = Change(measure.total(baseline), measure.total(run))
         if change.after - change.before > change.before * tolerance:
             lines = [f"{measure.title} of a device grew {measure.describe(change)}."]
-            lines += _causes(measure, run, baseline)
+            if name == "memory" and not (run.timeline and baseline.timeline):
+                lines.append("One of the runs lacks XLA's buffers, so no line can be named.")
+            else:
+                lines += _causes(measure, run, baseline, change)
             fix = f"{_ACCEPT} If not, undo the change at the first place named, or what feeds it."
             findings.append(Finding("grew", "warning", (name,), "\n".join(lines), fix))
     return Comparison(findings, changes=changes)
 
 
-def _causes(measure: Measure, run: "DryRun", baseline: "DryRun") -> Iterator[str]:
+def _causes(measure: Measure, run: "DryRun", baseline: "DryRun", change: Change) -> Iterator[str]:
     grown = growth.by_line(
         measure.items(baseline), baseline.sources, measure.items(run), run.sources
     )
@@ -123,6 +129,8 @@ def _causes(measure: Measure, run: "DryRun", baseline: "DryRun") -> Iterator[str
     if rest := grown[len(named) :]:
         amount = measure.worded(sum(cause.amount for cause in rest))
         yield f"  +{amount} in {count(len(rest), 'other place')}"
+    if (fallen := sum(x.amount for x in grown) - (change.after - change.before)) > 0:
+        yield f"  -{measure.worded(fallen)} elsewhere"
 
 
 def _place(cause: Growth, code: Code) -> str:
@@ -146,7 +154,7 @@ def _caveats(run: "DryRun", baseline: "DryRun") -> Iterator[Finding]:
             f"its {run.compiler.upper()} compiler. Their figures differ for the same step, "
             "which can hide growth or feign it."
         )
-        fix = f"Pass compiler={baseline.compiler!r} to jv.dry_run, or save the baseline again."
+        fix = f"pass compiler={baseline.compiler!r} to jv.dry_run, or save the baseline again."
         yield Finding("unlike-baseline", "warning", (), message, fix)
     if run.mesh.sizes != baseline.mesh.sizes:
         message = (
@@ -158,4 +166,4 @@ def _caveats(run: "DryRun", baseline: "DryRun") -> Iterator[Finding]:
         gaps = [x.message for x in one.findings if x.code == "partly-checked"]
         if gaps:
             message = f"Growth can go unseen in what {name} leaves out. {' '.join(gaps)}"
-            yield Finding("partly-checked", "note", (), message, f"See the findings of {name}.")
+            yield Finding("partly-checked", "note", (), message, f"see the findings of {name}.")

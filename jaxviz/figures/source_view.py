@@ -28,7 +28,7 @@ def source_html(listing: Listing, *, chosen: int | None = None, opens: bool = Tr
         for row in section.rows:
             parts.append(_row(listing, row, longest, row.position == chosen, opens))
     head = "".join(f"<span>{name}</span>" for name in _COLUMNS)
-    hint = " Click a line for its values." if listing.lines else ""
+    hint = " Click a line." if listing.lines else ""
     sentences = "\n".join(source_rows.summary(listing))
     notes = " ".join(
         [*source_rows.footnotes(listing), "Pale figures belong to the functions that a line calls."]
@@ -91,7 +91,7 @@ def _row(listing: Listing, row: Row, longest: int, is_chosen: bool, opens: bool)
 
 def _held(line: Line, longest: int) -> str:
     own = ""
-    if line.held_bytes:
+    if line.held_bytes > longest / 10_000:  # A loop's counter and the like are only noise.
         saved = sum(buffer.bytes for buffer in line.buffers if buffer.kind == "saved")
         widths = {"jv-saved": saved, "jv-made": line.held_bytes - saved}
         bar = "".join(

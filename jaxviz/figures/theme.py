@@ -9,6 +9,7 @@ import plotly.graph_objects as go
 import plotly.io as pio
 
 from jaxviz.display import redraw_figure_on_reopening
+from jaxviz.text import printable
 
 # Figures are built as plain dicts, which the explorer sends without plotly's validation.
 Drawing = dict[str, Any]
@@ -98,7 +99,7 @@ def _configured(kwargs: dict[str, Any], **defaults: bool) -> dict[str, Any]:
 
 def escape(text: str) -> str:
     """Plotly reads tags, and typesets what lies between dollar signs."""
-    return html.escape(text, quote=False).replace("$", "&#36;")
+    return html.escape(printable(text), quote=False).replace("$", "&#36;")
 
 
 def clip(text: str, most: int) -> str:

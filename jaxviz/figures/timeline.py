@@ -110,10 +110,13 @@ def _mark_peak(frame: theme.Drawing, run: DryRun, index: int, code: Code) -> Non
     """The line goes on up to what XLA reserves, since that is what has to fit."""
     moment = run.timeline[index]
     label = f"<b>peak {size(run.total_bytes)}</b>"
+    if run.hardware:
+        share = run.total_bytes / run.hardware.memory_bytes
+        label += f" ({share:.0%} of {escape(theme.clip(run.hardware.name, 20))})"
     if moment.source:
         label += f" at {escape(theme.clip(code.short(moment.source), 40))}"
     if (unused := run.total_bytes - moment.bytes) > run.total_bytes / 100:
-        label += f", with {size(unused)} reserved but unused"
+        label += f", {size(unused)} unused"
     line = {"color": theme.INK, "width": 1, "dash": "3px,3px"}
     frame["shapes"].append(theme.box((index, index), (0, 1), type="line", yref="paper", line=line))
     side, shift = ("left", 4) if index < len(run.timeline) / 2 else ("right", -4)

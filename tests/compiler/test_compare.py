@@ -63,6 +63,27 @@ def test_tolerance_is_a_share_of_the_baseline():
     assert "(new)" in messages(baseline.compare(replace(baseline, collectives=())))["traffic"]
 
 
+def test_no_line_is_blamed_against_a_baseline_that_lists_no_buffers():
+    run = jv.load(SAVED_RUN)
+    message = messages(run.compare(replace(run, temp_bytes=0, peak=(), timeline=())))["memory"]
+    assert "no line can be named" in message
+    assert "model.py" not in message
+
+
+def test_what_fell_is_said_so_that_the_lines_add_up():
+    run = jv.load(SAVED_RUN)
+    first = replace(run.work[0], flops=1000)
+    other = replace(first, flops=3000, stack=("/team/model.py:13",))
+    report = replace(run, work=(replace(first, flops=400), other)).compare(
+        replace(run, work=(first,))
+    )
+    assert re.findall(r"[+-][\d.]+ k?FLOP", messages(report)["flops"]) == [
+        "+2.40 kFLOP",
+        "+3.00 kFLOP",
+        "-600 FLOP",
+    ]
+
+
 def test_another_compiler_is_not_ok_and_another_mesh_is_said():
     run = jv.load(SAVED_RUN)
     [finding] = run.compare(replace(run, compiler="cuda")).findings

@@ -17,6 +17,7 @@ from jaxviz.figures import source_rows
 from jaxviz.figures.peak import draw_peak, rows
 from jaxviz.figures.source_view import source_html
 from jaxviz.figures.timeline import draw_timeline
+from jaxviz.text import size
 from tests.compiler.scripts import SAVED_RUN, edited, run_of
 from tests.helpers import HOSTILE
 
@@ -77,7 +78,8 @@ def test_the_timeline_draws_every_moment_and_names_the_total():
     assert figure.data[-2].y[0] == pytest.approx(SAVED.argument_bytes + SAVED.output_bytes, abs=64)
     notes = [words(note.text) for note in figure.layout.annotations]
     assert {"forward", "backward"} <= set(notes)
-    assert not any("H100" in note for note in notes)  # Its 80 GB would flatten the picture.
+    assert any(note.startswith(f"peak {size(SAVED.total_bytes)} (0% of H100)") for note in notes)
+    assert figure.layout.yaxis.range[1] < 2 * SAVED.total_bytes  # 80 GB would flatten it.
     tight = replace(SAVED, hardware=jv.Hardware("small", 1e6)).figure("timeline")
     assert any(shape.y0 == shape.y1 == 1e6 for shape in tight.layout.shapes)
 
@@ -183,4 +185,4 @@ def test_source_text_stays_text(text):
         assert f"# {shown}" in words(markup)
         assert "<img" not in markup
     labels = run.figure("peak").layout.yaxis.ticktext
-    assert text in [words(label).strip("\N{NO-BREAK SPACE}") for label in labels]
+    assert shown in [words(label).strip("\N{NO-BREAK SPACE}") for label in labels]
