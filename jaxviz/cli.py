@@ -1,6 +1,7 @@
 """The `jaxviz` command."""
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import shutil
@@ -9,7 +10,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxviz import show
 from jaxviz.cluster import doctor
+from jaxviz.text import printable
 from jaxviz.workshop import wrong_results
 
 TOUR = "00_tour.ipynb"
@@ -55,13 +58,32 @@ def main(argv: Sequence[str] | None = None) -> None:
         choices=doctor.PARTS,
         help="leave a part out; skip launch if your program passes local_device_ids",
     )
+    opened = commands.add_parser(
+        "show", help="print a snapshot, plan, checkpoint, saved dry run or XLA dump"
+    )
+    opened.add_argument("path", metavar="PATH", help="a file or a folder, or hf://owner/name")
+    opened.add_argument("--html", metavar="FILE", help="write one page that opens offline instead")
+    opened.add_argument("--hardware", metavar="NAME", help="a preset to hold a dump against")
     arguments, passed_on = parser.parse_known_args(argv)
     if arguments.command == "lab":
         if any("=" not in option for option in passed_on) and str(arguments.folder).isdigit():
             lab.error("write JupyterLab's options with an equals sign, as in --port=8890")
         return _lab(arguments.folder.expanduser().resolve(), passed_on)
     parser.parse_args(argv)  # Only lab passes unknown options on.
+    if arguments.command == "show":
+        return _show(arguments)
     sys.exit(_prepare() if arguments.command == "prepare" else _doctor(arguments))
+
+
+def _show(arguments: argparse.Namespace) -> None:
+    try:
+        text = show.shown(arguments.path, arguments.html, arguments.hardware)
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        sys.exit(printable(f"jaxviz show: {error}"))
+    # A terminal may lack some of the characters, and `head` may stop reading.
+    encoding = sys.stdout.encoding or "utf-8"
+    with contextlib.suppress(BrokenPipeError):
+        print(printable(text).encode(encoding, "replace").decode(encoding), flush=True)
 
 
 def _doctor(arguments: argparse.Namespace) -> int:

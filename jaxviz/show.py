@@ -1,0 +1,52 @@
+"""`jaxviz show`: telling what a path holds, and putting that into words."""
+
+from pathlib import Path
+
+from jaxviz.checkpoints import kinds
+from jaxviz.checkpoints.locate import read_checkpoint
+from jaxviz.checks.tree import check
+from jaxviz.compiler.loading import load
+from jaxviz.compiler.result import DryRun
+from jaxviz.figures.page import page
+from jaxviz.figures.peak import peak_text
+from jaxviz.figures.source_rows import listing_text
+from jaxviz.placement import files
+from jaxviz.placement.records import Placement
+from jaxviz.planning.plan import Plan
+
+Record = DryRun | Placement | Plan
+_MOST_LINES = 40
+
+
+def shown(path: str, html: str | None, hardware: str | None) -> str:
+    """What to print. With `html`, the page is written and only its name is printed."""
+    record = _opened(path, hardware)
+    if html is None:
+        return _described(record)
+    if Path(html).expanduser().resolve() == Path(path).expanduser().resolve():
+        raise ValueError(f"--html would overwrite {path} itself. Give a name such as page.html.")
+    files.write_text(html, page(record, Path(path).name))
+    return f"Wrote {html}."
+
+
+def _opened(given: str, hardware: str | None) -> Record:
+    path = Path(given).expanduser()
+    if hardware is not None:
+        raise ValueError(f"--hardware is for a folder of XLA's dump, and {given} is none.")
+    if path.is_file() and not _is_checkpoint_file(path):
+        return load(path)
+    # Only a name with hf:// goes to the hub, so that a mistyped path never does.
+    return read_checkpoint(given if "://" in given or not given else path)
+
+
+def _is_checkpoint_file(path: Path) -> bool:
+    return path.match(kinds.INDEX) or path.suffix.lower() in kinds.SUFFIXES - {".json"}
+
+
+def _described(record: Record) -> str:
+    parts = [str(record)]
+    if isinstance(record, DryRun):
+        parts += [peak_text(record), listing_text(record.listing(), _MOST_LINES)]
+    elif isinstance(record, Placement) and record.devices and not record.planned:
+        parts.append(str(check(record)))
+    return "\n\n".join(parts)
