@@ -117,6 +117,21 @@ assert load("all-gather").check(lambda x, u, d: jax.lax.psum(jax.nn.relu(x @ u) 
 assert load("stray-leaf").check("layers/7/down/bias").passed
 load("rows").check(P("model"))
 """,
+    "09_inside_a_step": """
+assert plain.fits is False and plain.total_bytes > 2 * plain.hardware.memory_bytes
+assert sum(x.bytes for x in plain.peak if x.kind == "saved") > 0.9 * plain.total_bytes
+heaviest = max(plain.listing(), key=lambda line: line.held_bytes)
+assert heaviest.code.strip() == "h = jax.nn.gelu(h)" and heaviest.source.startswith("Cell In[")
+assert recomputed.ok and recomputed.total_bytes < recomputed.hardware.memory_bytes / 2
+[price] = recomputed.compare(plain).findings
+assert price.paths == ("flops",) and 'h = h @ w["up"]' in price.message
+assert round(recomputed.flops / plain.flops, 2) == 1.17
+[grew] = [x for x in mapped.compare(jv.load(baseline)).findings if x.paths == ("traffic",)]
+assert "all-gather" in grew.message and "sequence.mean" in grew.message and mapped.fits
+assert mapped.traffic_bytes > 2 * recomputed.traffic_bytes == 2 * mended.traffic_bytes
+assert mended.ok and mended.compare(jv.load(baseline), tolerance=0.05).ok
+assert mended.listing()["gelu"].largest.spec == P("data")
+""",
 }
 # For the cells of 02 that are tagged "two-releases". They run a script in other processes.
 FOUND_IN_TWO_RELEASES = f"""

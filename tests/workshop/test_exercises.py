@@ -17,6 +17,7 @@ import jaxviz as jv
 from jaxviz.text import size
 from jaxviz.workshop import exercises
 from jaxviz.workshop.exercises import Exercise, Verdict, budgets, load, shard_maps, spec_tree
+from jaxviz.workshop.exercises.inside import running_features
 from tests.helpers import HOSTILE, mesh_of
 from tests.workshop.notebooks import FOUND, run_notebook
 
@@ -107,6 +108,7 @@ def uncounted_mlp(x, up, down):
 BOTH = ("data", "model")
 LLAMA_MESH = {"data": 16, "model": 8}
 UNCHAINED = {"embedding": P(*BOTH[::-1]), "head/kernel": P(*BOTH), "kernel": P(None, *BOTH)}
+ON_EACH_DEVICE = {"in_specs": (P("data"), P()), "out_specs": P("data")}
 ELEMENTS = 250 * 64 + 16 * 128 + 256
 
 ALSO_RIGHT = [
@@ -125,6 +127,8 @@ ALSO_RIGHT = [
     ("masked-mean", [gathered_mean]),
     ("masked-mean", [mean_over(BOTH, BOTH)]),
     ("all-gather", [swapping_mlp]),
+    ("recompute", [("GELU ", "attention")]),
+    ("surprise-gather", [jax.shard_map(running_features, **ON_EACH_DEVICE)]),
 ]
 
 ALL_IDS = "JAX_LOCAL_DEVICE_IDS=0,1,2,3"
@@ -221,6 +225,12 @@ WRONG = [
     # Only these two and the solution are compiled.
     ("llama-70b", [LLAMA_MESH, UNCHAINED, P()], "Temporaries take"),
     ("llama-70b", [LLAMA_MESH, UNCHAINED, P("data")], "the inputs of o and down"),
+    ("recompute", [["gelu", "up"]], "That is over half"),
+    ("recompute", [["attention", "gelu", "norm"]], "at most 2 parts"),
+    ("recompute", [["mlp"]], "no part 'mlp'"),
+    ("surprise-gather", [running_features], "still moves"),
+    ("surprise-gather", [lambda x, w: jnp.tanh(x @ w).cumsum(0)], "The values differ"),
+    ("surprise-gather", [lambda x, w: x], "must have shape (16, 24, 40)"),
 ]
 
 

@@ -3,7 +3,16 @@
 from jax.sharding import PartitionSpec as P
 
 from jaxviz.hardware import machine
-from jaxviz.workshop.exercises import budgets, launch, layouts, shard_maps, sizes, spec_tree, stray
+from jaxviz.workshop.exercises import (
+    budgets,
+    inside,
+    launch,
+    layouts,
+    shard_maps,
+    sizes,
+    spec_tree,
+    stray,
+)
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict
 
 __all__ = ["Exercise", "Verdict", "load"]
@@ -21,6 +30,8 @@ _COURSE = {
     "masked-mean": shard_maps.masked_mean,
     "all-gather": shard_maps.all_gather,
     "llama-70b": budgets.llama_70b,
+    "recompute": inside.recompute,
+    "surprise-gather": inside.surprise_gather,
 }
 
 
