@@ -20,8 +20,9 @@ _TABLE_LENGTH = 2**16
 _STRETCHES = (4, 32, 256, 2048)
 
 _PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
+_RUNNING_SUMS = {"reduce_sum", "reduce_window_sum", "cumsum"}
 _SUMS = {
-    *("reduce_sum", "reduce_prod", "reduce_window_sum", "cumsum", "cumprod", "cumlogsumexp"),
+    *(*_RUNNING_SUMS, "reduce_prod", "cumprod", "cumlogsumexp"),
     *("scatter-add", "scatter-sub", "scatter-mul", "select_and_scatter_add"),
     *("fft", "cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"),
 }
@@ -83,7 +84,12 @@ class Rounding:
         if dtype is None or not _rounds(dtype):
             return bind(*operands)
         if name in _PRODUCTS or name in _SUMS:
-            result = bind(*self._terms(eqn, operands, dtype))
+            terms = self._terms(eqn, operands, dtype)
+            result = bind(*terms)
+            if is_half(dtype) and name in _RUNNING_SUMS:
+                # A total in 16 bits drifts the same way whatever the noise, so some runs use 32.
+                wide = bind(*map(_unrounded, terms)).astype(dtype)
+                result = jnp.where(self._noise.sign > 0, wide, result)
             return jax.tree.map(lambda x: self.rounded(x, x.dtype), result)
         if name == "convert_element_type" and is_half(dtype):
             is_narrowed = 0 < epsilon(eqn.invars[0].aval.dtype) < epsilon(dtype)

@@ -194,7 +194,7 @@ def _fixed_scalings(
         name = eqn.primitive.name
         atoms = [x if isinstance(x, Literal) else constants.get(x, x) for x in eqn.invars]
         variables = [atom for atom in atoms if not isinstance(atom, Literal)]
-        if name == "pvary" and not variables:
+        if name in ("pvary", "convert_element_type") and not variables:
             constants[eqn.outvars[0]] = atoms[0]
         for variable in variables:
             users[variable].add(name)

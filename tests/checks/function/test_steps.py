@@ -12,8 +12,8 @@ from tests.checks.function.steps import OPTIMIZERS, TABLE
 
 # These run on every version of JAX.
 SPREAD = [
-    "linen-transformer-adafactor-mixed-jit",
-    "nnx-mlp-adam-mixed-shard_map",
+    "linen-cnn-adam-float32-shard_map",
+    "nnx-moe-sgd-mixed-jit",
     "equinox-mlp-adafactor-float32-shard_map",
 ]
 
