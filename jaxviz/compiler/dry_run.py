@@ -93,6 +93,7 @@ def compile_step(
                 where = arrangement.as_they_are(step.arrays, step.jit.sharding_of)
             else:
                 where = arrangement.as_planned(step.arrays, plan)
+            where = step.arranged(where)
         platforms = {device.platform for device in step.arrays.devices}
         is_for_gpus = hardware.platform == "gpu" if hardware else "gpu" in platforms
 
@@ -110,7 +111,7 @@ def compile_step(
                 compiler=name,
                 target=outcome.target,
                 note=note,
-                training=step.training,
+                training=step.training and step.training.under(where.logical_axes),
                 findings=[*where.findings, *caveats.findings],
                 donated=frozenset(call.paths[number] for number in call.donated),
                 successors=_successors(step, program, where, outcome),

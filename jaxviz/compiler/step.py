@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from msgspec.structs import replace
 
 from jaxviz.compiler import tracing
+from jaxviz.compiler.arrangement import Arrangement
 from jaxviz.compiler.call import Call
 from jaxviz.compiler.own_jit import own_jit
 from jaxviz.compiler.posing import able_to_pose
@@ -138,6 +139,10 @@ class Step:
     def on(self, mesh: DeviceMesh | None, hardware: Hardware | None = None) -> "Step":
         """The step for this mesh. Only one from `per_mesh` differs from mesh to mesh."""
         return self
+
+    def arranged(self, where: Arrangement) -> Arrangement:
+        """Where the arguments go, with anything that the step itself infers from that."""
+        return where
 
     @cached_property
     def placement(self) -> Placement:

@@ -1,10 +1,13 @@
 """What a step is known to train, which its compiled program cannot tell."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from jaxviz.placement.specs import Entry, axes_of
 from jaxviz.text import count
 
+LOGICAL_NAMES = ("batch", "length", "heads", "mlp", "vocab", "expert")
 _SAVED = {
     "none": "saves every activation",
     "minimal": "saves the results of matmuls",
@@ -23,6 +26,15 @@ class Training:
     model_flops: int
     options: dict[str, Any] = field(hash=False)
     left_out: tuple[str, ...] = ()
+    activations: str = ""
+
+    def under(self, logical_axes: Sequence[tuple[str, Entry]]) -> "Training":
+        """A copy that tells which mesh axes split the activations."""
+        first = dict(reversed(logical_axes))
+        splits = [
+            f"{n} over {' × '.join(axes_of(first[n]))}" for n in LOGICAL_NAMES if first.get(n)
+        ]
+        return replace(self, activations=", ".join(splits) or "whole on every device")
 
     def facts(self) -> list[tuple[str, str]]:
         """Rows for the step's card, and for its dry run's."""
@@ -41,6 +53,8 @@ class Training:
         ]
         if factor := options.get("capacity_factor"):
             rows.append(("Experts", f"capacity factor {factor:g}: tokens past it skip the expert"))
+        if self.activations:
+            rows.append(("Activations", self.activations))
         if self.left_out:
             rows.append(("Left out", ", ".join(self.left_out)))
         return rows

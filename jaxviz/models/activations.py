@@ -1,17 +1,18 @@
 """Where a model's activations go: from logical names to the axes of the mesh that is set."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 from flax import linen
 from jax.sharding import PartitionSpec
 
+from jaxviz.compiler.workload import LOGICAL_NAMES
 from jaxviz.placement.specs import axes_of
 
 Axes = tuple[str, ...]
-NAMES = ("batch", "length", "heads", "mlp", "vocab", "expert")
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Activations:
         sizes = dict(jax.sharding.get_abstract_mesh().shape)
         rules: dict[str, Axes] = {}
         for name, entry in linen.get_logical_axis_rules() if sizes else ():
-            if name in NAMES:
+            if name in LOGICAL_NAMES:
                 if strays := [axis for axis in axes_of(entry) if axis not in sizes]:
                     raise ValueError(
                         f"The logical axis {name!r} maps to {strays[0]!r}, which the mesh does "
@@ -59,6 +60,13 @@ class Activations:
 
     def hold(self, x: jax.Array, *entries: Axes) -> jax.Array:
         return jax.lax.with_sharding_constraint(x, spec(*entries)) if self.rules else x
+
+    def gathered(self, table: jax.Array, rows: Axes) -> jax.Array:
+        """Constrain a weight. The barrier keeps XLA from gathering it before it is cast."""
+        return self.hold(jax.lax.optimization_barrier(table), rows) if self.rules else table
+
+    def on_each_device(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+        return jax.shard_map(fn, in_specs=in_specs, out_specs=out_specs) if self.rules else fn
 
     def between_layers(self, x: jax.Array) -> jax.Array:
         """Constrain (batch, length, width)."""

@@ -27,10 +27,8 @@ def attend(q: Array, k: Array, v: Array, window: int, activations: Activations) 
     """Attend over (batch, length, heads, head). Heads may share keys and values."""
     axes = activations.assign(heads=k.shape[2], batch=q.shape[0], length=q.shape[1])
     local = partial(_on_one_device, window=window, length_axes=axes["length"])
-    if not activations.rules:
-        return local(q, k, v)
     shards = spec(axes["batch"], axes["length"], axes["heads"])
-    return jax.shard_map(local, in_specs=shards, out_specs=shards)(q, k, v)
+    return activations.on_each_device(local, shards, shards)(q, k, v)
 
 
 def _on_one_device(q: Array, k: Array, v: Array, window: int, length_axes: Axes) -> Array:

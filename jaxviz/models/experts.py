@@ -1,7 +1,7 @@
 """A mixture of experts, in which each expert works only on the tokens that are routed to it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -20,7 +20,7 @@ _GROUP = 512
 def mix(
     x: Array,
     scores: Array,
-    weights: tuple[Array, Array, Array],
+    weights: Sequence[Array],
     function: Callable[[Array], Array],
     config: Config,
     capacity_factor: float,
@@ -31,39 +31,65 @@ def mix(
     `weights` are the gate, up and down matrices, stacked by expert. An expert has room for
     `capacity_factor` times an even share of the tokens. Those past it skip that expert.
     """
-    batch, length, _ = x.shape
-    group = _GROUP if length % _GROUP == 0 else length
-    even_share = group * config.chosen_experts / config.experts
-    of_weights = activations.assign(expert=config.experts, mlp=config.expert_mlp)
-    of_tokens = activations.assign(mlp=config.expert_mlp, batch=batch, length=length // group)
-    experts, mlp = of_weights["expert"], of_weights["mlp"]
-    token_axes = of_tokens["batch"] + of_tokens["length"]
-    summed = tuple(axis for axis in experts + mlp if axis not in token_axes)
-    seat = partial(_seat, config, math.ceil(min(group, capacity_factor * even_share)))
+    routes = _Routes(config, x.shape, capacity_factor, activations)
+    by_token, by_group = spec(routes.batch, routes.length), spec(routes.batch + routes.length)
+    by_expert = (routes.mlp, routes.groups, routes.experts)
+    seated = (spec(*by_expert), by_group, by_group)
+    rows, tokens, shares = activations.on_each_device(routes.send, by_token, seated)(x, scores)
 
-    def on_one_device(x: Array, scores: Array, gate: Array, up: Array, down: Array) -> Array:
-        # Along `summed`, devices have the same tokens and each makes a part of their result.
-        # Saying so here sums the gradient of each token once, and not once for each expert.
-        if summed:
-            x, scores = lax.pcast((x, scores), summed, to="varying")
-        grouped = x.reshape(-1, group, config.width)
-        tokens, shares = jax.vmap(seat)(scores.reshape(-1, group, config.experts))
-        rows = jax.vmap(_pick)(grouped, tokens)
-        for axis in experts:
-            rows = _own(rows, axis) if axis in summed else _exchange(rows, axis, 1, 0)
-        gated = checkpoint_name(jnp.einsum("gecd,edf->gecf", rows, gate), "mlp")
-        raised = checkpoint_name(jnp.einsum("gecd,edf->gecf", rows, up), "mlp")
-        rows = jnp.einsum("gecf,efd->gecd", function(gated) * raised, down)
-        for axis in reversed(experts):
-            rows = _among_zeros(rows, axis) if axis in summed else _exchange(rows, axis, 0, 1)
+    # p: a device's part of the features, g: group, e: expert, s: slot, d: width, f: feature.
+    def product(formula: str, rows: Array, weight: Array) -> Array:
+        return activations.hold(jnp.einsum(formula, rows, weight), *by_expert)
+
+    gate, up = (w.reshape(config.experts, config.width, len(rows), -1) for w in weights[:2])
+    down = weights[2].reshape(config.experts, len(rows), -1, config.width)
+    gated, raised = (
+        checkpoint_name(product("pgesd,edpf->pgesf", rows, weight), "mlp") for weight in (gate, up)
+    )
+    rows = product("pgesf,epfd->pgesd", function(gated) * raised, down)
+    return activations.on_each_device(routes.bring_back, seated, by_token)(rows, tokens, shares)
+
+
+class _Routes:
+    """How one device's tokens get to their experts and back."""
+
+    def __init__(
+        self, config: Config, shape: Sequence[int], capacity_factor: float, activations: Activations
+    ) -> None:
+        batch, length, _ = shape
+        self.config = config
+        self.group = _GROUP if length % _GROUP == 0 else length
+        even_share = self.group * config.chosen_experts / config.experts
+        self.capacity = math.ceil(min(self.group, capacity_factor * even_share))
+        of_weights = activations.assign(expert=config.experts, mlp=config.expert_mlp)
+        of_tokens = activations.assign(
+            mlp=config.expert_mlp, batch=batch, length=length // self.group
+        )
+        self.experts, self.mlp = of_weights["expert"], of_weights["mlp"]
+        self.batch, self.length = of_tokens["batch"], of_tokens["length"]
+        self.own_length = length // activations.ways(self.length)
+        self.groups = tuple(axis for axis in self.batch + self.length if axis not in self.experts)
+        # Along these, devices have the same tokens, and each makes a part of their result.
+        self.summed = tuple(a for a in self.experts + self.mlp if a not in self.batch + self.length)
+
+    def send(self, x: Array, scores: Array) -> tuple[Array, Array, Array]:
+        """The rows for this device's experts, and the seats that its own tokens were given."""
+        scores = scores.reshape(-1, self.group, self.config.experts)
+        tokens, shares = jax.vmap(partial(_seat, self.config, self.capacity))(scores)
+        if self.summed:  # This sums a token's gradient once, and not once for each of its experts.
+            x = lax.pcast(x, self.summed, to="varying")
+        rows = jax.vmap(_pick)(x.reshape(-1, self.group, self.config.width), tokens)
+        for axis in self.experts:
+            rows = _own(rows, axis) if axis in self.summed else _exchange(rows, axis, 1, 0)
+        return rows[None], tokens, shares
+
+    def bring_back(self, rows: Array, tokens: Array, shares: Array) -> Array:
+        rows = rows[0]
+        for axis in reversed(self.experts):
+            rows = _among_zeros(rows, axis) if axis in self.summed else _exchange(rows, axis, 0, 1)
         rows = checkpoint_name(rows, "mlp") * shares[..., None].astype(rows.dtype)
-        return lax.psum(jax.vmap(_add_up)(grouped, tokens, rows).reshape(x.shape), summed)
-
-    if not activations.rules:
-        return on_one_device(x, scores, *weights)
-    by_token, widening = spec(of_tokens["batch"], of_tokens["length"]), spec(experts, (), mlp)
-    in_specs = (by_token, by_token, widening, widening, spec(experts, mlp))
-    return jax.shard_map(on_one_device, in_specs=in_specs, out_specs=by_token)(x, scores, *weights)
+        mixed = jax.vmap(partial(_add_up, self.group))(tokens, rows)
+        return lax.psum(mixed.reshape(-1, self.own_length, self.config.width), self.summed)
 
 
 def _seat(config: Config, capacity: int, scores: Array) -> tuple[Array, Array]:
@@ -87,8 +113,8 @@ def _pick(group: Array, tokens: Array) -> Array:
     return group.at[tokens].get(mode="fill", fill_value=0)
 
 
-def _add_up(group: Array, tokens: Array, rows: Array) -> Array:
-    return jnp.zeros_like(group).at[tokens].add(rows, mode="drop")
+def _add_up(group: int, tokens: Array, rows: Array) -> Array:
+    return jnp.zeros((group, rows.shape[-1]), rows.dtype).at[tokens].add(rows, mode="drop")
 
 
 def _exchange(rows: Array, axis: str, split: int, joined: int) -> Array:

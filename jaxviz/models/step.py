@@ -1,19 +1,21 @@
 """`jv.training_step`: a model's name or config, made into a `Step`."""
 
+import dataclasses
 from collections.abc import Mapping
-from dataclasses import asdict
 from os import PathLike
 from typing import Any
 
 import jax
 
 from jaxviz import limits
+from jaxviz.compiler.arrangement import Arrangement
 from jaxviz.compiler.step import Step
-from jaxviz.compiler.workload import Training
+from jaxviz.compiler.workload import LOGICAL_NAMES, Training
 from jaxviz.display import Shown
 from jaxviz.models import lookup
 from jaxviz.models.config import Config
 from jaxviz.models.examples import needing_flax
+from jaxviz.models.logical_axes import implied
 from jaxviz.models.options import REMATS, Options
 
 _LONGEST = 2**20
@@ -99,23 +101,30 @@ class TrainingStep(Shown, Step):
         _require_shape(config, batch, length, options.accumulation)
         with needing_flax():
             from jaxviz.models import training
-            from jaxviz.models.activations import Activations
 
         def step(state: dict[str, Any], batch: jax.Array) -> tuple[dict[str, Any], jax.Array]:
-            return training.update(config, options, Activations.in_force(), state, batch)
+            return training.planned_update(config, options, state, batch)
 
         self._new_state = lambda key: training.new_state(config, options, key)
         state = jax.eval_shape(lambda: self.init(jax.random.key(0)))
         tokens = jax.ShapeDtypeStruct((batch, length), "int32")
         super().__init__(step, state, tokens, donate_argnums=0)
         self.model, self.config = model, config
-        self.options = {"batch": batch, "length": length, **asdict(options)}
+        self.options = {"batch": batch, "length": length, **dataclasses.asdict(options)}
         self.parameters = sum(weight.size for weight in jax.tree.leaves(state["params"]))
         self.tokens = batch * length
         self.model_flops = batch * config.model_flops(length)
         shown = {k: v for k, v in self.options.items() if config.experts or k != "capacity_factor"}
         totals = (self.parameters, self.tokens, self.model_flops)
         self.training = Training(model, *totals, shown, config.left_out)
+
+    def arranged(self, where: Arrangement) -> Arrangement:
+        """A plan that names none of the model's logical axes gets those that its specs imply."""
+        if any(name in LOGICAL_NAMES for name, _ in where.logical_axes):
+            return where
+        places = zip(self.arrays.paths, where.places, strict=True)
+        specs = {path: tuple(x.spec) for path, x in places if not path.startswith("state/opt/")}
+        return dataclasses.replace(where, logical_axes=implied(specs))
 
     def replace(self, **options: Any) -> "TrainingStep":
         """Make the same model's step with some options changed.

@@ -112,6 +112,17 @@ def update(
         return {"params": params, "opt": _cast(opt, options.moment_dtype)}, loss
 
 
+def planned_update(
+    config: Config, options: Options, state: State, batch: Array
+) -> tuple[State, Array]:
+    """`update`, on the mesh and under the logical axes that are set."""
+    step: Any = partial(update, config, options, Activations.in_force())
+    if axes := jax.sharding.get_abstract_mesh().explicit_axes:  # These refuse constraints.
+        specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, state)
+        step = jax.sharding.auto_axes(step, axes=axes, out_sharding=(specs, PartitionSpec()))
+    return step(state, batch)
+
+
 def _cast(tree: Any, dtype: str) -> Any:
     """The tree with its floats in `dtype`."""
     return jax.tree.map(lambda x: x.astype(dtype) if x.dtype != jnp.int32 else x, tree)

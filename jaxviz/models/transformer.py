@@ -40,6 +40,30 @@ def _norm(config: Config, features: int, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.
     return norm(features, epsilon=config.epsilon, param_dtype=jnp.dtype(config.dtype), rngs=rngs)
 
 
+def _project(
+    x: Array, layers: list[nnx.Linear], name: str, activations: Activations
+) -> list[Array]:
+    """Apply each layer to the same (batch, length, width), with its features split by `name`."""
+    features = math.gcd(*(layer.out_features for layer in layers))
+    axes = activations.assign(**{name: features}, batch=x.shape[0], length=x.shape[1])
+    x, ways = activations.between_layers(x), activations.ways(axes[name])
+    if ways == 1:
+        return [activations.between_layers(layer(x)) for layer in layers]
+    # With a copy of x for each part of the features, a device adds up the layers' gradients before
+    # it sends them. Otherwise each layer has an all-reduce, unless the compiler merges those.
+    x = activations.hold(x, axes["batch"], axes["length"])
+    copies = jnp.broadcast_to(x, (ways, *x.shape))
+    copies = activations.hold(copies, axes[name], axes["batch"], axes["length"])
+    results = []
+    for layer in layers:
+        parts = layer.kernel[...].reshape(layer.in_features, ways, -1)
+        result = jnp.einsum("pbtd,dpf->btpf", copies, parts).reshape(*x.shape[:2], -1)
+        if layer.bias is not None:
+            result += layer.bias[...]
+        results.append(activations.hold(result, axes["batch"], axes["length"], axes[name]))
+    return results
+
+
 class Attention(nnx.Module):
     def __init__(self, config: Config, window: int, rngs: nnx.Rngs) -> None:
         self.config, self.window = config, window
@@ -53,17 +77,15 @@ class Attention(nnx.Module):
 
     def __call__(self, x: Array, activations: Activations) -> Array:
         config = self.config
-        x = activations.ready_for("heads", self.q.out_features, activations.between_layers(x))
         # With fewer key-value heads than devices to split them over, each is held several times.
         ways = activations.ways(activations.assign(heads=config.heads)["heads"])
 
-        def heads(projection: nnx.Linear) -> Array:
-            flat = checkpoint_name(activations.split_by("heads", projection(x)), "qkv")
-            apart = flat.reshape(*x.shape[:2], -1, config.head)
+        def heads(flat: Array) -> Array:
+            apart = checkpoint_name(flat, "qkv").reshape(*x.shape[:2], -1, config.head)
             copies = ways // math.gcd(ways, apart.shape[2])
             return activations.split_by("heads", jnp.repeat(apart, copies, axis=2))
 
-        q, k, v = heads(self.q), heads(self.k), heads(self.v)
+        q, k, v = map(heads, _project(x, [self.q, self.k, self.v], "heads", activations))
         if config.has_qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if not config.positions:
@@ -82,13 +104,10 @@ class FeedForward(nnx.Module):
         self.down = _linear(config, config.mlp, config.width, "mlp", rngs)
 
     def __call__(self, x: Array, activations: Activations) -> Array:
-        x = activations.ready_for("mlp", self.config.mlp, activations.between_layers(x))
-
-        def widened(projection: nnx.Linear) -> Array:
-            return checkpoint_name(activations.split_by("mlp", projection(x)), "mlp")
-
-        function, up = _FUNCTIONS[self.config.activation], widened(self.up)
-        return self.down(function(up) if self.gate is None else function(widened(self.gate)) * up)
+        layers = [self.up] if self.gate is None else [self.up, self.gate]
+        up, *gate = (checkpoint_name(y, "mlp") for y in _project(x, layers, "mlp", activations))
+        function = _FUNCTIONS[self.config.activation]
+        return self.down(function(*gate) * up if gate else function(up))
 
 
 class Experts(nnx.Module):
@@ -152,11 +171,11 @@ class Transformer(nnx.Module):
         # A device looks tokens up in its part of the vocabulary, and the parts are summed.
         vocabulary = self.tokens.num_embeddings
         rows = activations.assign(vocab=vocabulary)["vocab"]
-        table = activations.hold(self.tokens.embedding[...], rows)
+        table = activations.gathered(self.tokens.embedding[...], rows)
         x = table[activations.ready_for("vocab", vocabulary, tokens)]
         x = activations.ready_for("vocab", vocabulary, x)
         if self.positions is not None:
-            x += activations.hold(self.positions.embedding[...])[: tokens.shape[1]]
+            x += activations.gathered(self.positions.embedding[...], ())[: tokens.shape[1]]
         return activations.between_layers(x)
 
     @jax.named_scope("head")

@@ -12,6 +12,7 @@ import pytest
 import jaxviz as jv
 from jaxviz.models import families, lookup, stacks
 from jaxviz.models.config import CONFIGS
+from tests.models.test_training import QUICKLY
 
 # From transformers 5.27 with PyTorch 2.13, in float32, for the weights and tokens made below.
 RECORDED = json.loads(
@@ -65,7 +66,7 @@ def test_the_model_has_the_parameters_and_the_loss_of_transformers(family):
     step = jv.training_step(recorded["config"], batch=2, length=12, **options)
     opt = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), step.arguments["state"]["opt"])
     tokens = np.random.RandomState(0).randint(0, 32, (2, 12))
-    loss = jax.jit(lambda *args: step.fn(*args)[1])
+    loss = jax.jit(lambda *args: step.fn(*args)[1], compiler_options=QUICKLY)
     assert step.parameters == recorded["parameters"]
     got = loss({"params": seeded_weights(step), "opt": opt}, tokens)
     assert float(got) == pytest.approx(recorded["loss"], abs=2e-5)

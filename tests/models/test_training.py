@@ -1,38 +1,149 @@
 """The step really trains, and no plan or option changes what it computes."""
 
 from functools import cache
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen
 
 import jaxviz as jv
+from jaxviz.models import attention, experts
+from jaxviz.models.activations import Activations
+from jaxviz.models.config import CONFIGS
 
-pytestmark = pytest.mark.slow
-
-
-def train(step, plan=None, steps=3):
-    state = step.init(jax.random.key(0))
-    batch = np.random.default_rng(0).integers(0, 64, step.arguments["batch"].shape, "int32")
-    fn, losses = jax.jit(step.fn), []
-    placed = plan.place({"state": state, "batch": batch})
-    with jax.set_mesh(placed["batch"].sharding.mesh), linen.logical_axis_rules(plan.logical_axes):
-        for _ in range(steps):
-            placed["state"], loss = fn(placed["state"], placed["batch"])
-            losses.append(float(loss))
-    return losses
+QUICKLY = {"xla_backend_optimization_level": 0}
+# One dense layer and one sparse one, with fewer key-value heads than some meshes have devices.
+TINY = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "moe_intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "mlp_only_layers": [0],
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "attention_bias": True,
+    "vocab_size": 64,
+}
+TENSOR = {"heads": "tensor", "mlp": "tensor", "vocab": "tensor"}
 
 
 @cache
-def tiny(model):
-    return jv.training_step(model, batch=8, length=32, compute_dtype="float32")
+def tiny():
+    step = jv.training_step(TINY, batch=8, length=16, compute_dtype="float32")
+    state = jax.jit(step.init, compiler_options=QUICKLY)(jax.random.key(0))
+    batch = np.random.default_rng(0).integers(0, 16, (8, 16), "int32")
+    return step, {"state": jax.device_get(state), "batch": batch}
 
 
-def test_a_sharded_step_has_one_devices_losses():
-    step = tiny("transformer")
-    alone = train(step, jv.Plan("data=1"))
-    axes = {"batch": "data", "heads": "model", "mlp": "model", "vocab": "model"}
-    plan = jv.Plan.preset("fsdp + tensor parallel", step, 8).replace(logical_axes=axes)
-    assert alone[-1] < alone[0] - 0.3
-    np.testing.assert_allclose(train(step, plan), alone, rtol=1e-5)
+@cache
+@mock.patch.object(experts, "_GROUP", 4)
+def losses(plan, **options):
+    step, arguments = tiny()
+    train = jax.jit(
+        step.replace(**options).fn,
+        out_shardings=(plan.shardings(step.arguments)["state"], None),
+        compiler_options=QUICKLY,
+    )
+    placed, found = plan.place(arguments), []
+    state, batch = placed["state"], placed["batch"]
+    with jax.set_mesh(batch.sharding.mesh), linen.logical_axis_rules(plan.logical_axes):
+        for _ in range(5):
+            state, loss = train(state, batch)
+            found.append(float(loss))
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mesh", "logical_axes", "axis_types", "options"),
+    [
+        ("fsdp=2, expert=2, tensor=2", None, "Auto", {"accumulation": 2, "remat": "minimal"}),
+        (
+            "expert=2, sequence=2, tensor=2",
+            {"expert": "expert", "length": ("sequence", "tensor"), **TENSOR},
+            "Explicit",
+            {"remat": "none"},
+        ),
+        ("fsdp=2, tensor=4", None, "Auto", {"remat": "qkv"}),
+    ],
+)
+def test_a_sharded_step_has_one_devices_losses(mesh, logical_axes, axis_types, options):
+    plan = jv.Plan.preset("fsdp + tensor parallel", tiny()[0], mesh)
+    plan = plan.replace(logical_axes=logical_axes, axis_types=axis_types)
+    alone = losses(jv.Plan("data=1"))
+    assert alone[-1] < alone[0] - 0.1
+    np.testing.assert_allclose(losses(plan, **options), alone, rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("devices", "window"), [(1, 0), (2, 0), (2, 6)])
+@mock.patch.object(attention, "_TILE", 4)
+def test_tiled_attention_and_its_gradients_are_jaxs(devices, window):
+    random = np.random.default_rng(0)
+    q, k, v, weights = (random.normal(size=(1, 22, n, 8)).astype("float32") for n in (4, 2, 2, 4))
+    activations = Activations({"length": ("sequence",)}, {"sequence": devices})
+
+    def with_gradients(attend):
+        def both(*inputs):
+            output, pull_back = jax.vjp(attend, *inputs)
+            return output, *pull_back(weights)
+
+        return jax.jit(both, compiler_options=QUICKLY)(q, k, v)
+
+    options = {"is_causal": True, "local_window_size": (window - 1, 0) if window else None}
+    expected = with_gradients(lambda *qkv: jax.nn.dot_product_attention(*qkv, **options))
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:devices], ("sequence",))):
+        found = with_gradients(lambda *qkv: attention.attend(*qkv, window, activations))
+    for ours, jaxs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, jaxs, atol=1e-5)
+
+
+def test_a_full_expert_seats_first_choices_before_second_ones():
+    scores = jnp.array([[1.0, 2, 0, 0], [2, 1, 0, 0], [2, 0, 1, 0]])
+    tokens, _ = jax.jit(experts._seat, static_argnums=(0, 1))(CONFIGS["transformer-moe"], 2, scores)
+    assert tokens.tolist() == [[1, 2], [0, 1], [2, 3], [3, 3]]  # 3 is an empty seat.
+
+
+@pytest.mark.slow
+def test_the_states_dtypes_are_options_that_the_step_keeps_and_shows():
+    mixed = jv.training_step("transformer", batch=2, length=8, moment_dtype=jnp.bfloat16)
+    for step, weights in ((mixed, "float32"), (mixed.replace(param_dtype=" BF16"), "bfloat16")):
+        state = step.arguments["state"]
+        assert {x.dtype.name for x in jax.tree.leaves(state["params"])} == {weights}
+        assert {x.dtype.name for x in jax.tree.leaves(state["opt"])} == {"bfloat16", "int32"}
+        assert jax.eval_shape(step.fn, *step.arguments.values())[0] == state
+        assert f"{weights} weights, bfloat16 AdamW moments" in repr(step)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"remat": "some"}, "no remat 'some'. Choose from 'none'"),
+        ({"batch": 0}, "batch must be a whole number"),
+        ({"batch": 6, "accumulation": 4}, "does not split into 4"),
+        ({"length": 2048}, "learned 1,024 positions"),
+        ({"length": 1}, "at least 2"),
+        ({"length": 10**9}, "past the limit"),
+        ({"moment_dtype": "int8"}, "moment_dtype must be"),
+        ({"capacity_factor": float("nan")}, "above 0"),
+    ],
+)
+def test_a_bad_option_is_named(options, words):
+    with pytest.raises(ValueError, match=words):
+        jv.training_step("gpt-2", **options)
+
+
+def test_a_logical_axis_that_the_mesh_lacks_is_named():
+    mesh = jax.sharding.AbstractMesh((8,), ("data",))
+    with (
+        jax.sharding.use_abstract_mesh(mesh),
+        linen.logical_axis_rules([("heads", "tp")]),
+        pytest.raises(ValueError, match="'heads' maps to 'tp'"),
+    ):
+        Activations.in_force()

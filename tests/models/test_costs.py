@@ -1,0 +1,108 @@
+"""Dry runs of training steps have the traffic, FLOPs and memory that one works out by hand."""
+
+from collections import Counter
+from functools import partial
+
+import jax
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import jaxviz as jv
+from jaxviz.hardware import cuda_plugin
+from jaxviz.models import training
+from jaxviz.models.activations import UNCONSTRAINED
+from jaxviz.models.attention import FUSED_SCOPE
+from jaxviz.models.logical_axes import implied
+from jaxviz.models.options import Options
+
+pytestmark = pytest.mark.slow
+BF16, LAYERS, WIDTH, LENGTH = 2, 32, 4096, 4096
+
+
+def dry_run(step, plan):
+    """With the CUDA compiler where it is installed."""
+    run = jv.dry_run(step, plan=plan, hardware="h100")
+    assert run.compiler == ("cuda" if cuda_plugin.installed() else "cpu")
+    assert not run.findings
+    return run
+
+
+def traffic(run):
+    """Bytes by kind and axes, without those of norms and the loss."""
+    totals = Counter()
+    for collective in run.collectives:
+        totals[collective.kind, *collective.axes] += collective.total_bytes
+    return {key: total for key, total in totals.items() if total > run.traffic_bytes / 1000}
+
+
+def test_fsdp_with_tensor_parallelism():
+    step = jv.training_step("llama-3-8b", batch=8, length=LENGTH)
+    run = dry_run(step, jv.Plan.preset("fsdp + tensor parallel", step, "fsdp=4, tensor=2"))
+    weights, tables = step.parameters * BF16 / 2, 128256 * WIDTH * BF16
+    residual = 2 * LENGTH * WIDTH * BF16
+    expected = {
+        ("all-gather", "fsdp"): 2 * weights - tables,
+        ("reduce-scatter", "fsdp"): weights,
+        # Two a layer in each direction, one recomputed, and those of the embedding and the head.
+        ("all-reduce", "tensor"): (5 * LAYERS + 2) * residual,
+    }
+    assert traffic(run) == pytest.approx(expected, rel=0.01)
+    assert 1.1 < run.flops * 8 / step.model_flops < 4 / 3
+    # Forward twice with two products and backward with five, on 136 of 256 tiles.
+    product = 2 * LAYERS * LENGTH**2 * WIDTH * 136 / 256
+    assert sum(w.flops for w in run.work if FUSED_SCOPE in w.scope) == 9 * product
+    assert "Remat: full" in str(run)
+    assert "batch over fsdp, heads over tensor" in str(run)
+
+
+def test_experts_cost_only_their_routed_tokens():
+    step = jv.training_step("mixtral-8x7b", batch=16, length=LENGTH, remat="minimal")
+    plan = jv.Plan.preset("fsdp", step, "fsdp=2, expert=8")
+    run = dry_run(step, plan.replace(logical_axes={}))
+    sent, routed = traffic(run), 2 * LENGTH * WIDTH * BF16
+    own_experts = LAYERS * 3 * WIDTH * 14336 * BF16
+    assert sent["all-to-all", "expert"] == pytest.approx(5 * LAYERS * routed, rel=0.01)
+    assert sent["all-gather", "fsdp"] == pytest.approx(2 * own_experts, rel=0.01)
+    assert sent["reduce-scatter", "fsdp"] == pytest.approx(own_experts, rel=0.01)
+    assert run.flops * 16 / step.model_flops == pytest.approx(1, abs=0.03)
+
+
+def test_a_long_sequence_is_split_and_has_no_matrix_of_scores():
+    length = 2**17
+    step = jv.training_step("mistral-7b", batch=1, length=length)
+    weights = {"layers/*/kernel": P(None, "sequence"), "kernel": P("sequence")}
+    rules = {"batch": P(None, "sequence"), "embedding": P("sequence"), **weights}
+    run = dry_run(step, jv.Plan("sequence=16", rules))
+    gathers = [c for c in run.collectives if c.kind == "all-gather" and "attention.py" in c.source]
+    assert sum(c.total_bytes for c in gathers) == 2 * LAYERS * 2 * length * 1024 * BF16
+    assert run.temp_bytes < 16 * 2**30  # A device's scores for one layer would take 128 GiB.
+
+
+@pytest.mark.parametrize(
+    ("remat", "widths"),
+    [("full", WIDTH), ("qkv", 2 * WIDTH + 2048), ("minimal", 3 * WIDTH + 2048 + 2 * 14336)],
+)
+def test_a_remat_saves_what_it_says_and_the_loss_only_its_logits(remat, widths):
+    step = jv.training_step("llama-3-8b", batch=3, length=LENGTH, remat=remat)
+    logits_of = partial(training.logits_of, step.config, Options(remat), UNCONSTRAINED)
+
+    def saved(params, tokens):
+        return jax.vjp(lambda p: training._cross_entropy(logits_of(p, tokens), tokens), params)[1]
+
+    arrays = jax.eval_shape(saved, step.arguments["state"]["params"], step.arguments["batch"])
+    stacks = [x for x in jax.tree.leaves(arrays) if x.shape[:3] == (LAYERS, 3, LENGTH)]
+    logits = [x for x in jax.tree.leaves(arrays) if x.shape == (3, LENGTH, 128256)]
+    assert sum(x.shape[3] for x in stacks) == widths
+    assert {x.dtype.name for x in stacks} == {"bfloat16"}
+    assert [x.dtype.name for x in logits] == ["bfloat16"]
+
+
+def test_rules_imply_logical_axes():
+    specs = {
+        "batch": (("data", "ep"), "cp"),
+        "state/params/layers/attn/q/kernel": (None, None, ("tp", "data")),
+        "state/params/layers/mlp/up": (None, "ep", "data", "tp"),
+        "state/params/tokens/embedding": ("data",),
+    }
+    expected = {"batch": ("data", "ep"), "length": "cp", "heads": "tp", "mlp": "tp"}
+    assert dict(implied(specs)) == {**expected, "vocab": None, "expert": "ep"}
