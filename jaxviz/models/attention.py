@@ -41,12 +41,13 @@ def _on_one_device(q: Array, k: Array, v: Array, window: int, length_axes: Axes)
     return _tiled(grouped, k, v, offset, window).reshape(q.shape)
 
 
-def _tiles(queries: int, keys: int, window: int) -> tuple[int, np.ndarray]:
+def _tiles(q: Array, k: Array, window: int) -> tuple[int, Array]:
     """The side of a tile, and the first query and first key of each tile that may be visible.
 
     Both count from the device's first query. Every device goes through the tiles of the one that
     holds the end of the sequence, since a step waits for that one.
     """
+    queries, keys = q.shape[1], k.shape[1]
     side = min(_TILE, queries)
     starts = []
     for row in range(0, queries, side):
@@ -54,7 +55,8 @@ def _tiles(queries: int, keys: int, window: int) -> tuple[int, np.ndarray]:
         if window:
             reach = min(reach, window - 1)
         starts += [(row, row - back) for back in range(0, reach + side, side)]
-    return side, np.array(starts, "int32")
+    # Unless the list depends on q, JAX hoists every tile's mask out of the layers, and stores them.
+    return side, lax.optimization_barrier((np.array(starts, "int32"), q))[0]
 
 
 class _Tile:
@@ -100,7 +102,7 @@ def _tiled(q: Array, k: Array, v: Array, offset: Array, window: int) -> Array:
 
 
 def _forward(q: Array, k: Array, v: Array, offset: Array, window: int) -> tuple[Array, Any]:
-    side, starts = _tiles(q.shape[1], k.shape[1], window)
+    side, starts = _tiles(q, k, window)
 
     @jax.named_scope(FUSED_SCOPE)
     def add_tile(sums: Any, start: Any) -> tuple[Any, None]:
@@ -121,7 +123,7 @@ def _forward(q: Array, k: Array, v: Array, offset: Array, window: int) -> tuple[
 
 def _backward(window: int, saved: Any, d_output: Array) -> tuple[Array | None, ...]:
     q, k, v, offset, output, log_total = saved
-    side, starts = _tiles(q.shape[1], k.shape[1], window)
+    side, starts = _tiles(q, k, window)
     expected = (output.astype(jnp.float32) * d_output).sum(-1, keepdims=True)
 
     @jax.named_scope(FUSED_SCOPE)

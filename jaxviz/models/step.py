@@ -18,7 +18,7 @@ from jaxviz.models.examples import needing_flax
 from jaxviz.models.logical_axes import implied
 from jaxviz.models.options import REMATS, Options
 
-_LONGEST = 2**20
+_LONGEST = 2**19
 _MOST_TOKENS = 2**31 - 1
 
 
