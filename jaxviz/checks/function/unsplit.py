@@ -7,6 +7,7 @@ function, so this module, and no other, uses its private primitive.
 
 import contextlib
 import math
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -88,8 +89,12 @@ def _axis_index(original: Function, args: Sequence[Any], params: dict[str, Any])
 
 def _shard_map(original: Function, args: Sequence[Any], params: dict[str, Any]) -> Any:
     is_new_jax = "subfuns" in params
-    if is_new_jax and getattr(params["subfuns"][0], "__name__", "") != "f_wrapped":
-        return original(*args, **params)  # JAX is binding a finished jaxpr again.
+    if is_new_jax:
+        is_users_call = getattr(params["subfuns"][0], "__name__", "") == "f_wrapped"
+    else:
+        is_users_call = sys._getframe(2).f_code.co_name == "wrapped"  # noqa: SLF001
+    if not is_users_call:
+        return original(*args, **params)  # JAX is binding a finished jaxpr, or its transpose.
     params |= {"in_specs": _whole(params["in_specs"]), "check_vma": False}
     return (_bind if is_new_jax else _bind_before_0_10)(original, args, params)
 

@@ -144,7 +144,7 @@ def test_noise_is_measured_inside(name):
         """Nothing but rounding, so only noise that is measured here can excuse a difference."""
         return (x - x.mean(0)).sum(0)
 
-    x = normal((128, 64), "data")
+    x = normal((40, 64), "data")
     fn, wrong = (jax.jit(INSIDE[name](f)) for f in (zeros, lambda x: zeros(x) + 0.01))
     assert not jv.check_function(fn, x, rtol=0, atol=0).ok
     assert jv.check_function(fn, x).ok
