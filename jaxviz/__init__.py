@@ -15,6 +15,7 @@ from jaxviz.cluster.environment import local_device_ids
 from jaxviz.cluster.launch import check_launch
 from jaxviz.compiler.dry_run import dry_run
 from jaxviz.compiler.loading import load
+from jaxviz.compiler.read_dump import read_dump
 from jaxviz.compiler.records import Collective
 from jaxviz.compiler.step import Step
 from jaxviz.hardware.accelerators import Hardware
@@ -54,6 +55,7 @@ __all__ = [
     "local_device_ids",
     "mesh_map",
     "read_checkpoint",
+    "read_dump",
     "setup",
     "sweep",
     "training_step",

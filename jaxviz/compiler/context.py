@@ -15,20 +15,15 @@ class Context:
     """What `reading.read` needs besides a `Dump`.
 
     Attributes:
-        placement: The step's array arguments, as they were compiled for.
+        placement: The step's array arguments, as they were compiled for and in that order.
         mesh: A device's number in the program is its row-major position in this mesh.
         compiler: "cpu" or "cuda".
         target: The kind of device that was compiled for.
-        note: Why the CPU compiler took over from the CUDA compiler, if it did.
+        note: Why the CPU compiler took over from the CUDA compiler, or which dump was read.
         findings: What is known already: the plan's warnings, and notes on stand-ins.
-        parameters: The path of each of the program's parameters, in order. None stands for the
-            paths of `placement`.
         donated: The paths of the donated arguments.
         successors: By an argument's path, the result that replaces it in the next call, placed
             as the compiler returns it. Its dtype may differ from the argument's.
-        constants: Closed-over arrays that were compiled as replicated parameters. Those that
-            stayed constants are read from the program.
-        unread: Operations that communicate, for which something that does not stood in.
         fit_unknown: Why the temporaries say nothing of the hardware's, if they do not.
     """
 
@@ -39,10 +34,8 @@ class Context:
     target: str
     note: str = ""
     findings: Sequence[Finding] = ()
-    parameters: Sequence[str] | None = None
     donated: frozenset[str] = frozenset()
     successors: Mapping[str, Leaf] = field(default_factory=dict)
-    constants: Sequence[Leaf] = ()
     unread: Sequence[str] = ()
     fit_unknown: str = ""
     training: Training | None = None

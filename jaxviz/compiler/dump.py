@@ -42,7 +42,7 @@ class Dump:
         finished: The module after every optimisation.
         buffers: Where in memory each value of `finished` lies.
         live_ranges: When each of those is alive.
-        totals: None if they have to be added up from `buffers`.
+        totals: None until they are known.
     """
 
     whole: str = ""

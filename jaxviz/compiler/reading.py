@@ -1,22 +1,32 @@
 """From what a compile left to a judged `DryRun`."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+from jaxviz.compiler import footprint
 from jaxviz.compiler.context import Context
 from jaxviz.compiler.dump import Dump, Totals
+from jaxviz.compiler.evidence import Evidence
 from jaxviz.compiler.findings import judge
-from jaxviz.compiler.hlo import collectives, memory, touched, traffic, values, waiting, work
+from jaxviz.compiler.hlo import (
+    collectives,
+    gathers,
+    memory,
+    signature,
+    touched,
+    traffic,
+    values,
+    waiting,
+    work,
+)
 from jaxviz.compiler.hlo.module import UnreadableError, expecting
 from jaxviz.compiler.hlo.program import Program
-from jaxviz.compiler.records import Buffer
 from jaxviz.compiler.result import DryRun
-
-_SMALLEST_CONSTANT = 2**16  # Smaller ones are XLA's own scalars and tables.
-_UNUSED = "reserved but unused at the peak (fragmentation and alignment)"
 
 
 def read(dump: Dump, context: Context) -> DryRun:
@@ -30,9 +40,14 @@ class _Reading:
     def __init__(self, dump: Dump, context: Context) -> None:
         self.dump, self.context = dump, context
         self.files: dict[str, str] = {}
-        self.skipped: list[str] = []
+        self.evidence = Evidence(
+            has_remat="rematted_computation" in dump.finished,
+            has_loop=bool(re.search(r"transpose\([^\"]*/while", dump.finished)),
+        )
         texts = (dump.whole, dump.partitioned, dump.finished)
         self.whole, self.partitioned, self.finished = (Program(x, self.files) for x in texts)
+        # One device's program, as close to what the user wrote as there is.
+        self.local = self.partitioned or (context.mesh.size == 1 and self.whole) or self.finished
         self.fields: dict[str, Any] = {"collectives": (), "unread": ("the module as a whole",)}
 
     @contextmanager
@@ -41,7 +56,7 @@ class _Reading:
             with expecting("its text is not consistent"):
                 yield
         except UnreadableError as error:
-            self.skipped.append(f"{name} ({error})")
+            self.evidence.skipped.append(f"{name} ({error})")
 
     def result(self) -> DryRun:
         context, mesh = self.context, self.context.mesh
@@ -49,13 +64,16 @@ class _Reading:
             self._read_traffic()
         if self.whole:
             with self._part("the values"):
-                self.fields["values"], unread = values.read(self.whole, mesh)
-                self.skipped += unread
+                self._read_values()
         with self._part("the FLOPs"):
-            local = self.partitioned or (self.whole if mesh.size == 1 else None) or self.finished
             whole = self.whole if self.partitioned else Program("", {})
-            self.fields["work"] = tuple(work.read(local, whole, mesh))
-            self.fields["touched_bytes"] = touched.read(local)
+            self.fields["work"] = tuple(work.read(self.local, whole, mesh))
+            self.evidence.scanned_axes = work.scanned_axes(whole, mesh)
+        with self._part("the bytes that pass through memory"):
+            self.fields["touched_bytes"] = touched.read(self.local)
+        if context.donated or context.successors:
+            with self._part("the donations"):
+                self._read_donations()
         self._read_memory()
         run = DryRun(
             context.findings,
@@ -70,7 +88,7 @@ class _Reading:
             sources=self.files,
             **self.fields,
         )
-        return replace(run, findings=judge(run))
+        return replace(run, findings=judge(run, context, self.evidence))
 
     def _read_traffic(self) -> None:
         context, devices = self.context, self.context.mesh.size
@@ -86,73 +104,58 @@ class _Reading:
         found = traffic.described(
             twins, self.whole, context.mesh, context.hardware, self.files, awaited, is_cpu=is_cpu
         )
-        self.fields.update(collectives=tuple(found), unread=(*unread, *context.unread))
+        self.fields.update(collectives=tuple(found.values()), unread=(*unread, *context.unread))
+        self.evidence.gathers = list(gathers.read(found, self.whole, context.mesh, self._paths))
 
+    def _read_values(self) -> None:
+        self.fields["values"], unread = values.read(self.whole, self.context.mesh)
+        self.evidence.skipped += unread
+        self.evidence.whole_random = values.whole_random(self.whole)
+        self.evidence.closed_over = {math.prod(x.shape) for x in footprint.constants(self.whole)}
+
+    @cached_property
     def _paths(self) -> Sequence[str]:
         """The path of each parameter by its number. Tokens for effects come first."""
-        context = self.context
-        paths = context.placement.paths if context.parameters is None else context.parameters
-        layout = re.search(r"entry_computation_layout=\{\((.*?)\)->", self.finished.module.header)
-        return ["a token"] * (layout[1].count("token[") if layout else 0) + list(paths)
+        parameters = signature.parameters(self.local.module)
+        tokens = ["a token" for spot in parameters if spot.type.startswith("token")]
+        return [*tokens, *self.context.placement.paths]
+
+    def _read_donations(self) -> None:
+        context, evidence, module = self.context, self.evidence, self.local.module
+        aliases = signature.aliases(self.finished.module)
+        reused = {self._paths[number] for number in aliases.values()}
+        evidence.results = signature.results(self.local, aliases)
+        for path, parameter in zip(self._paths, signature.parameters(module), strict=True):
+            if path in context.donated and path not in reused:
+                evidence.unreused.append(path)
+            elif path not in context.successors:
+                continue
+            evidence.updates[path] = signature.updates(module, parameter, evidence.results)
 
     def _read_memory(self) -> None:
-        dump, context = self.dump, self.context
-        totals, allocations, constants = dump.totals, [], []
-        if dump.buffers:
-            with self._part("the buffers"):
-                allocations = memory.allocations(dump.buffers)
-        totals = totals or memory.totals(allocations)
+        dump, placement = self.dump, self.context.placement
+        totals = dump.totals or Totals(0, 0, 0)
+        constants = []
         with self._part("the constants"):
-            constants = list(self._constants())
-        elsewhere = sum(x.shard_bytes for x in context.placement if x.memory_kind != "device")
-        hoisted = sum(leaf.shard_bytes for leaf in context.constants)
-        totals = replace(totals, arguments=totals.arguments - elsewhere - hoisted)
+            constants = list(footprint.constants(self.finished))
+        elsewhere = sum(x.shard_bytes for x in placement if x.memory_kind != "device")
+        totals = replace(totals, arguments=totals.arguments - elsewhere)
         constant_bytes = sum(buffer.bytes for buffer in constants)
+        buffers, gap = [*footprint.arguments(placement), *constants], footprint.UNLISTED
+        if dump.buffers:
+            with self._part("the peak"):
+                # Before JAX 0.10 the live ranges are the end of the buffer assignment.
+                schedule = memory.Schedule(
+                    self.finished, dump.buffers, dump.live_ranges or dump.buffers
+                )
+                buffers += [*schedule.results(self._paths), *schedule.temporaries(self._paths)]
+                gap = footprint.UNUSED
+                held = totals.arguments + totals.outputs + constant_bytes
+                self.fields["timeline"] = tuple(schedule.timeline(held))
         self.fields.update(
             argument_bytes=totals.arguments,
             output_bytes=totals.outputs,
             temp_bytes=totals.temporaries,
             constant_bytes=constant_bytes,
+            peak=footprint.completed(buffers, totals, gap),
         )
-        buffers, gap = [*self._arguments(), *constants], "buffers that XLA did not list"
-        if allocations and self.finished:
-            with self._part("the peak"):
-                # Before JAX 0.10 the live ranges are the end of the buffer assignment.
-                schedule = memory.Schedule(
-                    self.finished, allocations, dump.live_ranges or dump.buffers
-                )
-                held = totals.arguments + totals.outputs + constant_bytes
-                self.fields["timeline"] = tuple(schedule.timeline(held))
-                paths = self._paths()
-                buffers += [*schedule.results(paths), *schedule.temporaries(paths)]
-                gap = _UNUSED
-        buffers += _gaps(buffers, totals, gap)
-        self.fields["peak"] = tuple(sorted(buffers, key=lambda buffer: -buffer.bytes))
-
-    def _arguments(self) -> Iterator[Buffer]:
-        for leaf in self.context.placement:
-            if leaf.info.device_bytes:
-                shape = leaf.info.shard_shape
-                yield Buffer("argument", leaf.path, leaf.shard_bytes, shape, leaf.dtype)
-
-    def _constants(self) -> Iterator[Buffer]:
-        for leaf in self.context.constants:
-            yield Buffer("constant", leaf.path, leaf.shard_bytes, leaf.shape, leaf.dtype)
-        program = self.finished or self.partitioned
-        for computation, instruction in program.module:
-            if instruction.opcode == "constant" and "[]" not in instruction.result:
-                for array in instruction.arrays:
-                    if array.nbytes >= _SMALLEST_CONSTANT:
-                        place = program.sources.nearest(computation, instruction).place()
-                        figures = (array.nbytes, array.shape, array.jax_dtype)
-                        yield Buffer("constant", "constant", *figures, **place)
-
-
-def _gaps(buffers: Sequence[Buffer], totals: Totals, name: str) -> Iterator[Buffer]:
-    """What makes the buffers add up to XLA's totals."""
-    padding = totals.arguments - sum(x.bytes for x in buffers if x.kind == "argument")
-    if padding:
-        yield Buffer("gap", "padding of the arguments", padding)
-    listed = sum(x.bytes for x in buffers if x.kind not in ("argument", "constant"))
-    if rest := totals.outputs + totals.temporaries - listed:
-        yield Buffer("gap", name if rest > 0 else "listed above, but not in device memory", rest)

@@ -33,7 +33,7 @@ class DryRun(Report):
         hardware: What memory and times are held against, or None.
         compiler: "cpu" or "cuda".
         target: The kind of device that was compiled for.
-        note: Why the CPU compiler took over from the CUDA compiler, if it did.
+        note: Why the CPU compiler took over from the CUDA compiler, or which dump was read.
         argument_bytes: The arguments.
         output_bytes: The results, less those that reuse a donated argument.
         temp_bytes: Activations, gradients and all else that the step makes on the way.

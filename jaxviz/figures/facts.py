@@ -6,7 +6,7 @@ from functools import singledispatch
 
 from jaxviz.checks.report import Report
 from jaxviz.checks.transfers import TransferReport
-from jaxviz.compiler.backends import CUDA
+from jaxviz.compiler.backends import CPU, CUDA
 from jaxviz.compiler.comparison import MEASURES, Comparison
 from jaxviz.compiler.records import Collective
 from jaxviz.compiler.result import DryRun
@@ -119,10 +119,11 @@ def _trust(run: DryRun) -> str:
             "Temporaries and collectives are read after optimisation. On hardware, "
             "autotuning and communication buffers can add memory."
         )
+    if run.compiler != CPU:
+        return "The job's own XLA compiler."
     text = (
         "XLA's CPU compiler. Argument bytes are exact. Temporaries are rough, and can be "
-        "three times a GPU's. Collectives are read straight after partitioning, before an "
-        "accelerator's compiler would merge some."
+        "three times a GPU's. An accelerator's compiler may merge or move some collectives."
     )
     if run.hardware and run.hardware.platform == "gpu" and not run.note:
         text += " The cuda-compiler extra comes closer for GPUs."

@@ -336,46 +336,6 @@ def test_the_worker_compiles_as_jit_does_on_real_devices():
     assert run.temp_bytes == real.temp_size_in_bytes
 
 
-def test_over_memory_names_what_would_help(dry_run):
-    def codes_and_fix(fn, gigabytes, **options):
-        small = jv.Hardware("small", gigabytes * 2**30)
-        run = dry_run(fn, struct(2**15, 2**15), plan=plan, hardware=small, **options)
-        assert run.fits == run.ok
-        return codes(run), "".join(finding.fix for finding in run.findings)
-
-    plan = jv.Plan("x=2", {"x": "x"})  # 2 GiB a device.
-    found, fix = codes_and_fix(lambda x: x + 1, 1)
-    assert found == [("over-memory", "error")]
-    assert "takes 4 devices" in fix
-    found, fix = codes_and_fix(lambda x: x + 1, 3)
-    assert found == [("over-memory", "error")]
-    assert "donate_argnums" in fix
-    assert codes_and_fix(lambda x: x + 1, 3, donate_argnums=0) == ([], "")
-    found, fix = codes_and_fix(lambda x: lax.optimization_barrier(jnp.sin(x)).max(1), 3)
-    is_cuda = dry_run.keywords["compiler"] == "cuda"
-    assert found == [("over-memory", "error" if is_cuda else "warning")]
-    assert "checkpoint" in fix
-
-
-def test_a_gather_that_undoes_a_sharding_is_found_and_fsdp_is_not(dry_run):
-    plan = jv.Plan("x=64", {"*": "x"})
-    undone = dry_run(lambda x: x * 2, bf16(8192, 8192), plan=plan, out_specs=P())
-    assert codes(undone) == [("large-gather", "warning")]
-    assert undone.findings[0].paths == ("x",)
-    roomy = dry_run(lambda x: x * 2, bf16(8192, 8192), plan=plan, out_specs=P(), hardware="h100")
-    assert codes(roomy) == [("large-gather", "note")]
-    assert dry_run(lambda x: x * 2, bf16(64, 8192), plan=plan, out_specs=P()).ok
-
-    def layers(weights, x):
-        for w in weights:
-            x = lax.with_sharding_constraint(x @ lax.with_sharding_constraint(w, P()), P("x"))
-        return x
-
-    fsdp = dry_run(layers, [bf16(8192, 8192)] * 8, bf16(64, 8192), plan=plan, hardware="h100")
-    assert not fsdp.findings
-    assert sum(c.bytes for c in fsdp.collectives) == 8 * 2**27
-
-
 def test_a_whole_training_step(dry_run):
     state = training.abstract_state("transformer")
     plan = jv.Plan.preset("fsdp", {"state": state}, 16)

@@ -91,7 +91,7 @@ def test_a_users_names_are_not_taken_for_attributes():
     ],
 )
 def test_what_cannot_be_read_is_reported(line, words):
-    found, [reason] = read(line)
+    found, [reason] = read(line, "ROOT %r = bf16[8,2] negate(%p)")
     assert not found
     assert words in reason
 

@@ -1,13 +1,12 @@
 """Every collective of a module, array by array, with how often it runs."""
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from jaxviz.compiler.hlo import indices, shardings
+from jaxviz.compiler.hlo import flow, indices, shardings
 from jaxviz.compiler.hlo.flow import Spot
 from jaxviz.compiler.hlo.groups import groups_of
 from jaxviz.compiler.hlo.module import Computation, Instruction, UnreadableError, expecting
@@ -88,25 +87,32 @@ def _arrays(computation: Computation, instruction: Instruction, kind: str) -> It
         yield from inputs
 
 
-def is_scattered(reduction: Transfer, sharding: str) -> bool:
+def is_scattered(reduction: Transfer, whole: Program) -> bool:
     """Whether each member of a group keeps a different, equal part of an all-reduce's result.
 
     Right after partitioning, XLA writes a reduce-scatter as such an all-reduce and a slice.
-    `sharding` is that of the operation that it comes from, or empty.
     """
-    computation, value, groups = reduction.computation, reduction.instruction, reduction.groups
-    while len(users := computation.users[value.name]) == 1 and users[0] is not value:
-        value = users[0]
-        if value.opcode not in ("reshape", "copy"):
-            break
-    if len(users) != 1 or value.opcode != "dynamic-slice":
+    module, groups = reduction.program.module, reduction.groups
+    uses = list(flow.uses(module, Spot(reduction.computation, reduction.instruction), flow.MOVES))
+    if len(uses) != 1 or (cut := uses[0].user) is None or cut.opcode != "dynamic-slice":
         return False
-    if reduction.array.size != math.prod(value.arrays[0].shape) * groups.shape[1]:
+    if reduction.array.size != cut.size * groups.shape[1]:
         return False
+    computation = uses[0].spot.computation
     try:
-        offsets = [indices.on_each_device(computation, x, groups.size) for x in value.operands[1:]]
-        starts = np.stack(offsets, axis=1)
+        offsets = [indices.on_each_device(computation, x, groups.size) for x in cut.operands[1:]]
+        return _differ(np.stack(offsets, axis=1), groups)
     except UnreadableError:  # A dump leaves out the numbers of a long table of offsets.
-        starts = shardings.shard_of_each_device(sharding, groups.size)
+        near = (reduction.instruction, cut, *computation.users[cut.name])
+        origins = [whole.by_origin.get((x.op_name, x.frame)) for x in near]
+        for spot, user, _ in flow.uses(module, Spot(computation, cut), flow.MOVES):
+            if user is None and whole:  # The slice for a result has no name.
+                origins.append(flow.results(whole.module)[spot.path[0] if spot.path else 0])
+        texts = [x.sharding for x in origins if x and not x.type.startswith("(")]
+        return any(_differ(shardings.shard_of_each_device(x, groups.size), groups) for x in texts)
+
+
+def _differ(starts: np.ndarray, groups: np.ndarray) -> bool:
+    """Whether no two members of a group have the same row."""
     parts = np.unique(starts, axis=0, return_inverse=True)[1].ravel()
     return bool(np.diff(np.sort(parts[groups])).all())

@@ -9,8 +9,15 @@ from jaxviz.compiler.hlo.module import Computation, Instruction, Module, arrays_
 from jaxviz.compiler.records import Array
 
 MOVES = frozenset({"copy", "bitcast", "reshape", "transpose", "convert", "bitcast-convert"})
+REDUCTIONS = frozenset({"all-reduce", "all-reduce-start", "reduce-scatter"})
 MATMULS = frozenset({"dot", "convolution", "ragged-dot", "scaled-dot"})
-_ELEMENTWISE = frozenset({"add", "subtract", "multiply", "divide", "negate", "select", "clamp"})
+_SCALING = frozenset({"add", "subtract", "multiply", "divide", "negate", "select", "clamp"})
+_ELEMENTWISE = (
+    _SCALING
+    | {"abs", "and", "compare", "cosine", "erf", "exponential", "exponential-minus-one", "floor"}
+    | {"log", "log-plus-one", "logistic", "maximum", "minimum", "not", "or", "power"}
+    | {"reduce-precision", "rsqrt", "sign", "sine", "sqrt", "tanh", "xor"}
+)
 _PASSES_ON = MOVES | _ELEMENTWISE | {"opt-barrier", "pad", "concatenate", "broadcast", "all-gather"}
 _CALLS = ("fusion", "call", "async-start")
 _FURTHEST = 96
@@ -39,6 +46,13 @@ class Spot(NamedTuple):
         for index in self.path[1:]:
             found = parts_of(found)[index]
         return found
+
+    @property
+    def sharding(self) -> str:
+        text = self.instruction.sharding
+        if self.path and not text:
+            return self.operand(self.path[0]).sharding
+        return parts_of(text)[self.path[0] if self.path else 0] if text.startswith("{{") else text
 
     @property
     def array(self) -> Array:
@@ -90,7 +104,11 @@ def _earlier(module: Module, spot: Spot) -> Spot | None:
         return spot.operand(0, path)
     if opcode == "dynamic-update-slice":
         return spot.operand(1)
-    if opcode in ("fusion", "call", "conditional"):
+    if opcode in ("async-done", "all-reduce-done"):
+        return spot.operand(0, path)
+    if opcode in REDUCTIONS:
+        return spot.operand(path[0] if path else 0)
+    if opcode in (*_CALLS, "conditional"):
         return _root(module.computations[instruction.callees[-1]], path)
     if opcode == "while":
         root = _root(module.computations[instruction.callee("body")], path)
@@ -129,7 +147,7 @@ def parameter_behind(module: Module, spot: Spot) -> int | None:
         if instruction.opcode == "parameter" and computation.name == module.entry:
             return int(instruction.inside)
         inputs = [x for x in map(computation.__getitem__, instruction.operands) if _is_data(x)]
-        is_light = instruction.opcode in _ELEMENTWISE or instruction.opcode.startswith(
+        is_light = instruction.opcode in _SCALING or instruction.opcode.startswith(
             ("all-gather", "all-to-all", "collective-permute")
         )
         if not is_light or len(inputs) != 1:
@@ -142,8 +160,8 @@ def _is_data(instruction: Instruction) -> bool:
     return instruction.opcode not in ("broadcast", "constant")
 
 
-def uses(module: Module, start: Spot) -> Iterator[Use]:
-    """What becomes of an array, past copies, casts, scaling and scans. Nearest first."""
+def uses(module: Module, start: Spot, past: frozenset[str] = _PASSES_ON) -> Iterator[Use]:
+    """What becomes of an array, `past` some operations and through scans. Nearest first."""
     waiting: deque[tuple[Spot, Spot | None]] = deque([(start, None)])
     seen = {start}
     for _ in range(_FURTHEST):
@@ -158,7 +176,7 @@ def uses(module: Module, start: Spot) -> Iterator[Use]:
             elif (caller := module.callers[computation.name])[1].opcode in (*_CALLS, "while"):
                 following.append((Spot(*caller, path), sliced))
         for user in _users(spot):
-            if (later := _later(module, spot, user)) is None:
+            if (later := _later(module, spot, user, past)) is None:
                 yield Use(spot, user, sliced)
             else:
                 is_first = sliced is None and user.opcode == "dynamic-slice"
@@ -176,7 +194,9 @@ def _users(spot: Spot) -> list[Instruction]:
     return [*by_index.get(path[0], ()), *by_index.get(None, ())]
 
 
-def _later(module: Module, spot: Spot, user: Instruction) -> list[Spot] | None:
+def _later(
+    module: Module, spot: Spot, user: Instruction, past: frozenset[str]
+) -> list[Spot] | None:
     """Where `user` passes the array on to, or None if it does real work on it."""
     computation, instruction, path = spot
     opcode, number = user.opcode, user.positions[instruction.name]
@@ -190,6 +210,6 @@ def _later(module: Module, spot: Spot, user: Instruction) -> list[Spot] | None:
     if opcode.endswith("-done"):
         return [Spot(computation, user)]
     is_scans = is_scans_slice(user) and number == (opcode == "dynamic-update-slice")
-    if is_scans or opcode in _PASSES_ON:
+    if is_scans or opcode in past:
         return [Spot(computation, user, path)]
     return None

@@ -67,8 +67,15 @@ def allocations(text: str) -> list[Allocation]:
     return found
 
 
-def totals(found: Sequence[Allocation]) -> Totals:
-    """As `memory_analysis()` adds them up."""
+def checked_totals(assignment: str, live_ranges: str) -> Totals:
+    """As `memory_analysis()` adds them up. Nothing marks the end of the list, so it is checked."""
+    found, live_ranges = allocations(assignment), live_ranges or assignment
+    if "(peak)" not in live_ranges:
+        raise UnreadableError("the live ranges are missing or cut short")
+    listed = {stay.name for allocation in found for stay in allocation.stays}
+    alive = {name for name, *_ in _RANGE.findall(live_ranges)}
+    if not assignment.endswith("\n") or not found or not alive <= listed:
+        raise UnreadableError("the buffer assignment is cut short")
     kinds = ("argument", "result", "temporary")
     return Totals(*(sum(x.size for x in found if x.kind == kind) for kind in kinds))
 
@@ -76,7 +83,8 @@ def totals(found: Sequence[Allocation]) -> Totals:
 class Schedule:
     """The temporaries of a finished program through time."""
 
-    def __init__(self, program: Program, found: Sequence[Allocation], live_ranges: str) -> None:
+    def __init__(self, program: Program, assignment: str, live_ranges: str) -> None:
+        found = allocations(assignment)
         self._program, self._allocations = program, found
         self._spots = {x.name: Spot(computation, x) for computation, x in program.module}
         self._order = _SCHEDULED.findall(live_ranges)
@@ -148,7 +156,7 @@ class Schedule:
                 spot, trail = later, list(flow.backwards(module, later))
         computation, maker, _ = sources.maker(spot)
         where = sources.nearest(computation, maker)
-        name = scopes.operation(maker.op_name) if maker.frame else trail[-1].instruction.opcode
+        name = scopes.operation(maker.op_name) if maker.op_name else trail[-1].instruction.opcode
         last = trail[-1]
         if last.instruction.opcode.startswith("all-gather"):
             name = "all-gather"

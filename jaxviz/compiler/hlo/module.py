@@ -69,8 +69,11 @@ class Instruction:
     @cached_property
     def op_name(self) -> str:
         """JAX's scopes and transformations, and last the primitive."""
-        found = _METADATA.search(self.rest)
-        return unquoted(found[1]) if found else ""
+        if not (found := _METADATA.search(self.rest)):
+            return ""
+        # XLA joins the names of operations that it merges, as "a;b" or "shared/(a:b)".
+        name = unquoted(found[1]).partition(";")[0]
+        return re.sub(r"/\(([^:]*):.*", r"/\1", name) if "/(" in name else name
 
     @cached_property
     def frame(self) -> int:

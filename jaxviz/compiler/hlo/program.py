@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from jaxviz.compiler.hlo import indices
+from jaxviz.compiler.hlo.flow import Spot
 from jaxviz.compiler.hlo.module import Computation, Instruction, Module, UnreadableError, expecting
 from jaxviz.compiler.hlo.sources import Sources
 
@@ -25,6 +26,13 @@ class Program:
             if (count := self.count(name)) != 0:
                 for instruction in computation:
                     yield computation, instruction, count
+
+    @cached_property
+    def by_origin(self) -> dict[tuple[str, int], Spot]:
+        """By name and frame, which the partitioner copies to the collectives that it puts in."""
+        return {
+            (x.op_name, x.frame): Spot(computation, x) for computation, x in self.module if x.frame
+        }
 
     def count(self, computation: str) -> int | None:
         runs = self._runs[computation]

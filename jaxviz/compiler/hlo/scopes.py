@@ -19,8 +19,6 @@ def operation(op_name: str) -> str:
 @lru_cache(maxsize=4096)
 def scope_and_phase(path: str) -> tuple[str, str]:
     """`path` is a name without its last part."""
-    # XLA joins the names of operations that it merges, as "a;b" or "shared/(a:b)".
-    path = re.sub(r"/\(([^:]*):.*", r"/\1", path.partition(";")[0])
     phase = ""
     if "transpose(" in path:
         phase = "backward"

@@ -10,8 +10,11 @@ import numpy as np
 
 from jaxviz.compiler.hlo import groups
 from jaxviz.compiler.hlo.module import UnreadableError, expecting, integers, parts_of
+from jaxviz.compiler.records import Array
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.specs import Entries, entry_of, used_axes
+from jaxviz.placement.info import LeafInfo
+from jaxviz.placement.specs import Entries, entry_of, padded, used_axes
+from jaxviz.text import listed
 
 # A factor of a device's number: (number // stride) % length.
 Factor = tuple[int, int]
@@ -45,6 +48,30 @@ def read(text: str, mesh: DeviceMesh) -> Sharding:
     return Sharding(mesh, tuple(map(entry_of, entries)), manual_axes, unreduced_axes)
 
 
+def describe(array: Array, text: str, mesh: DeviceMesh) -> tuple[LeafInfo, tuple[str, ...]]:
+    """An array with this sharding, and the axes that a `shard_map` around it maps over."""
+    sharding = read(text, mesh)
+    if len(sharding.spec) not in (0, len(array.shape)):
+        raise UnreadableError(f"the sharding {text[:80]}")
+    note = ""
+    if sharding.manual:
+        axes = listed([repr(axis) for axis in sharding.manual])
+        note = f"Inside shard_map: along {axes}, each device has its own array of this shape."
+    info = LeafInfo(
+        array.shape,
+        array.jax_dtype,
+        array.item_bits,
+        "placed",
+        mesh=sharding.mesh,
+        spec=padded(sharding.spec, len(array.shape)),
+        unreduced=sharding.unreduced,
+        committed=True,
+        abstract=True,
+        note=note,
+    )
+    return info, sharding.manual
+
+
 def shard_of_each_device(text: str, devices: int) -> np.ndarray:
     """One row for each device, with the number of its shard along every dimension."""
     return np.stack([np.zeros(devices, int), *_coordinates(text, devices)[0]], axis=1)
@@ -53,6 +80,8 @@ def shard_of_each_device(text: str, devices: int) -> np.ndarray:
 def _coordinates(text: str, devices: int) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
     """Each device's place along each dimension, and among the manual and the unreduced ones."""
     same, own = np.zeros(devices, int), np.arange(devices)
+    if text.startswith("{mesh[]"):  # An array that is on no mesh goes to every device.
+        return [], same, same
     if text.startswith("{mesh["):
         return _named_coordinates(text, devices)
     if not (found := re.match(r"\{devices=\[([\d,]+)\](?:<=)?([^ }]+)", text)):

@@ -14,6 +14,8 @@ from jaxviz.compiler.records import Where
 _COMPILER, _PACKAGE = Path(__file__).parents[1:3]
 _STEPS = 8
 _DEEPEST = 1000
+_HANDS_ON = flow.REDUCTIONS | {"fusion", "call", "tuple", "get-tuple-element", "parameter"}
+_HANDS_ON |= {"transpose", "bitcast", "async-start", "async-done", "all-reduce-done"}
 Line = tuple[str, int]
 
 
@@ -33,24 +35,38 @@ class Sources:
         scope, phase = scopes.scope_and_phase(path.rpartition("/")[0])
         return Where(stack=self._stack(frames), scope=scope, phase=phase)
 
+    def name(self, computation: Computation, instruction: Instruction) -> str:
+        """The instruction's `op_name`, after those of the calls around it."""
+        return self._with_callers(computation, instruction)[0]
+
     def nearest(self, computation: Computation, instruction: Instruction) -> Where:
         """An instruction that has no line takes a neighbour's."""
         for neighbour in _neighbours(computation, instruction):
-            if neighbour.frame and (where := self.own(computation, neighbour)).stack:
+            if (
+                neighbour.frame
+                and neighbour.op_name
+                and (where := self.own(computation, neighbour)).stack
+            ):
                 return where
         return self.own(computation, instruction)
+
+    def first_use(self, computation: Computation, constant: Instruction) -> Where:
+        """A constant has no line, or that of the whole step."""
+        for spot, user, _ in flow.uses(self.module, Spot(computation, constant)):
+            if user and (where := self.nearest(spot.computation, user)).stack:
+                return where
+        return self.nearest(computation, constant)
 
     def maker(self, spot: Spot) -> Spot:
         """What computed a buffer's contents, rather than the loop or the copy that stored them."""
         fallback = spot
         for earlier in flow.backwards(self.module, spot):
             instruction = earlier.instruction
-            if not instruction.frame:
+            if not (instruction.frame and instruction.op_name):
                 continue
-            passes_on = instruction.opcode in ("fusion", "call", "tuple", "get-tuple-element")
-            if not (passes_on or instruction.opcode == "parameter" or is_plumbing(instruction)):
+            if instruction.opcode not in _HANDS_ON and not is_plumbing(instruction):
                 return earlier
-            if not fallback.instruction.frame:
+            if not fallback.instruction.op_name or is_plumbing(fallback.instruction):
                 fallback = earlier
         return fallback
 

@@ -64,24 +64,22 @@ def described(
     awaited: Container[Instruction],
     *,
     is_cpu: bool,
-) -> list[Collective]:
-    """The CPU compiler widens bf16 and makes no reduce-scatters, which is undone here."""
+) -> dict[Transfer, Collective]:
+    """By twin. The CPU compiler widens bf16 and makes no reduce-scatters, which is undone here."""
     arrays = {}
     merged: Counter[object] = Counter()
     for transfer, twin in twins.items():
         arrays[transfer] = Array((twin if is_cpu else transfer).array.dtype, twin.array.shape)
         merged[transfer.instruction] += arrays[transfer].nbytes
-    origins = {(x.op_name, x.frame): x for _, x in whole.module} if is_cpu else {}
     lines = cache(lambda file: files.get(file, "").split("\n"))
     spans_of: dict[int, dict[str, int]] = {}
     routes: dict[int, links.Route] = {}
-    found = []
+    found = {}
     for transfer, twin in twins.items():
         kind, groups, array = transfer.kind, transfer.groups, arrays[transfer]
-        if is_cpu and twin.kind == "all-reduce" and twin is not transfer:
-            origin = origins.get((twin.instruction.op_name, twin.instruction.frame))
-            if collectives.is_scattered(twin, origin.sharding if origin else ""):
-                kind = "reduce-scatter"
+        is_early_sum = twin.kind == "all-reduce" and twin is not transfer
+        if is_cpu and is_early_sum and collectives.is_scattered(twin, whole):
+            kind = "reduce-scatter"
         if id(groups) not in spans_of:
             spans_of[id(groups)] = extents(groups, mesh.sizes)
             if hardware:
@@ -97,9 +95,7 @@ def described(
         file, _, number = where.source.rpartition(":")
         code = "".join(lines(file)[int(number) - 1 : int(number)]).strip() if number else ""
         figures = (array.nbytes, transfer.count, seconds, where.source, code, (array,))
-        found.append(
-            Collective(
-                kind, tuple(spans), *figures, price=price, is_blocking=is_blocking, **where.place()
-            )
+        found[twin] = Collective(
+            kind, tuple(spans), *figures, price=price, is_blocking=is_blocking, **where.place()
         )
     return found

@@ -1,5 +1,6 @@
 """Every intermediate of the module before partitioning, with its global shape and sharding."""
 
+import re
 from collections.abc import Iterator
 from functools import cache, partial
 
@@ -9,10 +10,9 @@ from jaxviz.compiler.hlo.module import Computation, Instruction, Module, Unreada
 from jaxviz.compiler.hlo.program import Program
 from jaxviz.compiler.records import Array, Value, Values
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.info import LeafInfo
-from jaxviz.placement.specs import padded
-from jaxviz.text import listed
 
+_DRAWS = re.compile(r"jit\(_(uniform|randint|shuffle|threefry_random_bits\w*)\)|random_bits")
+_MOST_KEYS = 2**16
 _MAKES_NOTHING = frozenset(
     {"parameter", "constant", "tuple", "get-tuple-element", "opt-barrier"}
     | {"while", "call", "conditional", "after-all", "partition-id"}
@@ -21,13 +21,15 @@ _MAKES_NOTHING = frozenset(
 
 def read(program: Program, mesh: DeviceMesh) -> tuple[Values, list[str]]:
     """The values in program order, and each form of sharding that could not be read."""
-    describe = cache(partial(_describe, mesh))
+    describe = cache(partial(shardings.describe, mesh=mesh))
     found, unread = [], []
     module = program.module
     for computation, instruction in _in_order(module, module.computations[module.entry], set()):
         if not _is_written_by_the_user(instruction):
             continue
         place = program.sources.own(computation, instruction).place()
+        if not place["stack"]:
+            continue
         operation = scopes.operation(instruction.op_name)
         arrays, sharding = instruction.arrays, instruction.sharding
         each = parts_of(sharding) if sharding.startswith("{{") else [sharding] * len(arrays)
@@ -39,6 +41,17 @@ def read(program: Program, mesh: DeviceMesh) -> tuple[Values, list[str]]:
             except UnreadableError as error:
                 unread.append(f"values with {error}")
     return Values.of(found), list(dict.fromkeys(unread))
+
+
+def whole_random(program: Program) -> set[str]:
+    """The lines that draw random bits in two halves, as threefry does if not partitionable."""
+    lines = set()
+    for computation, instruction in program.module:
+        if instruction.opcode == "concatenate" and instruction.result.startswith("u32"):
+            is_large = instruction.size > _MOST_KEYS
+            if is_large and _DRAWS.search(program.sources.name(computation, instruction)):
+                lines.add(program.sources.own(computation, instruction).source)
+    return lines
 
 
 def _in_order(
@@ -56,7 +69,7 @@ def _in_order(
 
 def _is_written_by_the_user(instruction: Instruction) -> bool:
     opcode = instruction.opcode
-    if opcode in _MAKES_NOTHING or not instruction.frame or is_plumbing(instruction):
+    if opcode in _MAKES_NOTHING or not instruction.op_name or is_plumbing(instruction):
         return False
     operation = scopes.operation(instruction.op_name)
     if opcode == "copy":  # Others are XLA's own.
@@ -69,26 +82,3 @@ def _is_written_by_the_user(instruction: Instruction) -> bool:
 def _is_index(scalar: Array, instruction: Instruction) -> bool:
     """Loops count and slice with scalars that nobody wrote."""
     return "while/" in instruction.op_name and scalar.dtype[0] in "sup"
-
-
-def _describe(mesh: DeviceMesh, array: Array, text: str) -> tuple[LeafInfo, tuple[str, ...]]:
-    sharding = shardings.read(text, mesh)
-    if len(sharding.spec) not in (0, len(array.shape)):
-        raise UnreadableError(f"the sharding {text[:80]}")
-    note = ""
-    if sharding.manual:
-        axes = listed([repr(axis) for axis in sharding.manual])
-        note = f"Inside shard_map: along {axes}, each device has its own array of this shape."
-    info = LeafInfo(
-        array.shape,
-        array.jax_dtype,
-        array.item_bits,
-        "placed",
-        mesh=sharding.mesh,
-        spec=padded(sharding.spec, len(array.shape)),
-        unreduced=sharding.unreduced,
-        committed=True,
-        abstract=True,
-        note=note,
-    )
-    return info, sharding.manual

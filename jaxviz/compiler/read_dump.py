@@ -1,0 +1,159 @@
+"""`jv.read_dump`: the same result as a dry run, from what XLA dumped in a real job."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+from jaxviz import limits
+from jaxviz.checks.report import Finding
+from jaxviz.compiler import dump, reading
+from jaxviz.compiler.backends import CPU, CUDA
+from jaxviz.compiler.context import Context
+from jaxviz.compiler.hlo import arguments, memory
+from jaxviz.compiler.hlo.module import Module, UnreadableError, expecting
+from jaxviz.compiler.result import DryRun
+from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
+from jaxviz.placement.step_roles import with_step_roles
+from jaxviz.text import listed
+
+_FINISHED = re.compile(r"(module_\d+\.(.+?)\.)(?:([\w.]*?)_)?after_optimizations\.txt")
+_FLAGS = "XLA_FLAGS='--xla_dump_to=FOLDER --xla_dump_hlo_pass_re=spmd-partitioning'"
+_RIVALS_SHARE = 0.25
+
+
+def read_dump(
+    folder: str | PathLike[str], *, hardware: HardwareLike = None, module: str | None = None
+) -> DryRun:
+    """Read what XLA dumped while a real job compiled its step. Nothing is compiled or executed.
+
+    Start the job with `XLA_FLAGS='--xla_dump_to=FOLDER --xla_dump_hlo_pass_re=spmd-partitioning'`.
+    Without the second flag the result has no `values`, and says which checks it left out.
+
+    Args:
+        folder: The folder that was given to `--xla_dump_to`.
+        hardware: A preset's name or a `Hardware`. Needed for `fits` and for times.
+        module: The jitted function's name, such as "train_step", or its number in the file names.
+            By default, the largest program. Of several with one name, the last compiled.
+
+    Returns:
+        The `Report` that `jv.dry_run` gives.
+
+    Example:
+        >>> lowered = jax.jit(jnp.sin).lower(np.ones(64, "float32"))
+        >>> _ = lowered.compile({"xla_dump_to": "dump"})
+        >>> jv.read_dump("dump").argument_bytes
+        256
+    """
+    held = as_hardware(hardware)
+    file, notes = _chosen(Path(folder).expanduser(), module)
+    fix = "Scan over the layers, or dump without large constants."
+    limits.require(file.stat().st_size, limits.DUMP_BYTES, "bytes of one program", fix)
+    try:
+        with expecting("its text is not consistent"):
+            texts, context = _opened(file, held)
+    except UnreadableError as error:
+        raise ValueError(
+            f"{file} and the files beside it cannot be read as an XLA dump: {error}. If the job "
+            "was stopped while it compiled, or the copy is incomplete, dump or copy it again."
+        ) from None
+    return reading.read(texts, replace(context, findings=[*notes, *context.findings]))
+
+
+def _chosen(folder: Path, module: str | int | None) -> tuple[Path, list[Finding]]:
+    """The file of one finished program, and a note if another might have been meant."""
+    if not folder.exists():
+        raise FileNotFoundError(f"There is no folder {folder}. Pass the one in --xla_dump_to.")
+    if not folder.is_dir():
+        raise ValueError(f"{folder} is a file. Pass the folder that --xla_dump_to named.")
+    candidates = sorted(folder.glob("*after_optimizations.txt"))
+    files = {x: found for x in candidates if (found := _FINISHED.fullmatch(x.name)) and x.is_file()}
+    if not files:
+        raise ValueError(
+            f"{folder} holds no finished XLA program (module_*after_optimizations.txt). Run the "
+            f"job with {_FLAGS} until its step has compiled, and with the compilation cache off."
+        )
+    names = {file: found[2].removeprefix("jit_") for file, found in files.items()}
+    sizes = {file: file.stat().st_size for file in files}
+    by_size = sorted(files, key=lambda file: -sizes[file])
+    wanted = names[by_size[0]] if module is None else str(module).strip().removeprefix("jit_")
+    number = f"module_{wanted.removeprefix('module_').zfill(4)}."
+    matches = [file for file in files if names[file] == wanted or file.name.startswith(number)]
+    if not matches:
+        known = list(dict.fromkeys(repr(names[file]) for file in by_size))
+        raise ValueError(f"{folder} has no program {module!r}. It has {listed(known, most=8)}.")
+    pool = by_size if module is None else matches
+    least = max(sizes[file] for file in pool) * _RIVALS_SHARE
+    large = [file for file in pool if sizes[file] >= least]
+    chosen = max(file for file in matches if file in large)
+    rivals = [files[file][1].rstrip(".") for file in large if file != chosen]
+    if not rivals:
+        return chosen, []
+    message = f"This is {files[chosen][1].rstrip('.')}. The folder also holds {listed(rivals)}."
+    fix = "to read another, pass its name or its number as module=."
+    return chosen, [Finding("partly-checked", "note", (), message, fix)]
+
+
+def _opened(file: Path, hardware: Hardware | None) -> tuple[dump.Dump, Context]:
+    prefix, _, backend = _FINISHED.findall(file.name)[0]
+    for text in file.parent.glob("*.txt"):
+        if text.name.startswith(prefix) and not text.stat().st_size:
+            raise UnreadableError(f"{text.name} is cut short")
+    texts = dump.read_folder(file.parent, module=prefix)
+    before = file.with_name(f"{prefix}before_optimizations.txt")
+    if not before.is_file():
+        raise UnreadableError(f"{before.name} is missing")
+    given = _whole(before.read_text("utf-8", errors="replace"), "before optimisation")
+    finished = _whole(texts.finished, "after optimisation")
+    mesh = arguments.mesh_of(given)
+    propagated = None
+    if texts.partitioned:
+        _whole(texts.partitioned, "after partitioning")
+        propagated = _whole(texts.whole, "before partitioning")
+    elif mesh.size > 1:  # Its values have no shardings yet.
+        texts = replace(texts, whole="")
+    found = arguments.read(given, propagated, finished, mesh)
+    compiler = {"cpu": CPU, "gpu": CUDA}.get(backend.rpartition("_")[2], "other")
+    fit_unknown = ""
+    if not texts.buffers:
+        fit_unknown = "The dump has no buffer assignment, so the temporaries are left out."
+    elif compiler == "other":
+        fit_unknown = "Only the memory of the CPU and CUDA compilers is known to be read right."
+    totals = (
+        memory.checked_totals(texts.buffers, texts.live_ranges) if texts.buffers else found.totals
+    )
+    context = Context(
+        placement=with_step_roles(found.placement, found.donated or found.successors),
+        mesh=mesh,
+        hardware=hardware,
+        compiler=compiler,
+        target=backend.removesuffix("_gpu"),
+        note=f"Read from the dump of {prefix.rstrip('.')}.",
+        findings=list(_left_out(fit_unknown, has_values=bool(texts.whole))),
+        donated=found.donated,
+        successors={x: leaf for x, leaf in found.successors.items() if x in found.donated},
+        fit_unknown=fit_unknown,
+    )
+    return replace(texts, totals=totals), context
+
+
+def _whole(text: str, when: str) -> Module:
+    if not text.startswith("HloModule "):
+        raise UnreadableError(f"the program {when} is not HLO text")
+    if not (module := Module.parse(text)).entry:
+        raise UnreadableError(f"the program {when} is cut short")
+    return module
+
+
+def _left_out(fit_unknown: str, *, has_values: bool) -> Iterator[Finding]:
+    if not has_values:
+        message = (
+            "The dump lacks the program around partitioning, so there are no values and repeated "
+            "work was not looked for. Collectives that XLA merged share one line, and the CPU "
+            "compiler's are widened from bf16 and have no reduce-scatter."
+        )
+        yield Finding("partly-checked", "note", (), message, f"run the job with {_FLAGS}.")
+    if fit_unknown:
+        fix = "take the memory from the job's own memory_analysis()."
+        yield Finding("partly-checked", "note", (), fit_unknown, fix)
