@@ -135,6 +135,8 @@ def _causes(measure: Measure, run: "DryRun", baseline: "DryRun", change: Change)
 
 def _place(cause: Growth, code: Code) -> str:
     text, (*callers, source) = cause.item.what, cause.item.stack or ("",)
+    if not cause.is_all:
+        text = f"led by {text}"
     if cause.item.scope:
         text += f" in {cause.item.scope}"
     if source:

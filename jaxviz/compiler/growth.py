@@ -2,7 +2,8 @@
 
 import difflib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from jaxviz.compiler.code import Code, file_name
@@ -27,21 +28,38 @@ class Key(NamedTuple):
     text: str
 
 
-# A line's items, by the caller and the scope through which they reach it.
-_Routes = dict[tuple[Key, ...], list[Item]]
-
-
 class Growth(NamedTuple):
-    """`item` is the one that best stands for the growth. `is_shared` if others reach its line."""
+    """What one line has gained.
+
+    Attributes:
+        item: The item whose like gained most.
+        is_all: Whether those account for the whole gain.
+        is_shared: Whether other callers or scopes than the item's reach the line.
+    """
 
     before: int
     after: int
     item: Item
+    is_all: bool
     is_shared: bool
 
     @property
     def amount(self) -> int:
         return self.after - self.before
+
+
+class _Pair(NamedTuple):
+    """The items of one place, in the earlier run and in the later."""
+
+    old: Sequence[Item]
+    new: Sequence[Item]
+
+    @property
+    def gain(self) -> int:
+        return _total(self.new) - _total(self.old)
+
+
+_Groups = Mapping[Key, Sequence[Item]]
 
 
 def by_line(
@@ -53,30 +71,48 @@ def by_line(
     """The lines that have more in `new`, with the greatest growth first."""
     # A dump that was read away from its checkout has no text. Then line numbers must do.
     has_text = bool(old_sources and new_sources)
-    before = _tallies(old, Code(old_sources if has_text else {}))
-    after = _tallies(new, Code(new_sources if has_text else {}))
-    for key, earlier in list(_edited(before, after)):
-        before[key] = before.pop(earlier)
-    found = [_growth(before.get(key, {}), routes) for key, routes in after.items()]
-    return sorted((x for x in found if x.amount > 0), key=lambda growth: -growth.amount)
+    old_code, new_code = (Code(x if has_text else {}) for x in (old_sources, new_sources))
+
+    def split(pair: _Pair, key: Callable[[Code, Item], Key]) -> list[_Pair]:
+        before = _grouped(pair.old, partial(key, old_code))
+        after = _grouped(pair.new, partial(key, new_code))
+        earlier = dict(_edited(before, after))
+        pairs = [_Pair(before.get(earlier.get(x, x), ()), items) for x, items in after.items()]
+        return sorted(pairs, key=lambda pair: -pair.gain)
+
+    found = []
+    for line in split(_Pair(list(old), list(new)), _line):
+        if line.gain > 0:
+            routes = split(line, _route)
+            item, gain = _most_gained(routes[0])
+            totals = (_total(line.old), _total(line.new))
+            found.append(Growth(*totals, item, gain >= line.gain, len(routes) > 1))
+    return found
 
 
-def _tallies(items: Iterable[Item], code: Code) -> dict[Key, _Routes]:
-    def key(source: str) -> Key:
-        text = "".join(code.text(source).split())
-        return Key(code.function_name(source), text or file_name(source))
+def _key(code: Code, source: str) -> Key:
+    text = "".join(code.text(source).split())
+    return Key(code.function_name(source), text or file_name(source))
 
-    lines: defaultdict[Key, _Routes] = defaultdict(dict)
+
+def _line(code: Code, item: Item) -> Key:
+    return _key(code, item.stack[-1]) if item.stack else Key(folding.template(item.what), "")
+
+
+def _route(code: Code, item: Item) -> Key:
+    """The scope and the caller through which an item's line is reached."""
+    caller = _key(code, item.stack[-2]) if len(item.stack) > 1 else Key("", "")
+    return Key(f"{folding.template(item.scope)} {caller.function}", caller.text)
+
+
+def _grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> _Groups:
+    groups = defaultdict(list)
     for item in items:
-        scope, what = folding.templates((item.scope, item.what))
-        *callers, line = [*map(key, item.stack)] or [Key("no line", what)]
-        lines[line].setdefault((Key(scope, ""), *callers[-1:]), []).append(item)
-    return dict(lines)
+        groups[key(item)].append(item)
+    return dict(groups)
 
 
-def _edited(
-    before: Mapping[Key, _Routes], after: Mapping[Key, _Routes]
-) -> Iterator[tuple[Key, Key]]:
+def _edited(before: _Groups, after: _Groups) -> Iterator[tuple[Key, Key]]:
     """Pairs of a line that is new and one that is gone, which are likely the same line."""
     gone, new = _unmatched(before, after), _unmatched(after, before)
     pairs = []
@@ -84,32 +120,33 @@ def _edited(
         matcher = difflib.SequenceMatcher(b=key.text, autojunk=False)
         for earlier, earlier_amount in gone.items():
             matcher.set_seq1(earlier.text)
-            likeness = matcher.quick_ratio()
+            likeness, is_equal = matcher.quick_ratio(), amount == earlier_amount
             is_beside = key.function == earlier.function
-            if (is_beside and amount == earlier_amount) or likeness > (0.6 if is_beside else 0.9):
-                pairs.append((amount == earlier_amount, likeness, key, earlier))
+            if likeness > 0.9 or (is_beside and (is_equal or likeness > 0.6)):
+                pairs.append((is_equal, is_beside, likeness, key, earlier))
     for *_, key, earlier in sorted(pairs, reverse=True):
         if key in new and earlier in gone:
             del new[key], gone[earlier]
             yield key, earlier
 
 
-def _unmatched(lines: Mapping[Key, _Routes], others: Mapping[Key, _Routes]) -> dict[Key, int]:
-    amounts = Counter({key: _total(*x.values()) for key, x in lines.items() if key not in others})
+def _unmatched(groups: _Groups, others: _Groups) -> dict[Key, int]:
+    amounts = Counter(
+        {key: _total(x) for key, x in groups.items() if key.text and key not in others}
+    )
     return dict(amounts.most_common(_MOST_PAIRED))
 
 
-def _growth(before: _Routes, after: _Routes) -> Growth:
-    route = max(after, key=lambda route: _total(after[route]) - _total(before.get(route, [])))
+def _most_gained(pair: _Pair) -> tuple[Item, int]:
     gains: Counter[str] = Counter()
-    for item in after[route]:
+    for item in pair.new:
         gains[item.what] += item.amount
-    for item in before.get(route, []):
+    for item in pair.old:
         gains[item.what] -= item.amount
-    item = max(after[route], key=lambda item: (gains[item.what], item.amount))
-    item = item._replace(scope=folding.common_label(other.scope for other in after[route]))
-    return Growth(_total(*before.values()), _total(*after.values()), item, len(after) > 1)
+    item = max(pair.new, key=lambda item: (gains[item.what], item.amount))
+    scope = folding.common_label(other.scope for other in pair.new)
+    return item._replace(scope=scope), gains[item.what]
 
 
-def _total(*groups: Iterable[Item]) -> int:
-    return sum(item.amount for group in groups for item in group)
+def _total(items: Iterable[Item]) -> int:
+    return sum(item.amount for item in items)

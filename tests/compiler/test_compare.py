@@ -141,6 +141,16 @@ def test_a_shared_line_is_named_with_the_caller_that_grew():
     assert (growth.amount, growth.item.stack[0], growth.is_shared) == (5, "m.py:14", True)
 
 
+def test_an_edit_of_the_caller_does_not_make_all_that_it_sends_new():
+    def items(gathered):
+        stack = ("m.py:12", "m.py:6")
+        return [Item(1000, "all-reduce", stack), Item(gathered, "all-gather", stack)]
+
+    wider = edited('layer["up"])', 'layer["up"] * 2)')
+    [growth] = by_line(items(10), {"m.py": SCRIPT}, items(20), {"m.py": wider})
+    assert (growth.amount, growth.item.what, growth.is_all) == (10, "all-gather", True)
+
+
 def test_without_text_lines_are_matched_by_file_name_and_number():
     old, sources = program("/a/f.py", [("a = 1", 50), ("b = 2", 5)])
     new, _ = program("/b/f.py", [("a = 1", 50), ("b = 2", 7)])
