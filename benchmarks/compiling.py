@@ -7,7 +7,6 @@ import multiprocessing
 import resource
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
@@ -57,8 +56,9 @@ CASES = {
 
 def cpu_seconds(work: Callable[[], Any]) -> float:
     def so_far() -> float:
-        workers = psutil.Process().children()
-        return time.process_time() + sum(sum(child.cpu_times()[:4]) for child in workers)
+        # The four figures include children that have ended, such as CUDA's assembler.
+        processes = [psutil.Process(), *psutil.Process().children()]
+        return sum(sum(process.cpu_times()[:4]) for process in processes)
 
     jax.clear_caches()
     start = so_far()

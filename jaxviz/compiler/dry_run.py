@@ -135,7 +135,7 @@ def _placed(step: Step, call: Call, where: Arrangement) -> Placement:
     """The array arguments as they were compiled for."""
     structs = zip(step.slots, call.structs(where.shardings(None)), strict=True)
     placed = read_items([step.items[slot]._replace(value=struct) for slot, struct in structs])
-    return step.with_roles(placed, [call.paths[n] for n in call.donated or call.successors])
+    return step.with_roles(placed, [call.paths[n] for n in call.successors or call.donated])
 
 
 def _successors(
