@@ -62,7 +62,7 @@ def lower(traced: Any, platform: str, is_for_gpus: bool) -> tuple[jax.stages.Low
         cudnn._dot_product_attention_fwd_p_wrapper: noting(_CUDNN, _forward),  # noqa: SLF001
         cudnn._dot_product_attention_bwd_p_wrapper: noting(_CUDNN, _backward),  # noqa: SLF001
     }
-    if pallas := sys.modules.get("jax.experimental.pallas"):
+    if pallas := sys.modules.get("jax._src.pallas.pallas_call"):
         rules[pallas.pallas_call_p] = noting(_PALLAS, _kernel)
     if platform == "cpu":
         rules[ragged_all_to_all_p] = noting(RAGGED_ALL_TO_ALL, _ragged_all_to_all)

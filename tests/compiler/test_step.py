@@ -159,6 +159,7 @@ def test_a_sweep_builds_the_step_for_the_devices_that_it_is_given():
 def test_the_explorer_builds_the_step_for_the_plan_that_it_shows():
     explorer = jv.explore(jv.Step.per_mesh(build), jv.Plan("data=4, model=2"))
     explorer.plan = explorer.plan.reshaped((16, 4))
+    assert explorer.placement["batch"].shard_shape == (4, 64)
     assert explorer.dry_run().placement["batch"].shard_shape == (4, 64)
     explorer.close()
 
