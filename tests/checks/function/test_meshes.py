@@ -99,6 +99,9 @@ def test_a_gradient_that_jax_has_summed_already(kind):
     assert "check_vma" in jv.check_function(wrong, *args).findings[0].fix
 
 
+@pytest.mark.xfail(
+    jax.__version_info__ < (0, 10), reason="It asks for reference= there.", raises=ValueError
+)
 @pytest.mark.parametrize("model", [AxisType.Auto, AxisType.Explicit])
 def test_explicit_axes_keep_their_types_around_a_shard_map(model):
     mesh = Mesh(MESH.devices, MESH.axis_names, axis_types=(AxisType.Explicit, model))
