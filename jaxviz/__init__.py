@@ -26,6 +26,7 @@ from jaxviz.placement.devices import Device
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning.plan import Plan
+from jaxviz.search.best import search
 from jaxviz.search.sweep import sweep
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "mesh_map",
     "read_checkpoint",
     "read_dump",
+    "search",
     "setup",
     "sweep",
     "training_step",

@@ -71,6 +71,7 @@ def results():
         "A line": run.listing()[0],
         "A comparison": run.compare(run),
         "A sweep": sweep,
+        "A search": jv.search(jv.Step(lambda x: x.sum(), tree["x"]), devices=1, compiler="cpu"),
         "A candidate": sweep.candidates[0],
         "An exercise": exercise,
         "A verdict": exercise.check(True),

@@ -21,6 +21,7 @@ RESULTS = {
     "launch": lambda: jv.check_launch("#!/bin/bash\n#SBATCH --gpus-per-node=4\nsrun python a.py"),
     "dry run": lambda: jv.dry_run(lambda x: x.sum(), struct(8), plan=PLAN, compiler="cpu"),
     "sweep": lambda: jv.sweep(struct(8), PLAN, step=lambda x: x.sum(), compiler="cpu"),
+    "search": lambda: jv.search(jv.Step(lambda x: x.sum(), struct(8)), devices=2, compiler="cpu"),
 }
 
 

@@ -1,51 +1,246 @@
-"""The mesh shapes of a sweep, best first, by their memory."""
+"""The candidates of a sweep or a search: estimated step time, beside memory against capacity."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from jaxviz.figures import memory, theme
 from jaxviz.figures.bars import Bar, draw_bars
-from jaxviz.figures.facts import candidate_text
-from jaxviz.search.sweep import Candidate, Sweep
-from jaxviz.text import shape_text, size
+from jaxviz.figures.candidate_facts import figures_text
+from jaxviz.figures.theme import escape
+from jaxviz.search.ranking import all_timed
+from jaxviz.search.results import Candidate, Shape, Sweep
+from jaxviz.text import duration, shape_text, size
 
-_ARRAYS = "arrays"
-_COLOURS = {_ARRAYS: theme.BLUE} | {
-    part: memory.COLOURS[part] for part in (memory.RESULTS, memory.TEMPORARIES)
+_COMPUTE, _EXPOSED = "compute", "exposed traffic"
+_ARRAYS, _TEMPORARIES = "arguments", "temporaries and results"
+_COLOURS = {
+    _COMPUTE: theme.TEAL,
+    _EXPOSED: theme.PLUM,
+    _ARRAYS: theme.BLUE,
+    _TEMPORARIES: theme.YELLOW,
 }
-_MOST_ROWS = 24
-_LONGEST = 2  # Times the capacity.
+_ROW, _PLAIN_ROW, _FOOT = 40, 26, 22  # Pixels.
+_BAR_AT, _BAR, _REASON_AT = -0.2, 0.36, 0.2  # Shares of a row.
+_LONGEST_LABEL, _LONGEST_REASON = 46, 108
+_LONGEST = 1.5  # Times the capacity.
+_FAR_BELOW = 0.2  # Bars under this share of the capacity get a scale of their own.
+
+
+class _Panel(NamedTuple):
+    """Stacked bars over `domain`, a share of the width. `line` is what to hold them against."""
+
+    parts: Sequence[Mapping[str, float]]
+    describe: Callable[[float], str]
+    domain: tuple[float, float]
+    span: tuple[float, float]
+    line: float | None
+    line_label: str
+    line_colour: str
 
 
 def draw_candidates(
-    sweep: Sweep, selected: tuple[int, ...] | None = None
+    sweep: Sweep, selected: Candidate | Shape | None = None, height: int = 720
 ) -> tuple[theme.Drawing, tuple[Candidate, ...]]:
-    shown = sweep.candidates[:_MOST_ROWS]
-    run = next((candidate.run for candidate in shown if candidate.run), None)
-    facts = []
-    if any(candidate.run and candidate.run.seconds for candidate in shown):
-        facts.append("Times are lower-bound estimates.")
+    """The drawing, at most `height` pixels tall, and the candidate in each of its rows."""
+    has_runs = any(candidate.run for candidate in sweep.candidates)
+    room = height - _FOOT - theme.heading_height([""] * 4)
+    shown = sweep.candidates[: max(1, room // (_ROW if has_runs else _PLAIN_ROW))]
+    row = next((n for n, c in enumerate(shown) if selected in (c.shape, c)), None)
+    more = ""
     if len(shown) < len(sweep.candidates):
-        facts.append(f"The first {len(shown)} of {len(sweep.candidates):,} are drawn.")
-    end = math.inf
-    if sweep.hardware and any(candidate.fits for candidate in shown):
-        end = _LONGEST * sweep.hardware.memory_bytes  # Those that fit must stay legible.
-    if any(candidate.total_bytes > end for candidate in shown):
-        facts.append(f"Bars are cut off at {size(end)}.")
-    bars = []
-    for candidate in shown:
-        parts = {_ARRAYS: candidate.max_bytes} | memory.step_parts(candidate.run)
-        text = candidate_text(candidate)
-        if run and not candidate.run:
-            text += ", not compiled"
-        bars.append(Bar(shape_text(candidate.shape), parts, text, candidate.fits is False))
-    title = f"Memory on each device for {' × '.join(sweep.axes)}, best first"
-    drawing = draw_bars(
-        theme.heading(title, [memory.counted(run), " ".join(facts)], 120),
-        bars,
-        _COLOURS,
-        size,
-        end=end,
-        limit=memory.capacity(sweep.hardware),
-        selected=next((n for n, c in enumerate(shown) if c.shape == selected), None),
+        more = f" The first {len(shown)} of {len(sweep.candidates):,} are drawn."
+    draw = _draw_compiled if has_runs else _draw_arrays
+    return draw(sweep, shown, row, more), shown
+
+
+def _draw_arrays(
+    sweep: Sweep, shown: Sequence[Candidate], selected: int | None, more: str
+) -> theme.Drawing:
+    bars = [
+        Bar(shape_text(c.shape), {"arrays": c.max_bytes}, figures_text(c), c.fits is False)
+        for c in shown
+    ]
+    facts = f"No ranking: without a step, activations and time are unknown.{more}"
+    limit, end = memory.capacity(sweep.hardware), _memory_end(sweep, shown)
+    if limit and limit.value > end:
+        facts, limit = f"{facts} One {limit.label}.", None
+    title = f"Arrays on each device for {' × '.join(sweep.axes)}, smallest first"
+    lines = theme.heading(title, [facts], 120)
+    return draw_bars(
+        lines, bars, {"arrays": theme.BLUE}, size, end=end, limit=limit, selected=selected
     )
-    return drawing, shown
+
+
+def _draw_compiled(
+    sweep: Sweep, shown: Sequence[Candidate], selected: int | None, more: str
+) -> theme.Drawing:
+    is_timed = all_timed(shown)
+    first = _time_panel(shown) if is_timed else _traffic_panel(shown)
+    panels = [first, _memory_panel(sweep, shown)]
+    title = "Estimated step time" if is_timed else "Traffic"
+    title += " and memory on each device, " + ("best first" if sweep.best else "closest first")
+    facts = "Compiled, not run: times are estimates." if is_timed else "Compiled, not run."
+    if first.span[0]:
+        facts += f" The time axis starts at {duration(first.span[0])}."
+    names = {name for panel in panels for parts in panel.parts for name in parts}
+    legend = theme.legend({name: _COLOURS.get(name, theme.PLUM) for name in _ordered(names)})
+    lines = [*theme.heading(title, [facts + more], 130), legend]
+
+    labels = [_label(candidate) for candidate in shown]
+    widest = max(len(line) for label in labels for line in label)
+    top = theme.heading_height(lines)
+    frame = theme.base_frame(lines, _ROW * len(shown), t=top, b=_FOOT, l=16 + 6 * widest, r=76)
+    ticks = [f"<b>{escape(mesh)}</b><br>{escape(choices) or ' '}" for mesh, choices in labels]
+    frame |= {
+        "barmode": "stack",
+        "meta": {"top": top, "rowHeight": _ROW},
+        "yaxis": theme.axis((len(shown) - 0.5, -0.5), ticks, ticklabelstandoff=6),
+        "annotations": [_reason(row, candidate) for row, candidate in enumerate(shown)],
+        "shapes": [
+            theme.box((0, 1), (row - 0.5, row + 0.5), **_STRIPE) for row in range(0, len(shown), 2)
+        ],
+    }
+    traces = []
+    for panel, suffix in zip(panels, ("", "2"), strict=True):
+        frame[f"xaxis{suffix}"] = theme.axis(panel.span, domain=panel.domain, anchor="y")
+        frame["annotations"] += _notes(panel, f"x{suffix}")
+        frame["shapes"] += _marks(panel, f"x{suffix}")
+        traces += _bars(panel, f"x{suffix}", shown)
+    if selected is not None:
+        span, line = (selected - 0.48, selected + 0.48), {"color": theme.SELECTED, "width": 2}
+        frame["shapes"].append(theme.box((0, 1), span, xref="paper", line=line))
+    return {"data": traces, "layout": frame}
+
+
+_STRIPE = {"xref": "paper", "fillcolor": theme.EMPTY, "line": {"width": 0}, "layer": "below"}
+_LEFT, _RIGHT = (0.0, 0.52), (0.66, 1.0)
+
+
+def _time_panel(shown: Sequence[Candidate]) -> _Panel:
+    timings = [candidate.run.timing if candidate.run else None for candidate in shown]
+    parts = [
+        {_COMPUTE: t.compute_seconds, _EXPOSED: t.exposed_seconds} if t else {} for t in timings
+    ]
+    known = [timing for timing in timings if timing]
+    span = time_span([t.step_seconds for t in known], min(t.compute_seconds for t in known))
+    best = shown[0].step_seconds if shown[0].fits is not False else None
+    return _Panel(parts, duration, _LEFT, span, best, "best", theme.INK)
+
+
+def time_span(seconds: Sequence[float], least_compute: float) -> tuple[float, float]:
+    """A range that shows the differences among most of the times, and where compute ends."""
+    ordered = sorted(seconds)
+    fastest, usual = ordered[0], ordered[len(ordered) * 2 // 3]
+    end = min(ordered[-1], max(usual + (usual - fastest), 1.1 * fastest))
+    start = least_compute - 0.4 * (end - least_compute)
+    if len(ordered) == 1 or end == least_compute or start < 0.4 * end:
+        return 0.0, end * 1.01
+    step = 10 ** math.floor(math.log10(end - start)) / 2
+    return math.floor(start / step) * step, end + 0.01 * (end - start)
+
+
+def _traffic_panel(shown: Sequence[Candidate]) -> _Panel:
+    sent = [candidate.run.traffic_bytes if candidate.run else None for candidate in shown]
+    parts: list[dict[str, float]] = [{} if x is None else {"traffic": x} for x in sent]
+    return _Panel(parts, size, _LEFT, (0, max(x or 1 for x in sent)), None, "", "")
+
+
+def _memory_panel(sweep: Sweep, shown: Sequence[Candidate]) -> _Panel:
+    parts = []
+    for candidate in shown:
+        held = candidate.run.argument_bytes if candidate.run else candidate.max_bytes
+        parts.append({_ARRAYS: held, _TEMPORARIES: candidate.total_bytes - held})
+    limit = memory.capacity(sweep.hardware)
+    span = (0, _memory_end(sweep, shown) * 1.01)
+    line, label = (limit.value, limit.label) if limit else (None, "")
+    return _Panel(parts, size, _RIGHT, span, line, label, theme.ALERT)
+
+
+def _memory_end(sweep: Sweep, shown: Sequence[Candidate]) -> float:
+    sizes = [candidate.total_bytes or 1 for candidate in shown]
+    if sweep.hardware is None or max(sizes) < _FAR_BELOW * sweep.hardware.memory_bytes:
+        return max(sizes)
+    capacity = sweep.hardware.memory_bytes
+    return max(capacity, min(max(sizes), _LONGEST * max(capacity, min(sizes))))
+
+
+def _label(candidate: Candidate) -> tuple[str, str]:
+    choices = candidate.choice_label.replace("sequence parallel", "seq. parallel")
+    return theme.clip(candidate.mesh_label, _LONGEST_LABEL), theme.clip(choices, _LONGEST_LABEL)
+
+
+def _reason(row: int, candidate: Candidate) -> theme.Drawing:
+    is_over = candidate.fits is False
+    text = theme.clip(("▲ " if is_over else "") + candidate.reason, _LONGEST_REASON)
+    return theme.note(
+        theme.marked(text, is_over), 0, row + _REASON_AT, xref="paper", xanchor="left"
+    )
+
+
+def _ordered(names: set[str]) -> list[str]:
+    return [name for name in ("traffic", *_COLOURS) if name in names]
+
+
+def _bars(panel: _Panel, axis: str, shown: Sequence[Candidate]) -> list[theme.Drawing]:
+    traces = []
+    for name in _ordered({name for parts in panel.parts for name in parts}):
+        amounts = [parts.get(name, 0) for parts in panel.parts]
+        hovers = [
+            f"{escape(candidate.label)}<br>{name}: {panel.describe(amount)}"
+            for candidate, amount in zip(shown, amounts, strict=True)
+        ]
+        traces.append(
+            {
+                "type": "bar",
+                "orientation": "h",
+                "name": name,
+                "xaxis": axis,
+                "y": [row + _BAR_AT for row in range(len(shown))],
+                "x": amounts,
+                "width": _BAR,
+                "marker": {"color": _COLOURS.get(name, theme.PLUM), "line": {"width": 0}},
+                "customdata": hovers,
+                "hovertemplate": "%{customdata}<extra></extra>",
+            }
+        )
+    return traces
+
+
+def _notes(panel: _Panel, axis: str) -> list[theme.Drawing]:
+    """Each row's total after its bar, and under the panel its start and its line."""
+    start, end = panel.span
+    after: dict[str, Any] = {"xref": "paper", "xanchor": "left", "font": {"family": theme.MONO}}
+    notes = []
+    for row, parts in enumerate(panel.parts):
+        if parts:
+            total = sum(parts.values())
+            text = ("▸" if total > end else " ") + panel.describe(total)
+            notes.append(theme.note(text, panel.domain[1], row + _BAR_AT, **after))
+    under = {"xref": axis, "yref": "paper", "yanchor": "top"}
+    if start:
+        notes.append(
+            theme.note(f"from {panel.describe(start)}", start, 0, xanchor="right", **under)
+        )
+    if panel.line is not None:
+        at = min(panel.line, end)
+        anchor = "center" if at > start + (end - start) / 3 else "left"
+        label = escape(theme.clip(panel.line_label, 40))
+        if panel.line > end:
+            label, anchor = f"{label} is off the scale", "right"
+        elif at > start + 0.8 * (end - start):
+            anchor = "right"
+        notes.append(theme.note(label, at, 0, xanchor=anchor, **under))
+    return notes
+
+
+def _marks(panel: _Panel, axis: str) -> list[theme.Drawing]:
+    """The line, drawn across each bar and not across the words below it."""
+    if panel.line is None or panel.line > panel.span[1]:
+        return []
+    line = {"color": panel.line_colour, "width": 2}
+    reach = (_BAR_AT - 0.26, _BAR_AT + 0.24)
+    return [
+        theme.box((panel.line,) * 2, [row + y for y in reach], type="line", xref=axis, line=line)
+        for row in range(len(panel.parts))
+    ]

@@ -1,6 +1,6 @@
 """Results in words: named facts, which a card shows as a table and a terminal as lines."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from functools import singledispatch
 
@@ -16,10 +16,7 @@ from jaxviz.hardware.machine import Machine
 from jaxviz.hardware.timing import Timing
 from jaxviz.models.step import TrainingStep
 from jaxviz.placement.devices import Roster
-from jaxviz.search.sweep import Candidate, Sweep, all_timed
-from jaxviz.text import count, duration, shape_text, size
-
-_MOST_LISTED = 12
+from jaxviz.text import count, duration, size
 
 
 @singledispatch
@@ -70,7 +67,7 @@ def _dry_run(run: DryRun) -> Facts:
     yield "Traffic", sent
     if timing := run.timing:
         yield from timing_facts(timing)
-    yield "Compiler", f"{_trust(run)} {run.note}".rstrip()
+    yield "Compiler", f"{trust(run)} {run.note}".rstrip()
 
 
 @facts.register
@@ -80,39 +77,7 @@ def _comparison(comparison: Comparison) -> Facts:
         yield MEASURES[name].title, MEASURES[name].describe(change)
 
 
-@facts.register
-def _sweep(sweep: Sweep) -> Facts:
-    runs = [candidate.run for candidate in sweep.candidates if candidate.run]
-    waiting = sum(c.fits is not False and not c.run for c in sweep.candidates) if runs else 0
-    devices, verdict = count(sweep.devices, "device"), f"{len(sweep.candidates)} valid"
-    if sweep.hardware:
-        devices = f"{sweep.devices:,} × {sweep.hardware.name}"
-        verdict += f", {sum(bool(c.fits) for c in sweep.candidates) - waiting} fitting"
-    if waiting:
-        verdict += f", {waiting} not compiled"
-    tried = count(len(sweep.candidates) + len(sweep.rejections), "shape")
-    yield "Sweep", f"{tried} of {' × '.join(sweep.axes)} on {devices}: {verdict}."
-    if not runs:
-        yield "Order", "By the memory of the arrays alone: activations are not counted."
-    elif all_timed(sweep.candidates):
-        yield "Order", "Those that fit come first, by a lower-bound estimate of communication time."
-    else:
-        yield "Order", "Those that fit come first, by bytes sent: a link speed is not known."
-    if runs:
-        yield "Compiler", _trust(runs[0])
-    for warning in sweep.warnings[:_MOST_LISTED]:
-        yield "Warning", f"{warning.message} Fix: {warning.fix}"
-    shapes = defaultdict(list)
-    for shape, reason in sweep.rejections:
-        shapes[reason].append(shape)
-    for reason, (first, *rest) in list(shapes.items())[:_MOST_LISTED]:
-        more = f" or {len(rest)} more" if rest else ""
-        yield f"Not {shape_text(first)}{more}", reason
-    if len(shapes) > _MOST_LISTED:
-        yield "…", "See .rejected for the other invalid shapes."
-
-
-def _trust(run: DryRun) -> str:
+def trust(run: DryRun) -> str:
     if run.compiler == CUDA:
         return (
             f"XLA's CUDA compiler, for the {run.target}. Argument bytes are exact. "
@@ -137,16 +102,6 @@ def traffic(run: DryRun, collectives: Sequence[Collective]) -> str:
     if any(collective.count is None for collective in collectives):
         text += " (count unknown, taken as 1)"
     return text
-
-
-def candidate_text(candidate: Candidate) -> str:
-    text = size(candidate.total_bytes)
-    if run := candidate.run:
-        sent = f"≥ {duration(run.seconds)}" if run.seconds else size(run.traffic_bytes)
-        text += f", {sent} of traffic"
-        if run.is_partial:
-            text += " (partly counted)"
-    return f"{text}, does not fit" if candidate.fits is False else text
 
 
 def facts_text(record: object) -> str:
@@ -174,10 +129,3 @@ def dry_run_text(run: DryRun) -> str:
     for (kind, axes), group in run.grouped(lambda c: (c.kind, c.axes)).items():
         text += f"\n  {kind} over {', '.join(axes)}: {traffic(run, group)}"
     return "\n\n".join([text, *map(str, run.findings), *ignored_text(run)])
-
-
-def sweep_text(sweep: Sweep) -> str:
-    text = facts_text(sweep)
-    for candidate in sweep.candidates[:_MOST_LISTED]:
-        text += f"\n  {shape_text(candidate.shape)}: {candidate_text(candidate)}"
-    return f"{text}\n  …" if len(sweep.candidates) > _MOST_LISTED else text

@@ -12,7 +12,7 @@ from jaxviz.compiler.comparison import Comparison
 from jaxviz.compiler.listing import Line, Listing
 from jaxviz.compiler.result import DryRun
 from jaxviz.display import mimebundle, pictures, wording
-from jaxviz.figures import cards, facts, source_rows, source_view, theme
+from jaxviz.figures import candidate_facts, cards, facts, source_rows, source_view, theme
 from jaxviz.figures.candidates import draw_candidates
 from jaxviz.figures.device_map import draw_device_map
 from jaxviz.figures.launch import draw_launch, launch_card, launch_text
@@ -30,7 +30,7 @@ from jaxviz.hardware.timing import Timing
 from jaxviz.models.step import TrainingStep
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning.plan import Plan
-from jaxviz.search.sweep import Sweep
+from jaxviz.search.results import Candidate, Sweep
 
 _DRY_RUN_VIEWS: dict[str, Callable[[DryRun], theme.Drawing]] = {
     "memory": lambda run: draw_memory(run.placement, run.hardware, run),
@@ -51,7 +51,8 @@ def register() -> None:
     wording.register(Comparison, lambda c: f"{facts.facts_text(c)}\n\n{facts.report_text(c)}")
     wording.register(Listing, source_rows.listing_text)
     wording.register(Line, source_rows.line_text)
-    wording.register(Sweep, facts.sweep_text)
+    wording.register(Sweep, candidate_facts.sweep_text)
+    wording.register(Candidate, candidate_facts.candidate_line)
 
     mimebundle.register(Placement, lambda placement: _as_figure(draw_device_map(placement)))
     mimebundle.register(Leaf, lambda leaf: _as_figure(draw_layout(leaf)))

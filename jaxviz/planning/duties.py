@@ -8,10 +8,10 @@ from jaxviz.placement.specs import Entry, entry_of
 
 Axes = tuple[str, ...]
 
-_MODEL = ("model", "tensor", "tp", "mp")
-_EXPERT = ("expert", "experts", "ep")
-_SEQUENCE = ("sequence", "seq", "context", "cp", "sp")
-_USUAL = ("data", "fsdp", *_MODEL, *_EXPERT, *_SEQUENCE)
+MODEL = ("model", "tensor", "tp", "mp")
+EXPERT = ("expert", "experts", "ep")
+SEQUENCE = ("sequence", "seq", "context", "cp", "sp")
+_USUAL = ("data", "fsdp", *MODEL, *EXPERT, *SEQUENCE)
 _FEW_AXES = 4
 
 # The logical names of dimensions, by duty. MaxText puts "activation_" before its own.
@@ -58,7 +58,7 @@ def duties_of(mesh: DeviceMesh, fsdp: bool, tensor: bool) -> Duties:
         found = [axis for axis in names if axis.lower() in choices]
         return (max(found, key=mesh.sizes.__getitem__),) if found else ()
 
-    model, experts, sequence = called(_MODEL), called(_EXPERT), called(_SEQUENCE)
+    model, experts, sequence = called(MODEL), called(EXPERT), called(SEQUENCE)
     if tensor and not model:
         model = (tuple(axis for axis in names if axis.lower() != "fsdp") or names)[-1:]
     others = tuple(axis for axis in names if axis not in model)

@@ -6,7 +6,7 @@ import ipywidgets as w
 
 from jaxviz.figures import cards
 from jaxviz.figures.candidates import draw_candidates
-from jaxviz.search.sweep import Candidate
+from jaxviz.search.results import Candidate
 from jaxviz.text import shape_text
 from jaxviz.widgets.compile_tab import CompileTab
 from jaxviz.widgets.controls import Controller, column, mark_if, row, show_if

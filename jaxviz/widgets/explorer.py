@@ -14,7 +14,8 @@ from jaxviz.figures import cards
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
 from jaxviz.placement.records import Placement
 from jaxviz.planning.plan import Plan
-from jaxviz.search.sweep import Sweep, progress_bar
+from jaxviz.search.results import Sweep
+from jaxviz.search.sweep import progress_bar
 from jaxviz.widgets import lifetime
 from jaxviz.widgets.axes import AxesPanel
 from jaxviz.widgets.compare_tab import COMPARE, CompareTab

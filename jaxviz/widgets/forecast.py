@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from jaxviz.compiler.dry_run import as_compiler, compile_step
 from jaxviz.compiler.result import DryRun
 from jaxviz.search import sweep
-from jaxviz.search.sweep import Candidate, Sweep
+from jaxviz.search.results import Candidate, Sweep
 from jaxviz.widgets.session import State
 
 

@@ -48,29 +48,29 @@ def test_every_shape_is_judged_as_its_own_preview_would_be(leaves, devices):
 
 
 def test_with_a_step_those_that_fit_come_first_by_time(capsys):
-    small = jv.Hardware("small", 40 * 2**20, 8, 450e9, 50e9)
+    small = jv.Hardware("small", 40 * 2**20, 8, 450e9, 50e9, flops=1e15, memory_bandwidth=3e12)
     options = {"hardware": small, "compiler": "cpu", "out_specs": P(None, "model")}
     found = jv.sweep(ARGUMENTS, PLAN, devices=16, step=step, **options)
     assert "Compiling" in capsys.readouterr().err
     verdicts = [(c.fits, c.run is not None) for c in found.candidates]
     assert verdicts == sorted(verdicts, reverse=True)
     assert len(set(verdicts)) == 3
-    times = [c.run.seconds for c in found.candidates if c.fits]
+    times = [c.run.step_seconds for c in found.candidates if c.fits]
     assert times == sorted(times)
     assert len(set(times)) > 1
     best = found.candidates[0]
     again = jv.dry_run(step, *ARGUMENTS.values(), plan=best.plan, **options)
     assert (again.collectives, again.total_bytes) == (best.run.collectives, best.run.total_bytes)
-    assert "lower-bound" in str(found)
-    assert "not compiled" in found.figure().to_json()
+    assert "estimated step time" in str(found)
+    assert "Its arrays alone are too large" in found.figure().to_json()
 
 
-def test_without_every_time_all_are_ranked_by_bytes():
+def test_without_every_time_all_are_ranked_by_flops_and_then_by_bytes():
     one_link = jv.Hardware("no network", 1e9, 2, link_bandwidth=1e9)
     found = jv.sweep(ARGUMENTS, PLAN, devices=4, step=step, hardware=one_link, compiler="cpu")
     assert {c.run.seconds for c in found.candidates} == {0, None}
     assert shapes(found) == [(1, 4), (2, 2), (4, 1)]
-    assert "by bytes sent" in str(found)
+    assert "then by traffic" in str(found)
 
 
 def test_arguments_come_as_a_tuple_a_dict_by_name_or_alone():
@@ -78,7 +78,7 @@ def test_arguments_come_as_a_tuple_a_dict_by_name_or_alone():
         found = jv.sweep(tree, PLAN, devices=2, step=fn, hardware=None)
         assert sorted(shapes(found)) == [(1, 2), (2, 1)]
         assert found.candidates[0].fits is None
-        assert "by bytes sent" in str(found)
+        assert "then by traffic" in str(found)
 
 
 def test_a_shape_that_the_step_refuses_is_rejected_and_a_broken_step_raises():

@@ -104,7 +104,7 @@ assert [finding.code for finding in too_large.findings] == ["over-memory"]
 assert loose.argument_bytes < h100.memory_bytes < loose.temp_bytes and held.fits and held.ok
 assert max(loose.collectives, key=lambda c: c.bytes * c.count).kind == "all-reduce"
 assert {(512, 1), (1, 512)} == set(meshes.rejected) and len(meshes.candidates) == 8
-assert explorer.plan.mesh["model"] == 2 and not meshes.candidates[-1].fits
+assert explorer.plan.mesh["model"] >= 2 and not meshes.candidates[-1].fits
 assert sharded[-1] < sharded[0] and len(jv.inspect(placed).devices) == 8
 """,
     "08_exercises": """

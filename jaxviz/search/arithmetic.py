@@ -1,0 +1,126 @@
+"""A guess at the time and memory of a plan that has not been compiled."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from jaxviz.compiler.result import DryRun
+from jaxviz.hardware import links, timing
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.hardware.timing import Matmuls, Traffic
+from jaxviz.search.demands import Demands
+from jaxviz.search.trials import Trial
+
+_RATES = ("flops", "memory_bandwidth", "link_bandwidth", "network_bandwidth")
+_EXTRA_GATHER = 1.1  # Sequence parallelism gathers a layer's input again for its gradient.
+
+
+class Guess(NamedTuple):
+    seconds: float
+    argument_bytes: int
+    temp_bytes: float
+
+    @property
+    def total_bytes(self) -> float:
+        return self.argument_bytes + self.temp_bytes
+
+
+class _Sent(NamedTuple):
+    """`nbytes` is for all `times` executions together."""
+
+    kind: str
+    axes: tuple[str, ...]
+    nbytes: float
+    times: int
+    is_blocking: bool = False
+
+
+class Arithmetic:
+    """A rate that the hardware lacks is taken from an H100. That only decides what is compiled."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        usual = Hardware.preset("h100")
+        missing = {name: getattr(usual, name) for name in _RATES if not getattr(hardware, name)}
+        self._hardware = replace(hardware, **missing)
+
+    def guess(self, trial: Trial, demands: Demands) -> Guess:
+        layout = trial.layout
+        sent = [*_of_weights(trial, demands), *_of_activations(trial, demands)]
+        seconds = self._seconds(
+            layout.plan.mesh, _matmuls(trial, demands), sent, 2 * layout.argument_bytes
+        )
+        return Guess(seconds, layout.argument_bytes, _temp_bytes(trial, demands))
+
+    def found(self, run: DryRun) -> Guess:
+        """A dry run in the same terms."""
+        seconds = run.step_seconds
+        if seconds is None:
+            matmuls = [Matmuls(work.flops, work.dtype) for work in run.work]
+            sent = [
+                _Sent(x.kind, x.axes, x.total_bytes, x.count or 1, x.is_blocking)
+                for x in run.collectives
+            ]
+            seconds = self._seconds(run.mesh.sizes, matmuls, sent, run.touched_bytes)
+        return Guess(seconds, run.argument_bytes, run.total_bytes - run.argument_bytes)
+
+    def _seconds(
+        self, mesh: Mapping[str, int], matmuls: list[Matmuls], sent: Iterable[_Sent], touched: int
+    ) -> float:
+        traffic = []
+        for kind, axes, nbytes, count, is_blocking in sent:
+            if price := axes and links.price(kind, nbytes / count, axes, mesh, self._hardware):
+                traffic.append(Traffic(price, count, axes, is_blocking))
+        estimate = timing.estimate(self._hardware, matmuls, traffic, touched_bytes=touched)
+        assert estimate is not None, "Every rate is filled in."
+        return estimate.step_seconds
+
+
+def _matmuls(trial: Trial, demands: Demands) -> list[Matmuls]:
+    layout = trial.layout
+    batch, tensor = layout.ways(*layout.batch_axes), layout.ways(layout.axes.tensor)
+    share = (1 - layout.tensor_share + layout.tensor_share / tensor) / batch
+    used = sum(held * layout.ways(*route.gathered) for route, held in layout.weights.items())
+    weights = used * demands.item_bytes * trial.microbatches
+    results = demands.whole_result_bytes / batch + demands.split_result_bytes * share
+    passes = 3 if demands.is_training else 1
+    products = Matmuls(
+        demands.flops * share,
+        demands.dtype,
+        operand_bytes=passes * weights + results,
+        result_bytes=results + (weights if demands.is_training else 0),
+        calls=passes * demands.matrices * trial.microbatches,
+    )
+    return [products, Matmuls(demands.attention_flops * share, demands.dtype, is_attention=True)]
+
+
+def _of_weights(trial: Trial, demands: Demands) -> Iterator[_Sent]:
+    """XLA gathers the weights, and sums their gradients, once for each microbatch."""
+    count = demands.matrices * trial.microbatches
+    for route, held in trial.layout.weights.items():
+        shards = held * demands.item_bytes * trial.microbatches
+        whole = shards * trial.layout.ways(*route.gathered)
+        yield _Sent("all-gather", route.gathered, whole, count)
+        if demands.is_training:
+            yield _Sent("all-gather", route.gathered, whole, count)
+            yield _Sent("reduce-scatter", route.gathered, whole, count)
+            yield _Sent("all-reduce", route.copied, shards, count)
+
+
+def _of_activations(trial: Trial, demands: Demands) -> Iterator[_Sent]:
+    layout = trial.layout
+    batch, count = layout.ways(*layout.batch_axes), demands.matrices * trial.microbatches
+    summed = demands.summed_bytes / batch * (_EXTRA_GATHER if trial.splits_length else 1)
+    if layout.ways(layout.axes.tensor) > 1 and layout.tensor_share:
+        yield _Sent("all-reduce", (layout.axes.tensor,), summed, count, is_blocking=True)
+    if layout.ways(layout.axes.expert) > 1 and demands.routed_bytes:
+        routed = demands.routed_bytes / batch
+        yield _Sent("all-to-all", (layout.axes.expert,), routed, count, is_blocking=True)
+
+
+def _temp_bytes(trial: Trial, demands: Demands) -> float:
+    layout = trial.layout
+    batch, tensor = layout.ways(*layout.batch_axes), layout.ways(layout.axes.tensor)
+    whole = demands.whole_bytes / (tensor if trial.splits_length else 1)
+    activations = (whole + demands.split_bytes / tensor) / batch
+    gradients = demands.gradient_bytes * sum(layout.weights.values())
+    return activations + gradients + demands.gathered_bytes / tensor

@@ -1,0 +1,144 @@
+"""What a step asks of its devices, whatever the plan. These are rough figures, to prune by."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from jaxviz.compiler.result import DryRun
+from jaxviz.placement.records import Placement
+from jaxviz.placement.roles import INPUT, OPTIMIZER, PARAMETER
+from jaxviz.planning import memory
+
+_ITEM_BYTES = {"float32": 4, "bfloat16": 2}
+_FLOAT32 = 4
+
+
+@dataclass(frozen=True)
+class Demands:
+    """Figures for one step on all devices together.
+
+    Attributes:
+        flops: Those of matmuls with weights, with all recomputation.
+        dtype: That of the matmuls.
+        item_bytes: Of a weight as it is gathered, and of its gradient as it is summed.
+        is_training: Whether there are gradients, and so a second pass over the weights.
+        matrices: How many weights are multiplied by, one after another.
+        whole_result_bytes: The results of matmuls that the tensor axis does not split.
+        split_result_bytes: Those that it does.
+        summed_bytes: The activations that are summed along the tensor axis.
+        routed_bytes: The activations that go to the experts and back.
+        gradient_bytes: What one parameter's gradient takes.
+        whole_bytes: The activations at the peak that the tensor axis does not split.
+        split_bytes: Those that it does.
+        gathered_bytes: The weights that are whole at the peak, but for the tensor and expert axes.
+    """
+
+    flops: float
+    attention_flops: float
+    dtype: str
+    item_bytes: float
+    is_training: bool
+    matrices: int
+    whole_result_bytes: float
+    split_result_bytes: float
+    summed_bytes: float
+    routed_bytes: float
+    gradient_bytes: float
+    whole_bytes: float
+    split_bytes: float
+    gathered_bytes: float
+
+
+def of_training(step: Any, remat: str, accumulation: int) -> Demands:
+    """From the architecture of a step that `jv.training_step` made."""
+    config, options, tokens = step.config, step.options, step.tokens
+    item, width, layers = _ITEM_BYTES[options["compute_dtype"]], config.width, config.layers
+    heads = config.heads * config.head
+    qkv = heads + 2 * config.kv_heads * config.head
+    visits = config.chosen_experts * options["capacity_factor"] if config.experts else 0
+    hidden = visits * config.expert_mlp or config.mlp
+    widened = hidden if config.positions else 2 * hidden
+
+    # A layer's multiplications for one token. The mask hides half of attention's.
+    projections, attention = width * qkv, heads * (options["length"] + 256)
+    rest, last = width * (heads + widened), width * hidden
+    # A layer's last matmul is computed again only to weigh the experts' results.
+    beyond_qkv = rest + (last if visits else 0)
+    again = {"qkv": beyond_qkv, "full": projections + beyond_qkv}.get(remat, 0)
+    layer = 3 * (projections + rest + last) + again
+    results = qkv + heads + hidden + widened + {"qkv": widened, "full": qkv + widened}.get(remat, 0)
+
+    # What a layer saves for one token, as (whole, split by the tensor axis).
+    everything = (15 * width + 2 * visits * width, qkv + 2 * heads + 3 * widened)
+    saved = {
+        "none": everything,
+        "minimal": ((2 + 2 * visits) * width, qkv + widened),
+        "qkv": (width, qkv),
+        "full": (width, 0),
+    }[remat]
+    logits = 2 * config.vocabulary
+    passes = 2 if remat in ("none", "minimal") else 3
+    at_once = tokens * item / accumulation
+    table = width * config.vocabulary
+    return Demands(
+        flops=2 * tokens * (layers * layer + 3 * table),
+        attention_flops=2 * tokens * layers * attention * (3.5 if remat == "none" else 4.5),
+        dtype=options["compute_dtype"],
+        item_bytes=item,
+        is_training=True,
+        matrices=7 * layers,
+        whole_result_bytes=tokens * item * layers * width * (3 + 3 * (visits or 1) + passes - 1),
+        split_result_bytes=tokens * item * (layers * results + config.vocabulary),
+        summed_bytes=tokens * item * width * layers * (2 + passes),
+        routed_bytes=tokens * item * width * layers * visits * 2 * passes,
+        gradient_bytes=_FLOAT32 * (2 if accumulation > 1 else 1),
+        whole_bytes=at_once * (layers * saved[0] + 8 * width),
+        split_bytes=at_once * (layers * saved[1] + max(everything[1], logits)),
+        gathered_bytes=2 * item * max(table, step.parameters / layers),
+    )
+
+
+def of_any(placement: Placement, run: DryRun | None) -> Demands:
+    """From the arguments' shapes, as if every token met every weight once, and from a dry run."""
+    by_role = list(zip(placement, placement.roles, strict=True))
+    weights = [leaf for leaf, role in by_role if role == PARAMETER and leaf.shape]
+    elements = sum(math.prod(leaf.shape) for leaf in weights) or 1
+    item = sum(leaf.nbytes for leaf in weights) / elements or _FLOAT32
+    if run is None:
+        is_training = OPTIMIZER in placement.roles
+        flops, dtype = 2.0 * elements * _tokens(placement) * (3 if is_training else 1), "bfloat16"
+    else:
+        is_training = any(work.phase == "backward" for work in run.work)
+        flops = run.mesh.size * sum(work.flops / work.repeats for work in run.work)
+        dtype = max(run.work, key=lambda work: work.flops).dtype if run.work else "bfloat16"
+    tokens = flops / (2 * elements * (3 if is_training else 1))
+    # Matrices come in pairs, and a pair's result has the length of their shorter side.
+    sides = sum(math.prod(x.shape) / max(x.shape) for x in weights if len(x.shape) > 1 and x.nbytes)
+    summed, activations = tokens * item * sides * (1 if is_training else 0.5), 0.0
+    if run is not None:
+        gradients = memory.by_role(run.placement)[PARAMETER] if is_training else 0
+        activations = max(run.total_bytes - run.argument_bytes - gradients, 0) * run.mesh.size
+    return Demands(
+        flops=flops,
+        attention_flops=0,
+        dtype=dtype,
+        item_bytes=item,
+        is_training=is_training,
+        matrices=max(len(weights), 1),
+        whole_result_bytes=summed,
+        split_result_bytes=summed,
+        summed_bytes=summed,
+        routed_bytes=0,
+        gradient_bytes=item if is_training else 0,
+        whole_bytes=activations / 2,
+        split_bytes=activations / 2,
+        gathered_bytes=0,
+    )
+
+
+def _tokens(placement: Placement) -> int:
+    """An integer stands for a token. Floats make one along their last dimension."""
+    inputs = [x for x, role in zip(placement, placement.roles, strict=True) if role == INPUT]
+    return max(
+        (math.prod(x.shape if "int" in x.dtype else x.shape[:-1]) for x in inputs), default=1
+    )

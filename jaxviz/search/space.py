@@ -1,0 +1,94 @@
+"""All that a search may choose for one step, and what it has learned of that step so far."""
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxviz.compiler import stopping
+from jaxviz.compiler.result import DryRun
+from jaxviz.compiler.step import PerMesh, Step
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.placement.records import Placement
+from jaxviz.planning.parts import as_mesh
+from jaxviz.search import axes, demands, layouts
+from jaxviz.search.arithmetic import Arithmetic, Guess
+from jaxviz.search.chooser import Chooser, Outcome
+from jaxviz.search.shapes import as_fixed, pinned_shapes
+from jaxviz.search.trials import OPTIONS, Trial, trials_of
+
+# A training step's activations follow the plan. In any other step XLA may do something else.
+_DOUBT_IN_TRAINING, _DOUBT = 0.02, 0.3
+
+
+class Space:
+    """`placement` holds the step's arguments, and `axes` names the axes of every mesh."""
+
+    def __init__(
+        self,
+        step: Any,
+        devices: int,
+        hardware: Hardware,
+        fixed: Mapping[str, Any] | None,
+        stop: threading.Event | None,
+    ) -> None:
+        self._hardware, self._stop = hardware, stop
+        named = axes.named_by(step, hardware, stop)
+        self.axes = axes.with_duties(named)
+        with stopping.interruptible(stop):
+            self.placement = _arguments(step, devices, self.axes, hardware)
+        if not (self.axes.expert in named or layouts.has_experts(self.placement, self.axes)):
+            self.axes = self.axes._replace(expert="")
+        self._fixed = as_fixed(fixed, self.axes.names, OPTIONS if step.training else ())
+        options = {name: self._fixed[name] for name in OPTIONS if name in self._fixed}
+        self._step = step.replace(**options) if options else step
+        self._sizes = {name: size for name, size in self._fixed.items() if name not in options}
+        self._arithmetic = Arithmetic(hardware)
+        self._demands = None if step.training else demands.of_any(self.placement, None)
+        self._has_run = False
+        self._guesses: dict[Trial, Guess] = {}
+
+    @property
+    def fixed_devices(self) -> int:
+        """What every number of devices must be a multiple of."""
+        return math.prod(self._sizes.values())
+
+    def chooser(self, devices: int, known: Sequence[Outcome] = ()) -> Chooser:
+        """`known` are the outcomes on other numbers of devices."""
+        with stopping.interruptible(self._stop):
+            found = list(layouts.layouts_on(devices, self.placement, self.axes, self._sizes))
+            trials = trials_of(self._step, found, self._fixed)
+        doubt = _DOUBT_IN_TRAINING if self._step.training else _DOUBT
+        return Chooser(trials, self.guess, self._hardware.memory_bytes, doubt, known)
+
+    def guess(self, trial: Trial) -> Guess:
+        if trial not in self._guesses:
+            asked = self._demands or demands.of_training(self._step, **trial.options)
+            self._guesses[trial] = self._arithmetic.guess(trial, asked)
+        return self._guesses[trial]
+
+    def step_for(self, trial: Trial) -> Step:
+        is_same = all(self._step.options[name] == value for name, value in trial.options.items())
+        return self._step if is_same else self._step.replace(**trial.options)
+
+    def learn(self, chooser: Chooser, trial: Trial, run: DryRun) -> None:
+        if self._demands and not self._has_run:
+            self._demands, self._has_run = demands.of_any(self.placement, run), True
+            self._guesses.clear()
+        chooser.outcomes.append(Outcome(trial, self._arithmetic.found(run), run.fits is not False))
+
+
+def _arguments(step: Step, devices: int, named: axes.Axes, hardware: Hardware) -> Placement:
+    """With their roles. A step that is built for each mesh is built for the first that it takes."""
+    if not isinstance(step, PerMesh):
+        return step.placement
+    errors = []
+    for shape in pinned_shapes(devices, named.names, dict.fromkeys(named.idle, 1)):
+        try:
+            mesh = as_mesh(dict(zip(named.names, shape, strict=True)))
+            return step.on(mesh, hardware).placement
+        except stopping.Stopped:
+            raise
+        except Exception as error:
+            errors.append(error)
+    raise errors[0]
