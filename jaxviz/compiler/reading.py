@@ -142,7 +142,7 @@ class _Reading:
         totals = replace(totals, arguments=totals.arguments - elsewhere)
         constant_bytes = sum(buffer.bytes for buffer in constants)
         buffers, gap = [*footprint.arguments(placement), *constants], footprint.UNLISTED
-        if dump.buffers:
+        if dump.buffers and self.finished:
             with self._part("the peak"):
                 # Before JAX 0.10 the live ranges are the end of the buffer assignment.
                 schedule = memory.Schedule(

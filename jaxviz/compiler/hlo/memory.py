@@ -101,13 +101,19 @@ class Schedule:
             changes[stay.end + 1] -= stay.size
         self._alive = changes.cumsum()[: len(self._order)]
         self._peak = int(self._alive.argmax())
+        self._running = list(self._read_running())
         self._phases = self._read_phases()
+
+    def _read_running(self) -> Iterator[Spot]:
+        """Newer versions of XLA schedule the elements of a tuple, but do not print them."""
+        spot = next(iter(self._spots.values()))
+        for name in self._order:
+            yield (spot := self._spots.get(name, spot))
 
     def _read_phases(self) -> list[str]:
         """What XLA added has no name, and takes the phase of what ran before it."""
         phases, phase = [], ""
-        for name in self._order:
-            instruction = self._spots[name].instruction
+        for _, instruction, _ in self._running:
             if instruction.frame and instruction.opcode not in ("constant", "get-tuple-element"):
                 phase = scopes.scope_and_phase(instruction.op_name.rpartition("/")[0])[1]
             phases.append(phase)
@@ -118,7 +124,7 @@ class Schedule:
         length = len(self._order)
         for stretch in np.array_split(np.arange(length), min(length, _MOMENTS)):
             position = int(stretch[self._alive[stretch].argmax()])
-            computation, instruction, _ = self._spots[self._order[position]]
+            computation, instruction, _ = self._running[position]
             source = self._program.sources.nearest(computation, instruction).source
             yield Moment(
                 position, held + int(self._alive[position]), self._phases[position], source
