@@ -48,7 +48,7 @@ def _project(
     axes = activations.assign(**{name: features}, batch=x.shape[0], length=x.shape[1])
     x, ways = activations.between_layers(x), activations.ways(axes[name])
     if ways == 1:
-        return [activations.between_layers(layer(x)) for layer in layers]
+        return [activations.hold(layer(x), axes["batch"], axes["length"]) for layer in layers]
     # With a copy of x for each part of the features, a device adds up the layers' gradients before
     # it sends them. Otherwise each layer has an all-reduce, unless the compiler merges those.
     x = activations.hold(x, axes["batch"], axes["length"])
