@@ -1,6 +1,7 @@
 """Reports, plans and machines as HTML. All text is escaped on its way in."""
 
 import html
+import itertools
 from collections.abc import Iterable
 from importlib.resources import files
 
@@ -77,9 +78,17 @@ def plan_card(plan: Plan) -> str:
     if len(plan.rule_list) > _MOST_ROWS:
         rows.append(("…", f"{len(plan.rule_list) - _MOST_ROWS:,} more rules"))
     if plan.logical_axes:
-        rows.append(("Logical axes", ", ".join(f"{n} → {to}" for n, to in plan.logical_axes)))
+        rows.append(("Logical axes", _logical_axes(plan)))
     rows.append(("Anything else", "its Flax annotation, or replicated"))
     return _table(rows) + (notice("\n".join(plan.changes)) if plan.changes else "")
+
+
+def _logical_axes(plan: Plan) -> str:
+    """Neighbours with the same mesh axes stand together. The order matters, so it stays."""
+    groups = []
+    for axes, pairs in itertools.groupby(plan.logical_axes, key=lambda pair: pair[1]):
+        groups.append(f"{', '.join(name for name, _ in pairs)} → {axes!r}")
+    return "; ".join(groups)
 
 
 def facts_card(record: object) -> str:

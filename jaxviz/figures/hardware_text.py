@@ -44,6 +44,17 @@ def hardware_facts(hardware: Hardware) -> Facts:
     yield network, sourced(speed(hardware.network_bandwidth), "network")
 
 
+def timing_line(timing: Timing) -> str:
+    text = f"An estimated {duration(timing.step_seconds)} a step"
+    if timing.tokens_per_second:
+        text += f", or {_rounded(timing.tokens_per_second)} tokens a second"
+    return f"{text}, limited by {timing.limit}."
+
+
+def _rounded(number: float) -> str:
+    return f"{float(f'{number:.3g}'):,.0f}"
+
+
 def timing_facts(timing: Timing) -> Facts:
     text = f"About {duration(timing.step_seconds)}, an estimate and not a measurement"
     if timing.traffic_seconds:
@@ -59,6 +70,6 @@ def timing_facts(timing: Timing) -> Facts:
     if timing.tokens_per_second:
         text += (
             f", or {timing.model_utilisation:.0%} by the model's own FLOPs (MFU). "
-            f"About {float(f'{timing.tokens_per_second:.3g}'):,.0f} tokens a second"
+            f"About {_rounded(timing.tokens_per_second)} tokens a second"
         )
     yield "Utilisation", f"{text}."

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import ipywidgets as w
 
 from jaxviz.checks.report import Report
+from jaxviz.compiler.result import DryRun
 from jaxviz.figures import cards
 from jaxviz.figures.device_map import fullest
+from jaxviz.figures.hardware_text import timing_line
 from jaxviz.text import count, size
 from jaxviz.widgets.controls import Controller, Panel, column, mark_if, named, reveal_if, row
 from jaxviz.widgets.session import NOW
@@ -56,24 +58,34 @@ class StatusLine(Panel):
         self.tabs.value = self.controller.tab
         self.controller.show_message(self._what_is_shown())
 
+    def _run(self) -> DryRun | None:
+        """A dry run is of the plan, so it says nothing of the arrays as they are."""
+        is_now = _is_now(self.controller)
+        return None if is_now else self.controller.forecast.run_for(self.session.state)
+
     def _memory(self) -> str:
         placement, hardware = self.session.shown.placement, self.session.state.hardware
-        run = None
-        if not _is_now(self.controller):
-            run = self.controller.forecast.run_for(self.session.state)
+        run = self._run()
         held = run.total_bytes if run else fullest(placement)
         counted = "estimate with the step" if run else "arrays only, no activations"
+        if run and run.fit_unknown:
+            counted = "fit unknown: see Step, Summary"
         if any(info.status == "invalid" for info in placement.alike):
             counted = "without the invalid leaves"
         if hardware is None:
             return f"<b>{size(held)}</b> a device<br><small>{counted}</small>"
         share = held / hardware.memory_bytes
-        tone = "jv-over" if share > 1 else "jv-fits"
+        tone = "jv-fits" if run and run.fits else "jv-undecided"
+        if held > hardware.usable_bytes:
+            tone = "jv-over" if share > 1 else "jv-tight"
         meter = f'<u class="{tone}"><u style="width: {min(share, 1):.1%}"></u></u>'
         amount = f"<b>{size(held)}</b> of {size(hardware.memory_bytes)} a device"
         return f"{amount}{meter}<small>{counted}</small>"
 
     def _what_is_shown(self) -> str:
+        run = self._run()
+        if run and (timing := run.timing):
+            return f"{timing_line(timing)} Compiled only: nothing was run."
         placement = self.session.shown.placement
         where = f"{count(len(placement), 'leaf')} on {placement.roster}"
         is_abstract = any(info.abstract for info in self.session.subject.placement.alike)
