@@ -149,9 +149,9 @@ class Panel:
         return control
 
     def button(self, name: str, label: str, action: Callable[[], Any], **options: Any) -> w.Button:
-        """With an icon, the label is the tooltip."""
-        words = {"tooltip": label} if "icon" in options else {"description": label}
-        button = named(w.Button(**words, **options), name)
+        """With an icon, the label is for the tooltip and for screen readers."""
+        button = named(w.Button(description=label, tooltip=label, **options), name)
+        mark_if(button, "icon", "icon" in options)
         run = self.controller.callback(action)
         button.on_click(lambda _: run())
         return button

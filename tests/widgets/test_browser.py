@@ -47,7 +47,7 @@ def test_the_tour_redesigns_and_really_places_a_model(lab, expect):
         expect(ui.part("verdict")).to_contain_text("error")
         ui.press("Place")
         expect(ui.message).to_contain_text("Press Repair")
-        ui.press("Undo")
+        ui.part("undo").click()
         expect(ui.field("mesh")).to_have_value("data=2, model=4")
 
         ui.press("Place")
@@ -115,7 +115,7 @@ def test_gestures_do_what_they_show_and_nothing_moves(lab, expect):
         ui.type("mesh", "3x2")
         expect(ui.part("repair")).to_be_visible()
         assert positions() == at_first
-        ui.press("Undo")
+        ui.part("undo").click()
         expect(ui.part("verdict")).to_contain_text("No findings")
 
         ui.press("Rules")
