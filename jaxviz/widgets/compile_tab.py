@@ -24,7 +24,6 @@ class CompileTab(Panel):
 
     def show_progress(self, start: w.Button, is_outdated: bool, otherwise: str) -> None:
         """`start` is the button that would renew an outdated result."""
-        start.disabled = self.worker is not None
         reveal_if(self.stop, self.worker is not None)
         if self.worker is None and is_outdated:
             warning = f"Outdated: something has changed. Press {start.description} again."

@@ -54,13 +54,16 @@ class Controller:
             is_retyped = rejection and rejection.field is field
             if self.rejection is rejection and (is_retyped or len(self.session.past) != history):
                 self.rejection = None
-            self.is_drawing = True
-            try:
-                for panel in self.panels:
-                    with self.reporting():
-                        panel.show()
-            finally:
-                self.is_drawing = False
+            self.redraw()
+
+    def redraw(self) -> None:
+        self.is_drawing = True
+        try:
+            for panel in self.panels:
+                with self.reporting():
+                    panel.show()
+        finally:
+            self.is_drawing = False
 
     @contextmanager
     def reporting(self, field: w.Text | None = None) -> Iterator[None]:

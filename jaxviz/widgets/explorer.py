@@ -204,7 +204,8 @@ def _assemble(controller: Controller) -> w.VBox:
         bars = [kind(controller).box for kind in (ModelBar, Toolbar, AxesPanel)]
         pages: list[Panel] = [x(controller) for x in (_ARRAY_TABS if is_playground else _TREE_TABS)]
         # Made last, so that it can report what went wrong in drawing the others.
-        status = StatusLine(controller, list(dict.fromkeys(str(page.tab) for page in pages)))
+        tabs = list(dict.fromkeys(str(page.tab) for page in pages))
+        status = StatusLine(controller, tabs, *(x.find for x in pages if isinstance(x, CompareTab)))
     body = row(*(page.box for page in pages), name="body")
     style = named(w.HTML(_STYLE), "unseen")
     box = column(style, *bars, status.box, body, gestures, name="explorer")

@@ -32,7 +32,7 @@ def _is_now(controller: Controller) -> bool:
 
 
 class StatusLine(Panel):
-    def __init__(self, controller: Controller, tabs: Sequence[str]) -> None:
+    def __init__(self, controller: Controller, tabs: Sequence[str], *beside: w.Widget) -> None:
         super().__init__(controller)
         self.verdict = self.button("verdict", "", lambda: self._open(FINDINGS))
         self.verdict.tooltip = "List the findings"
@@ -41,7 +41,7 @@ class StatusLine(Panel):
         self.repair.tooltip = "Take the nearest plan that passes its check"
         self.tabs = self.choice("tabs", "", self._open, w.ToggleButtons, options=tabs)
         line = row(self.verdict, self.memory, controller.message, self.repair, name="status")
-        self.box = column(line, self.tabs)
+        self.box = column(line, row(self.tabs, *beside, name="tab-line"))
 
     def refresh(self) -> None:
         found = Report([f for report in reports(self.controller).values() for f in report.findings])

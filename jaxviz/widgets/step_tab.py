@@ -74,6 +74,7 @@ class StepTab(CompileTab):
         has_values = view == _SOURCE and bool(self._values)
         is_settled = run is current and self.worker is None
         self.show_progress(self.start, run is not current, self._hint(view))
+        self.start.disabled = self.worker is not None
         reveal_if(self.view, run is not None)
         show_if(self.values, has_values and is_settled)
         show_if(self.progress, not (has_values and is_settled))
