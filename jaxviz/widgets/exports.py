@@ -1,14 +1,17 @@
 """Taking a plan away: as code, or as a file."""
 
 from pathlib import Path
+from typing import Any
 
 import anywidget
 import ipywidgets as w
 import traitlets
 
 from jaxviz.compiler.loading import load
+from jaxviz.compiler.step import Step
 from jaxviz.planning import parsing
 from jaxviz.planning.plan import Plan
+from jaxviz.search import code
 from jaxviz.widgets.controls import Controller, Panel, column, named, reveal_if, row
 
 
@@ -25,7 +28,16 @@ class CodeTab(Panel):
         self.box = named(CodeView(), "code")
 
     def refresh(self) -> None:
-        self.box.code = self.session.plan.to_code(self.session.subject.placement)
+        state, step = self.session.state, self.session.subject.step
+        if run := self.controller.forecast.run_for(state):
+            self.box.code = code.to_code(state.plan, run, _chosen_options(step))
+        else:
+            self.box.code = state.plan.to_code(state.subject.placement)
+
+
+def _chosen_options(step: Step | None) -> dict[str, Any]:
+    options = step.training.options if step and step.training else {}
+    return {name: options[name] for name in ("remat", "accumulation") if name in options}
 
 
 class FileTab(Panel):

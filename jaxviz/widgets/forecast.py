@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable
 
 from jaxviz.compiler.dry_run import as_compiler, compile_step
 from jaxviz.compiler.result import DryRun
+from jaxviz.compiler.step import Step
 from jaxviz.search import sweep
-from jaxviz.search.results import Candidate, Sweep
+from jaxviz.search.best import run_search
+from jaxviz.search.results import Candidate, Search, Sweep
 from jaxviz.widgets.session import State
 
 
@@ -17,34 +19,55 @@ class Forecast:
         self.last_run: tuple[State, DryRun] | None = None
         self.last_sweep: tuple[State, Sweep] | None = None
 
-    def run_for(self, state: State) -> DryRun | None:
-        """The dry run of this very step and plan on this hardware, if one has been made."""
-        known = []
-        if (last := self.last_run) and last[0].subject.step is state.subject.step:
-            known.append((last[0].plan, last[1]))
-        if (swept := self.last_sweep) and swept[0].subject.step is state.subject.step:
-            known += [(c.plan, c.run) for c in swept[1].candidates if c.run]
-        for plan, run in known:
-            if plan == state.plan and run.hardware == state.hardware:
-                return run
-        return None
-
-    def sweep_holds(self, state: State) -> bool:
-        """Another shape of the same devices does not outdate a sweep."""
-        if self.last_sweep is None:
-            return False
-        swept, mesh = self.last_sweep[0], state.plan.device_mesh
-        old = swept.plan.device_mesh
-        return (
-            (swept.subject.step or swept.subject) is (state.subject.step or state.subject)
-            and swept.hardware == state.hardware
-            and (len(old.sizes), old.size) == (len(mesh.sizes), mesh.size)
-            and state.plan.reshaped(old.axis_sizes) == swept.plan
+    def candidate_for(self, state: State) -> Candidate | None:
+        """The row of the last comparison that has this very step, plan and hardware."""
+        last = self.last_sweep
+        if last is None or last[0].hardware != state.hardware:
+            return None
+        same = (c for c in last[1].candidates if c.plan == state.plan)
+        return next(
+            (c for c in same if (c.step or last[0].subject.step) is state.subject.step), None
         )
 
+    def run_for(self, state: State) -> DryRun | None:
+        """The dry run of this very step and plan on this hardware, if one has been made."""
+        if last := self.last_run:
+            compiled, run = last
+            is_same = (compiled.plan, compiled.hardware) == (state.plan, state.hardware)
+            if is_same and compiled.subject.step is state.subject.step:
+                return run
+        candidate = self.candidate_for(state)
+        return candidate.run if candidate else None
+
+    def sweep_holds(self, state: State) -> bool:
+        """Taking one of its rows does not outdate a comparison."""
+        if self.last_sweep is None:
+            return False
+        swept, found = self.last_sweep
+        old, mesh = swept.plan.device_mesh, state.plan.device_mesh
+        subjects = [swept.subject.step or swept.subject, *(c.step for c in found.candidates)]
+        is_same_subject = any((state.subject.step or state.subject) is x for x in subjects)
+        if not is_same_subject or (swept.hardware, old.size) != (state.hardware, mesh.size):
+            return False
+        if isinstance(found, Search):  # It chose its own rules.
+            return True
+        return (
+            len(old.sizes) == len(mesh.sizes) and state.plan.reshaped(old.axis_sizes) == swept.plan
+        )
+
+    def search(self, state: State, report: Callable[[str], None], stop: threading.Event) -> None:
+        """`last_sweep` follows the search as it goes."""
+
+        def progress(so_far: Search, line: str) -> None:
+            self.last_sweep = (state, so_far)
+            report(line)
+
+        step, devices = _step(state), state.plan.device_mesh.size
+        found = run_search(step, devices, state.hardware, self._compiler, progress, stop)
+        self.last_sweep = (state, found)
+
     def dry_run(self, state: State, stop: threading.Event | None = None) -> DryRun:
-        assert state.subject.step, "Session.with_step() gives a state that has one."
-        run = compile_step(state.subject.step, state.plan, state.hardware, self._compiler, stop)
+        run = compile_step(_step(state), state.plan, state.hardware, self._compiler, stop)
         self.last_run = (state, run)
         return run
 
@@ -60,3 +83,8 @@ class Forecast:
             found = sweep.with_runs(found, state.subject.step, self._compiler, progress, stop)
         self.last_sweep = (state, found)
         return found
+
+
+def _step(state: State) -> Step:
+    assert state.subject.step, "Session.with_step gives a state that has one."
+    return state.subject.step

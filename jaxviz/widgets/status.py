@@ -85,7 +85,9 @@ class StatusLine(Panel):
     def _what_is_shown(self) -> str:
         run = self._run()
         if run and (timing := run.timing):
-            return f"{timing_line(timing)} Compiled only: nothing was run."
+            microbatches = run.training.options["accumulation"] if run.training else 1
+            split = f" In {microbatches:,} microbatches." if microbatches > 1 else ""
+            return f"{timing_line(timing)}{split} Compiled, not run."
         placement = self.session.shown.placement
         where = f"{count(len(placement), 'leaf')} on {placement.roster}"
         is_abstract = any(info.abstract for info in self.session.subject.placement.alike)

@@ -267,9 +267,35 @@ def test_hardware_a_dry_run_and_comparing_meshes(lab, expect):
         ui.press("Compare")
         ui.press("Compare meshes")
         expect(title).to_contain_text("best first")
-        row = panel.locator(".ytick").get_by_text("1 × 8").bounding_box()
+        row = panel.locator(".ytick").get_by_text("model 8", exact=True).bounding_box()
         notebook.page.mouse.click(row["x"] + 200, row["y"] + row["height"] / 2)
         expect(ui.field("mesh")).to_have_value("data=1, model=8")
+
+
+def test_someone_with_no_code_finds_a_plan_and_copies_it(lab, expect):
+    with lab.notebook(SETUP, "explorer = jv.explore()\nexplorer", width=1232) as notebook:
+        ui = notebook.explorer()
+        ui.choose("example", "gpt-2")
+        expect(ui.field("length")).to_have_value("1024")
+        ui.type("batch", "32")
+        ui.type("count", "2")
+        ui.choose("hardware", "A100")
+        ui.press("Find the best plan")
+        expect(ui.part("progress")).to_contain_text("Click a row", timeout=300_000)
+        panel = ui.part("forecast")
+        expect(panel.locator(".gtitle")).to_contain_text("Estimated step time")
+        last, room = panel.locator(".ytick").last.bounding_box(), ui.root.bounding_box()
+        assert last["y"] + last["height"] < room["y"] + room["height"]
+        best = panel.locator(".ytick").first.bounding_box()
+        notebook.page.mouse.click(best["x"] + 300, best["y"] + best["height"] / 2)
+        expect(ui.message).to_contain_text("tokens a second")
+        assert notebook.value("explorer.dry_run().fits")
+        ui.press("Code")
+        ui.press("Copy code")
+        expect(ui.part("code")).to_contain_text("Copied")
+        copied = notebook.page.evaluate("navigator.clipboard.readText()")
+        assert "LOGICAL_AXES = [" in copied
+        assert "TRAINING_OPTIONS" in copied
 
 
 def test_a_figure_follows_the_window_and_keeps_its_height(lab, expect):

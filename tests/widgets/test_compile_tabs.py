@@ -33,8 +33,9 @@ class Compiling(Driver):
     def outdated(self):
         return "Outdated" in self.text("progress")
 
-    def click(self, row):
-        self.all("plot")[0]._receive(None, {"clicked": self.drawing["rows"][row]}, [])
+    def click(self, label):
+        assert label in self.drawing["rows"]
+        self.all("plot")[0]._receive(None, {"clicked": label}, [])
 
 
 @pytest.mark.slow
@@ -86,15 +87,37 @@ def test_a_click_adopts_a_shape_with_its_dry_run_and_keeps_later_edits():
     ui = Compiling(step=step, hardware="h100", tab="Compare")
     ui("compare")
     ui.finish()
-    shapes = [tuple(shape) for shape in ui.drawing["rows"]]
-    ui.click(shapes.index((1, 8)))
+    ui.click("model 8")
     assert ui.explorer.plan == PLAN.replace(mesh="data=1, model=8")
     assert "with the step" in ui.text("memory")
     assert not ui.outdated
     ui.explorer.plan = edited = ui.explorer.plan.replace(rules={"w": P("model")})
     assert ui.outdated
-    ui.click(shapes.index((2, 4)))
+    ui("take", "data 2 × model 4")
     assert ui.explorer.plan == edited.replace(mesh="2x4")
+
+
+@pytest.mark.slow
+def test_a_found_plan_is_taken_with_its_options_and_outdated_by_another_batch():
+    ui = Compiling(jv.training_step("transformer", batch=8, length=64), jv.Plan("2"), tab="Map")
+    ui("find")
+    assert "for H100s" in ui.text("message")
+    ui.finish()
+    found = ui.explorer._forecast.last_sweep[1]
+    for candidate in found.candidates:
+        ui.click(candidate.label)
+        assert ui.explorer.plan == candidate.plan
+        assert ui.all("remat")[0].value == candidate.options["remat"]
+        assert "An estimated" in ui.text("message")
+        assert not ui.outdated
+    ui("tabs", "Code")
+    assert ui.all("code")[0].code == candidate.to_code()
+    ui("tabs", "Compare")
+    plan = ui("batch", "16")
+    assert ui.outdated
+    ui.click(found.best.label)
+    assert "another run" in ui.complaint
+    assert ui.explorer.plan == plan
 
 
 def test_a_line_of_the_source_shows_the_shards_of_its_values():
@@ -182,7 +205,9 @@ def test_the_plan_can_be_edited_while_it_compiles(held):
     assert not ui.all("dry-run")[0].disabled
 
 
-@pytest.mark.parametrize(("tab", "start"), [("Step", "dry-run"), ("Compare", "compare")])
+@pytest.mark.parametrize(
+    ("tab", "start"), [("Step", "dry-run"), ("Compare", "compare"), ("Map", "find")]
+)
 def test_stop_ends_the_work_in_hand(held, tab, start):
     ui, entered, _ = held
     ui("tabs", tab)
