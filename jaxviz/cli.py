@@ -64,6 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     opened.add_argument("path", metavar="PATH", help="a file or a folder, or hf://owner/name")
     opened.add_argument("--html", metavar="FILE", help="write one page that opens offline instead")
     opened.add_argument("--hardware", metavar="NAME", help="a preset to hold a dump against")
+    opened.add_argument("--module", metavar="NAME", help="which of a dump's programs to read")
     arguments, passed_on = parser.parse_known_args(argv)
     if arguments.command == "lab":
         if any("=" not in option for option in passed_on) and str(arguments.folder).isdigit():
@@ -77,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _show(arguments: argparse.Namespace) -> None:
     try:
-        text = show.shown(arguments.path, arguments.html, arguments.hardware)
+        text = show.shown(arguments.path, arguments.html, arguments.hardware, arguments.module)
     except (ValueError, OSError, ModuleNotFoundError) as error:
         sys.exit(printable(f"jaxviz show: {error}"))
     # A terminal may lack some of the characters, and `head` may stop reading.

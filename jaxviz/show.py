@@ -6,6 +6,7 @@ from jaxviz.checkpoints import kinds
 from jaxviz.checkpoints.locate import read_checkpoint
 from jaxviz.checks.tree import check
 from jaxviz.compiler.loading import load
+from jaxviz.compiler.read_dump import read_dump
 from jaxviz.compiler.result import DryRun
 from jaxviz.figures.page import page
 from jaxviz.figures.peak import peak_text
@@ -16,11 +17,12 @@ from jaxviz.planning.plan import Plan
 
 Record = DryRun | Placement | Plan
 _MOST_LINES = 40
+_DUMPED = "module_[0-9]*.txt"
 
 
-def shown(path: str, html: str | None, hardware: str | None) -> str:
+def shown(path: str, html: str | None, hardware: str | None, module: str | None) -> str:
     """What to print. With `html`, the page is written and only its name is printed."""
-    record = _opened(path, hardware)
+    record = _opened(path, hardware, module)
     if html is None:
         return _described(record)
     if Path(html).expanduser().resolve() == Path(path).expanduser().resolve():
@@ -29,10 +31,16 @@ def shown(path: str, html: str | None, hardware: str | None) -> str:
     return f"Wrote {html}."
 
 
-def _opened(given: str, hardware: str | None) -> Record:
+def _opened(given: str, hardware: str | None, module: str | None) -> Record:
     path = Path(given).expanduser()
-    if hardware is not None:
-        raise ValueError(f"--hardware is for a folder of XLA's dump, and {given} is none.")
+    if path.is_dir() and any(path.glob(_DUMPED)):
+        return read_dump(path, hardware=hardware, module=module)
+    if path.is_file() and path.match(_DUMPED):
+        raise ValueError(f"{given} is one file of an XLA dump. Give its folder, {path.parent}.")
+    if path.exists() and (hardware or module):
+        raise ValueError(
+            f"--hardware and --module are for a folder of XLA's dump, not for {given}."
+        )
     if path.is_file() and not _is_checkpoint_file(path):
         return load(path)
     # Only a name with hf:// goes to the hub, so that a mistyped path never does.

@@ -55,6 +55,26 @@ def test_a_checkpoint_prints_as_a_file_or_a_folder(show, tmp_path):
     assert "head.weight  1 × f16[8,4]" in show(tmp_path) == show(tmp_path / "model.safetensors")
 
 
+@pytest.mark.slow
+def test_a_dump_prints_as_a_run(show, tmp_path):
+    def total(x):
+        return (x * x).sum()
+
+    options = {"xla_dump_to": str(tmp_path), "xla_dump_hlo_pass_re": "spmd-partitioning"}
+    jax.jit(total).lower(put((8, 4), "data")).compile(options)
+    text = show(tmp_path, "--hardware", "tpu-v5e", "--module", "total")
+    assert "TPU v5e" in text
+    assert "return (x * x).sum()\n" in text
+    assert "P('data', None); " in text
+    assert "all-reduce over data 4 B" in text
+    [finished] = tmp_path.glob("*after_optimizations.txt")
+    with pytest.raises(SystemExit, match="Give its folder"):
+        show(finished)
+    finished.write_text(finished.read_text()[:200])
+    with pytest.raises(SystemExit, match="cut short"):
+        show(tmp_path)
+
+
 def test_a_terminal_gets_no_control_character(show, hostile_run):
     text = show(hostile_run)
     assert "\\x1b]0;title\\x07" in text

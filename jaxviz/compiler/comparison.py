@@ -38,7 +38,7 @@ class Comparison(Report):
         changes: For "memory", "traffic" and "flops", a device's figure `before` and `after`.
 
     Example:
-        >>> run = jv.dry_run(lambda x: x @ x, np.ones((8, 8), "float32"))
+        >>> run = jv.dry_run(lambda x: x @ x, np.ones((8, 8), "float32"), plan=jv.Plan("1"))
         >>> run.compare(run).changes["flops"]
         Change(before=1024, after=1024)
     """

@@ -82,7 +82,8 @@ class Listing(Shown):
         lines: A `Line` for each line that the step runs through, by file and number.
 
     Example:
-        >>> listing = jv.dry_run(lambda x: jnp.sin(x), np.ones(64, "float32")).listing()
+        >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+        >>> listing = jv.dry_run(lambda x: jnp.sin(x), np.ones(64), plan=plan).listing()
         >>> [value.operation for value in listing.lines[0].values]
         ['sin']
     """

@@ -159,7 +159,8 @@ class DryRun(Report):
             path: The JSON file to write or replace.
 
         Example:
-            >>> run = jv.dry_run(lambda x: x.sum(), np.ones(64, "float32"))
+            >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+            >>> run = jv.dry_run(lambda x: x.sum(), np.ones(64, "float32"), plan=plan)
             >>> run.save("run.json")
             >>> jv.load("run.json") == run
             True
@@ -177,8 +178,9 @@ class DryRun(Report):
             A `Report` with a `grew` finding for each of the three that did.
 
         Example:
-            >>> baseline = jv.dry_run(lambda x: x.sum(), np.ones(64, "float32"))
-            >>> run = jv.dry_run(lambda x: x.sum(), np.ones(128, "float32"))
+            >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+            >>> baseline = jv.dry_run(lambda x: x.sum(), np.ones(64, "float32"), plan=plan)
+            >>> run = jv.dry_run(lambda x: x.sum(), np.ones(128, "float32"), plan=plan)
             >>> [(finding.code, finding.paths) for finding in run.compare(baseline).findings]
             [('grew', ('memory',))]
         """

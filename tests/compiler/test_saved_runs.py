@@ -69,7 +69,7 @@ def test_real_devices_and_uneven_shards_come_back(tmp_path):
 @pytest.mark.slow
 def test_a_large_mesh_is_not_written_for_each_value(tmp_path):
     plan = jv.Plan("data=512", {"x": P("data")})
-    run = jv.dry_run(jax.nn.softmax, struct(512, 8), plan=plan, compiler="cpu")
+    run = jv.dry_run(lambda x: jax.nn.softmax(x), struct(512, 8), plan=plan, compiler="cpu")
     run.save(tmp_path / "run.json")
     assert len(json.loads((tmp_path / "run.json").read_text())["values"]["meshes"]) == 1
 
