@@ -1,5 +1,6 @@
 """The Step tab: a dry run of the plan, seen through the step's source or in figures."""
 
+from collections.abc import Callable
 from functools import partial
 
 import ipywidgets as w
@@ -32,7 +33,7 @@ from jaxviz.widgets.subject import NO_STEP
 STEP = "Step"
 _SOURCE, _SUMMARY = "Source", "Summary"
 _ABOVE_SOURCE = 200  # The pixels that the timeline, or a value's shards, take.
-_VIEWS = {
+_VIEWS: dict[str, Callable[[DryRun], theme.Drawing]] = {
     _SOURCE: partial(draw_timeline, height=_ABOVE_SOURCE),
     "Peak": partial(draw_peak, height=460),
     "Traffic": draw_traffic,
@@ -58,9 +59,9 @@ class StepTab(CompileTab):
         self.box = column(controls, self.result, name="forecast")
 
     def click_row(self, number: int | None) -> None:
-        listing = self._listed[1] if self._listed else ()
-        is_line = number is not None and number < len(listing)
-        self._values = listing[number].values[:_MOST_VALUES] if is_line else ()
+        self._values = ()
+        if self._listed and number is not None and number < len(self._listed[1]):
+            self._values = self._listed[1][number].values[:_MOST_VALUES]
         self._value = 0 if self._values else None
 
     def refresh(self) -> None:

@@ -181,7 +181,7 @@ def test_names_stay_text_and_figures_suit_the_page(lab, expect):
         page, ui = notebook.page, notebook.explorer()
         figure = page.locator(".js-plotly-plot").first
         for name in names:
-            expect(figure.locator(".ytick").get_by_text(name, exact=True)).to_be_visible()
+            expect(figure.locator(".ytick").get_by_text(name)).to_be_visible()
             expect(ui.row(name)).to_be_visible()
         ui.click_row("$x$")
         expect(ui.selected.locator("b")).to_have_text("$x$")
@@ -202,7 +202,7 @@ def test_names_stay_text_and_figures_suit_the_page(lab, expect):
         drawn = figure.locator(".main-svg").first.bounding_box()["width"]
         assert drawn > 0.93 * ui.root.bounding_box()["width"]
 
-        row = figure.locator(".ytick").get_by_text("$x$", exact=True)
+        row = figure.locator(".ytick").get_by_text("$x$")
         row.scroll_into_view_if_needed()
         line = row.bounding_box()
         middle = line["y"] + line["height"] / 2

@@ -164,21 +164,33 @@ def prepare(fn: Function, arguments: Arguments, out_specs: Any) -> Call:
             traced = trace(Call(fn, arguments, mesh))
         except Exception as error:  # If the fault is in fn, running it as placed raises it again.
             if flax_errors and isinstance(error, flax_errors.TraceContextError):
-                raise _not_an_argument(
-                    "updates an nnx object, or passes one to nnx.jit,"
-                ) from error
+                variable = sys.modules["flax.nnx"].Variable
+                reachable = [x for x in gc.get_objects() if variable in type(x).__mro__]
+                return Call(_leaving_unchanged(fn, reachable), arguments, mesh)
             continue
-        if any(isinstance(const, jax.Ref) for const in traced.jaxpr.consts):
-            raise _not_an_argument("uses a ref")
+        if refs := [const for const in traced.jaxpr.consts if isinstance(const, jax.Ref)]:
+            return Call(_leaving_unchanged(fn, refs), arguments, mesh)
         return Call(fn, arguments, mesh, traced)
     return Call(fn, arguments, candidates[0])
 
 
-def _not_an_argument(what: str) -> ValueError:
-    return ValueError(
-        f"fn {what} that is not among its arguments, so the check could change it. "
-        "Pass it as an argument."
-    )
+def _leaving_unchanged(fn: Function, holders: list[Any]) -> Function:
+    """`fn` reaches refs or nnx variables that are not among its arguments, and may update them."""
+    with machine.under_mesh(None):
+        values = [x[...] if isinstance(x, jax.Ref) else x.get_raw_value() for x in holders]
+
+    def restoring(*args: Any) -> Any:
+        try:
+            return fn(*args)
+        finally:
+            for holder, value in zip(holders, values, strict=True):
+                if isinstance(holder, jax.Ref):
+                    with machine.under_mesh(None):
+                        holder[...] = value
+                elif holder.get_raw_value() is not value:
+                    holder.set_raw_value(value)
+
+    return restoring
 
 
 def _meshes_to_try(arguments: Arguments, out_specs: Any) -> list[Mesh | None]:

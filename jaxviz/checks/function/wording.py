@@ -24,8 +24,10 @@ def partly_checked(message: str, fix: str, paths: Sequence[str] = ()) -> Finding
 
 NOT_TRACED = partly_checked(
     "fn could not be traced, so its rounding noise was only estimated, by moving its inputs. "
-    "Differences under 7e-5 pass in float32, and under 5% in bfloat16.",
-    "check the part that jax.jit accepts, or give rtol and atol.",
+    "Differences under 7e-5 pass in float32, and under 5% in bfloat16. What it updates outside "
+    "its arguments was not compared.",
+    "pass all its state as arguments and check the part that jax.jit accepts, or give rtol and "
+    "atol.",
 )
 FIXED_DRAWS = partly_checked(
     "A shard_map draws random numbers, which depend on the number of shards. So every draw was "

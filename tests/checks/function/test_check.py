@@ -57,8 +57,13 @@ def test_a_training_step_with_nnx_state_is_ok_and_leaves_it_alone():
     model = nnx.Sequential(nnx.Linear(8, 8, rngs=nnx.Rngs(0)))
     x = normal((16, 8), "data")
     assert not jv.check_function(step, model, x).findings
-    with pytest.raises(ValueError, match="Pass it as an argument"):
-        jv.check_function(lambda x: step(model, x), x)
+
+    def closing_over(x):
+        step(model, x)
+        return model(x)
+
+    [note] = jv.check_function(closing_over, x).findings
+    assert "outside its arguments was not compared" in note.message
     assert not model.layers[0].bias[...].any()
 
 
@@ -72,6 +77,9 @@ def test_a_ref_is_compared_and_left_alone():
     assert codes(report) == [("result-differs", "args/0")]
     assert "in place" in report.figure().layout.title.text
     assert total[...] == 0
+    outside = jax.new_ref(jnp.zeros(()))
+    assert jv.check_function(lambda x: add(outside, x) or x + outside[...], jnp.ones(2)).ok
+    assert outside[...] == 0
 
 
 @pytest.mark.parametrize(
