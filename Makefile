@@ -61,7 +61,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks.run
+	$(BIN)/python -m benchmarks.run $(BENCH)
 
 pictures: $(READY)
 	$(BIN)/python -m docs.make_pictures

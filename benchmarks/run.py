@@ -1,9 +1,14 @@
-"""`make bench`: every speed target as a ratio within one run. Exits 1 if one is missed."""
+"""`make bench`: every speed target as a ratio within one run. Exits 1 if one is missed.
 
+`make bench BENCH="repaint reading"` runs only those named.
+"""
+
+import argparse
 import gc
 import os
 import platform
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -17,7 +22,6 @@ import jax
 import treescope
 
 import jaxviz as jv
-from benchmarks import compiling
 from jaxviz.placement import devices, folding, globs, moments, roles
 from tests.lab import Notebook, running_lab
 
@@ -67,6 +71,7 @@ def peer_picture(tree: Any) -> str:
 
 
 def against_treescope() -> Iterator[Result]:
+    jv.setup(cpu_devices=1024)  # The peer cannot draw devices that do not exist.
     llama = jv.inspect(jv.example("llama-3-70b", optimizer=False))
     for number, target in ((8, 100), (1024, 450)):
         shardings = jv.Plan.preset("fsdp + tensor parallel", llama, number).shardings(llama)
@@ -117,11 +122,6 @@ def sweeping() -> Iterator[Result]:
         "20",
         sweep / preview <= 20,
     )
-
-
-def dry_running() -> Iterator[Result]:
-    figures, is_met = compiling.main()
-    yield Result("Dry runs", figures.replace("\n", "; "), "1.3x and 2x, under 2 GB", is_met)
 
 
 BARE_WIDGET = """
@@ -189,14 +189,28 @@ def repaint() -> Iterator[Result]:
     )
 
 
+# The map comes first, since it must choose the number of devices before JAX starts.
+HERE = {"map": against_treescope, "repaint": repaint, "scaling": scaling, "sweeping": sweeping}
+MODULES = ("compiling", "reading", "checking", "searching")  # Each needs a process of its own.
+
+
 def main() -> None:
+    known = [*HERE, *MODULES]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=", ".join(known))
+    names = parser.parse_args().names or known
+    if strays := set(names) - set(known):
+        parser.error(f"There is no benchmark {min(strays)!r}. Choose from {', '.join(known)}.")
     print(f"{platform.machine()}, {os.cpu_count()} cores, JAX {jax.__version__}; simulated devices")
-    results = [*dry_running(), *repaint(), *scaling(), *sweeping()]
-    jv.setup(cpu_devices=1024)  # The peer cannot draw devices that do not exist.
-    results += against_treescope()
-    for measure, figures, target, met in results:
-        print(f"{'met   ' if met else 'MISSED'} {measure}: {figures} (target: {target})")
-    sys.exit(not all(result.met for result in results))
+    missed = []
+    for name in filter(names.__contains__, known):
+        if name in HERE:
+            for measure, figures, target, met in HERE[name]():
+                print(f"{measure}: {figures} (target: {target})", flush=True)
+                missed += [] if met else [measure]
+        elif subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode:
+            missed.append(name)
+    sys.exit(f"Missed: {'; '.join(missed)}" if missed else 0)
 
 
 if __name__ == "__main__":
