@@ -49,6 +49,8 @@ def read_lowered(lowered: Lowered, hardware: Hardware | None, chosen: str | None
                 dump,
                 replace(
                     context,
+                    # JAX 0.9's CUDA compiler does not tell how it placed the results.
+                    successors=context.successors if outcome.outputs else {},
                     compiler=name,
                     target=outcome.target,
                     note=note,

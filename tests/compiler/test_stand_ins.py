@@ -42,7 +42,7 @@ def test_cudnn_attention_holds_no_scores_and_is_split_by_batch_and_head(dry_run)
     assert run.output_bytes == pytest.approx(run.argument_bytes, abs=100)
     assert not run.collectives
     assert "cuDNN" in stand_ins(run)
-    with pytest.raises(RuntimeError, match="cuDNN"):
+    with pytest.raises((RuntimeError, SystemError)):  # Outside a dry run, JAX asks for cuDNN again.
         jax.eval_shape(attend, q, kv, kv)
 
 

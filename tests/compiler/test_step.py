@@ -72,7 +72,7 @@ def test_static_arguments_stay_static():
 
 
 def test_a_step_may_name_an_abstract_mesh(dry_run):
-    mesh = AbstractMesh((16, 4), ("data", "expert"))
+    mesh = AbstractMesh((16, 4), ("data", "expert"), (AxisType.Auto,) * 2)
     x = struct(64, 128, sharding=NamedSharding(mesh, P("data", "expert")))
     specs = {"in_specs": P("data", "expert"), "out_specs": P("data")}
     total = jax.shard_map(lambda x: lax.psum(x, "expert"), mesh=mesh, **specs)
