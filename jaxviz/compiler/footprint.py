@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from jaxviz.compiler.dump import Totals
+from jaxviz.compiler.hlo.flow import Spot
 from jaxviz.compiler.hlo.program import Program
-from jaxviz.compiler.records import Buffer
+from jaxviz.compiler.records import Array, Buffer
 from jaxviz.placement.records import Placement
 
 UNLISTED = "buffers that XLA did not list"
@@ -24,9 +25,12 @@ def constants(program: Program) -> Iterator[Buffer]:
         if instruction.opcode == "constant" and "[]" not in instruction.result:
             for array in instruction.arrays:
                 if array.nbytes >= _SMALLEST_CONSTANT:
-                    place = program.sources.first_use(computation, instruction).place()
-                    figures = (array.nbytes, array.shape, array.jax_dtype)
-                    yield Buffer("constant", "constant", *figures, **place)
+                    yield constant(program, Spot(computation, instruction), array)
+
+
+def constant(program: Program, spot: Spot, array: Array) -> Buffer:
+    place = program.sources.first_use(spot.computation, spot.instruction).place()
+    return Buffer("constant", "constant", array.nbytes, array.shape, array.jax_dtype, **place)
 
 
 def completed(buffers: Sequence[Buffer], totals: Totals, gap: str) -> tuple[Buffer, ...]:

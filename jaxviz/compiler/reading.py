@@ -24,6 +24,7 @@ from jaxviz.compiler.hlo import (
     waiting,
     work,
 )
+from jaxviz.compiler.hlo.flow import Spot
 from jaxviz.compiler.hlo.module import UnreadableError, expecting
 from jaxviz.compiler.hlo.program import Program
 from jaxviz.compiler.result import DryRun
@@ -114,11 +115,18 @@ class _Reading:
         self.evidence.closed_over = {math.prod(x.shape) for x in footprint.constants(self.whole)}
 
     @cached_property
-    def _paths(self) -> Sequence[str]:
-        """The path of each parameter by its number. Tokens for effects come first."""
+    def _hoisted(self) -> list[Spot]:
+        """Newer versions of JAX pass closed-over arrays as parameters, before the arguments."""
         parameters = signature.parameters(self.local.module)
-        tokens = ["a token" for spot in parameters if spot.type.startswith("token")]
-        return [*tokens, *self.context.placement.paths]
+        arrays = [spot for spot in parameters if not spot.type.startswith("token")]
+        return arrays[: max(0, len(arrays) - len(self.context.placement))]
+
+    @cached_property
+    def _paths(self) -> Sequence[str]:
+        """The path of each parameter by its number. The arguments come last."""
+        paths = self.context.placement.paths
+        others = len(signature.parameters(self.local.module)) - len(paths)
+        return [*["a closed-over array"] * others, *paths]
 
     def _read_donations(self) -> None:
         context, evidence, module = self.context, self.evidence, self.local.module
@@ -135,10 +143,14 @@ class _Reading:
     def _read_memory(self) -> None:
         dump, placement = self.dump, self.context.placement
         totals = dump.totals or Totals(0, 0, 0)
-        constants = []
+        constants, hoisted = [], []
         with self._part("the constants"):
-            constants = list(footprint.constants(self.finished))
+            hoisted = [footprint.constant(self.local, x, x.array) for x in self._hoisted]
+            constants = [*hoisted, *footprint.constants(self.finished)]
+        if self.evidence.closed_over is not None:
+            self.evidence.closed_over |= {math.prod(buffer.shape) for buffer in hoisted}
         elsewhere = sum(x.shard_bytes for x in placement if x.memory_kind != "device")
+        elsewhere += sum(buffer.bytes for buffer in hoisted)
         totals = replace(totals, arguments=totals.arguments - elsewhere)
         constant_bytes = sum(buffer.bytes for buffer in constants)
         buffers, gap = [*footprint.arguments(placement), *constants], footprint.UNLISTED

@@ -210,6 +210,8 @@ def test_a_gather_is_judged_by_itself(dry_run, rows, model):
         return dry_run(lambda w, x: f(x), *arguments, out_specs=P("rows"), **options)
 
     run = step(spectrum)
+    if jax.__version_info__ >= (0, 11) and not run.collectives:
+        pytest.skip("This version of XLA partitions an FFT.")
     assert codes(run) == [("large-gather", "warning")]
     [found] = run.findings
     assert line_of(spectrum, "fft") in found.message

@@ -86,6 +86,10 @@ class Instruction:
         _, found, after = self.rest.partition(", sharding=")
         return _bracketed(after.partition(", metadata=")[0]) if found else ""
 
+    @cached_property
+    def element_shardings(self) -> list[str]:
+        return parts_of(self.sharding) if self.sharding.startswith("{{") else []
+
     def number(self, attribute: str) -> int | None:
         found = re.search(rf"\b{attribute}=(\d+)", self.attributes)
         return int(found[1]) if found else None
@@ -124,7 +128,13 @@ class Computation:
             raise UnreadableError(f"the operand {name}")
         with expecting(f"the operand {name}"):
             result = self[whole].elements[int(index)]
-        return Instruction(name, result, "get-tuple-element", f"%{whole}", f", index={index}")
+        each = self[whole].element_shardings
+        # The shardings of nested tuples are printed flat, so they cannot be told apart here.
+        sharding = (
+            f", sharding={each[int(index)]}" if len(each) == len(self[whole].elements) else ""
+        )
+        rest = f", index={index}{sharding}"
+        return Instruction(name, result, "get-tuple-element", f"%{whole}", rest)
 
     @cached_property
     def parameters(self) -> dict[str, Instruction]:
