@@ -15,7 +15,7 @@ from jax.extend.backend import get_compile_options
 from jax.interpreters import mlir
 from jaxlib import lapack, xla_client
 
-from jaxviz.compiler import dump
+from jaxviz.compiler import dump, halves
 
 CPU, CUDA = "cpu", "cuda"
 OPAQUE = "jaxviz_stand_in"
@@ -63,6 +63,7 @@ class Outcome:
     inputs: Sequence[Any]
     outputs: Sequence[Any]
     unknown_kernels: Sequence[str]
+    is_disguised: bool = False  # Whether its texts have float16 in place of bfloat16.
 
 
 def compile_job(job: Job, folder: str) -> Outcome:
@@ -72,7 +73,8 @@ def compile_job(job: Job, folder: str) -> Outcome:
     unknown = job.kernels & {"tpu_custom_call"}
     while True:
         try:
-            executable = _compile(job, _module(job, unknown), devices, folder)
+            module, is_disguised = _module(job, unknown)
+            executable = _compile(job, module, devices, folder, is_disguised)
         except jax.errors.JaxRuntimeError as error:
             complaint = _NO_SUCH_KERNEL.search(str(error))
             missing = job.kernels.intersection(complaint[0].split() if complaint else ())
@@ -85,7 +87,8 @@ def compile_job(job: Job, folder: str) -> Outcome:
             totals = dump.Totals.of(executable.get_compiled_memory_stats())
             inputs = executable.get_parameter_shardings() or ()
             outputs = executable.get_output_shardings() or ()
-            return Outcome(devices[0].device_kind, totals, inputs, outputs, sorted(unknown))
+            target = devices[0].device_kind
+            return Outcome(target, totals, inputs, outputs, sorted(unknown), is_disguised)
 
 
 def custom_calls(module: Any) -> list[Any]:
@@ -100,7 +103,7 @@ def custom_calls(module: Any) -> list[Any]:
     return found
 
 
-def _module(job: Job, unknown: frozenset[str]) -> Any:
+def _module(job: Job, unknown: frozenset[str]) -> tuple[Any, bool]:
     ir = mlir.ir
     with mlir.make_ir_context():
         module = ir.Module.parse(job.module)
@@ -111,11 +114,14 @@ def _module(job: Job, unknown: frozenset[str]) -> Any:
                 call.attributes["backend_config"] = ir.DictAttr.get({})
                 if "mhlo.backend_config" in call.attributes:
                     del call.attributes["mhlo.backend_config"]
-    return module
+        disguised = halves.disguised(module) if job.compiler == CPU else None
+    return (module, False) if disguised is None else (disguised, True)
 
 
-def _compile(job: Job, module: Any, devices: Sequence[Any], folder: str) -> Any:
-    extra: dict[str, Any] = _CPU_OPTIONS if job.compiler == CPU else {}
+def _compile(job: Job, module: Any, devices: Sequence[Any], folder: str, is_disguised: bool) -> Any:
+    extra: dict[str, Any] = dict(_CPU_OPTIONS) if job.compiler == CPU else {}
+    if is_disguised:
+        extra["xla_disable_hlo_passes"] += f",{halves.WIDENING_PASSES}"
     options = get_compile_options(
         num_replicas=1,
         num_partitions=job.devices,

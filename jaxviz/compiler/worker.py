@@ -24,7 +24,7 @@ from pathlib import Path
 import jax
 import psutil
 
-from jaxviz.compiler import backends, dump, stopping
+from jaxviz.compiler import backends, dump, halves, stopping
 from jaxviz.compiler.backends import Job, Outcome
 from jaxviz.hardware import cuda_plugin
 
@@ -77,7 +77,8 @@ class Worker:
             answer = pickle.loads(Path(folder, _ANSWER).read_bytes())
             if isinstance(answer, Exception):
                 raise answer
-            return dump.read_folder(folder, answer.totals), answer
+            found = dump.read_folder(folder, answer.totals)
+            return (halves.restored(found) if answer.is_disguised else found), answer
 
     def end(self) -> None:
         _WORKERS.discard(self)

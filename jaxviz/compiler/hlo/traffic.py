@@ -65,7 +65,7 @@ def described(
     *,
     is_cpu: bool,
 ) -> dict[Transfer, Collective]:
-    """By twin. The CPU compiler widens bf16 and makes no reduce-scatters, which is undone here."""
+    """By twin. This undoes the CPU compiler's wider dtypes and its lack of reduce-scatters."""
     arrays = {}
     merged: Counter[object] = Counter()
     for transfer, twin in twins.items():
