@@ -25,7 +25,7 @@ class Torus(NamedTuple):
         """The most even slice of that many chips. A 3-D one is made of whole cubes if it can be."""
         side = self.wrap_side
         if self.rank == 3 and chips % side**3 == 0:
-            return tuple(side * cubes for cubes in most_even(chips // side**3, 3))
+            return tuple(side * cubes for cubes in sorted(most_even(chips // side**3, 3)))
         return most_even(chips, self.rank)
 
     def wraps(self, shape: Shape) -> tuple[bool, ...]:
@@ -50,7 +50,9 @@ class Seats(NamedTuple):
 
 
 def most_even(number: int, factors: int) -> Shape:
-    return min(_factorings(number, factors), key=lambda shape: (sum(shape), shape))
+    """Its sides rise, but those of 1 come last, as in Google's names: 2x4x4, but 2x2x1."""
+    shape = min(_factorings(number, factors), key=sum)
+    return tuple(sorted(shape, key=lambda side: (side == 1, side)))
 
 
 def _factorings(number: int, factors: int) -> Iterator[Shape]:

@@ -5,6 +5,7 @@ from importlib.resources import files
 from string import Template
 from typing import TYPE_CHECKING
 
+from jaxviz.hardware.torus import crossing_order
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import format_spec
 from jaxviz.placement.trees import LONE_LEAF
@@ -24,6 +25,7 @@ def to_code(plan: "Plan", placement: Placement | None) -> str:
     code = _TEMPLATE.substitute(
         size=mesh.size,
         shape=repr(mesh.axis_sizes),
+        crossing=repr(crossing_order(mesh.axis_names)),
         names=repr(mesh.axis_names),
         types=f"({types},)" if len(mesh.axis_types) == 1 else f"({types})",
         rules="".join(f"    ({p!r}, {format_spec(spec)}),\n" for p, spec in plan.rule_list),
