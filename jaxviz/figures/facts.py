@@ -12,6 +12,7 @@ from jaxviz.compiler.records import Collective
 from jaxviz.compiler.result import DryRun
 from jaxviz.figures.hardware_text import Facts, hardware_facts, timing_facts
 from jaxviz.hardware.accelerators import Hardware
+from jaxviz.hardware.hosts import slices_text
 from jaxviz.hardware.machine import Machine
 from jaxviz.hardware.timing import Timing
 from jaxviz.models.step import TrainingStep
@@ -49,6 +50,8 @@ def _training_step(step: TrainingStep) -> Facts:
 def _dry_run(run: DryRun) -> Facts:
     devices = f"{run.mesh.size:,} × {run.hardware.name}" if run.hardware else run.mesh.roster
     yield "Dry run", f"{run.mesh} on {devices}. Compiled only: nothing was executed."
+    if run.hardware and (slices := slices_text(run.mesh, run.hardware)):
+        yield "Slices", slices
     if run.training:
         yield from run.training.facts()
     memory = (
@@ -67,6 +70,8 @@ def _dry_run(run: DryRun) -> Facts:
     yield "Traffic", sent
     if timing := run.timing:
         yield from timing_facts(timing)
+        if run.is_partial or not all(work.is_sure for work in run.work):
+            yield "Caution", "The estimate leaves out, or takes once, what could not be counted."
     yield "Compiler", f"{trust(run)} {run.note}".rstrip()
 
 
@@ -87,8 +92,8 @@ def trust(run: DryRun) -> str:
     if run.compiler != CPU:
         return "The job's own XLA compiler."
     text = (
-        "XLA's CPU compiler. Argument bytes are exact. Temporaries are rough, and can be "
-        "three times a GPU's. An accelerator's compiler may merge or move some collectives."
+        "XLA's CPU compiler. Argument bytes are exact. Temporaries are rough, and usually "
+        "above an accelerator's. An accelerator's compiler may merge or move some collectives."
     )
     if run.hardware and run.hardware.platform == "gpu" and not run.note:
         text += " The cuda-compiler extra comes closer for GPUs."

@@ -1,11 +1,12 @@
 """The figures of known hardware, and the source of each."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxviz.hardware.torus import CUBES, SHEET, Torus
 
+JAX_GPU_FRACTION = 0.75  # Unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
 _XLA = "XLA's target file for this GPU"
 _TPU_INFO = "JAX's pallas/mosaic/tpu_info.py"
 _GPU_CHAPTER, _TPU_CHAPTER = (f"How to Scale Your Model, chapter {n}" for n in (12, 2))
@@ -46,7 +47,7 @@ _AS_H100 = {"efficiency": "assumed to be the H100's"}
 
 # At JAX's default precision, a GPU multiplies float32 as TensorFloat-32, and a TPU as bfloat16.
 _HOPPER = _teraflops(bfloat16=989.5, float32=494.7, float64=66.9, float8=1979, int8=1979)
-_HOPPER_EFFICIENCY = 0.7
+_HOPPER_EFFICIENCY = 0.62
 
 # PCIe cards of the same name have other links, so their `device_kind` matches nothing here.
 CATALOG = {
@@ -56,6 +57,7 @@ CATALOG = {
         name="A100",
         memory_bytes=85_100_068_864,
         memory_bandwidth=2039e9,
+        memory_fraction=JAX_GPU_FRACTION,
         cache_bytes=41_943_040,
         flops=_teraflops(bfloat16=312, float32=156, float64=19.5, int8=624),
         efficiency=0.8,
@@ -68,6 +70,7 @@ CATALOG = {
         name="H100",
         memory_bytes=84_978_434_048,
         memory_bandwidth=3352e9,
+        memory_fraction=JAX_GPU_FRACTION,
         cache_bytes=52_428_800,
         flops=_HOPPER,
         efficiency=_HOPPER_EFFICIENCY,
@@ -80,6 +83,7 @@ CATALOG = {
         name="H200",
         memory_bytes=151_397_597_184,
         memory_bandwidth=4800e9,
+        memory_fraction=JAX_GPU_FRACTION,
         cache_bytes=52_428_800,
         flops=_HOPPER,
         efficiency=_HOPPER_EFFICIENCY,
@@ -92,6 +96,7 @@ CATALOG = {
         name="B200",
         memory_bytes=191_502_876_672,
         memory_bandwidth=7672e9,
+        memory_fraction=JAX_GPU_FRACTION,
         cache_bytes=132_644_864,
         flops=_teraflops(
             bfloat16=2250, float32=1113, float64=37.2, float8=4500, int8=4500, float4=9000
@@ -164,7 +169,7 @@ def find(name: str) -> Entry | None:
     parts = _SLICE.fullmatch(name.strip().lower())
     if not parts or not (known := _device(parts[1])) or "torus" not in known.figures:
         return None
-    torus, device, number = known.figures["torus"], known.figures["name"], int(parts[2])
+    torus, number = known.figures["torus"], int(parts[2])
     chips, rest = divmod(number, known.cores)
     is_whole = chips.bit_count() == 1 or (torus.rank == 3 and chips % torus.wrap_slice == 0)
     if rest or not is_whole or not 1 <= chips <= torus.pod:
@@ -174,8 +179,7 @@ def find(name: str) -> Entry | None:
             f"{torus.pod:,} chips, a power of two or whole 4×4×4 cubes. For several slices, name "
             "one of them and give the mesh all their chips."
         )
-    changes = {"name": f"{device}-{number}", "slice_shape": torus.shape_of(chips)}
-    return Entry(known.figures | changes, known.sources, known.device_kind, known.cores)
+    return replace(known, figures=known.figures | {"slice_shape": torus.shape_of(chips)})
 
 
 def _device(name: str) -> Entry | None:

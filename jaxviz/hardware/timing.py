@@ -5,7 +5,7 @@ All of it is arithmetic on plain numbers, for one device and one call.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from jaxviz.display import Shown
@@ -84,6 +84,7 @@ class Timing(Shown):
         memory_seconds: The part of `compute_seconds` that waits for a device's own memory.
         traffic_seconds: All collectives, one after another.
         exposed_seconds: The part of `traffic_seconds` that compute does not hide.
+        exposed_by_axes: The same, by the mesh axes that collectives run over, largest first.
         limit: "compute", "memory bandwidth", "traffic" or "latency".
         utilisation: The share of the peak FLOP/s that the step uses. What is recomputed counts,
             and what several devices repeat counts once.
@@ -92,7 +93,8 @@ class Timing(Shown):
 
     Example:
         >>> x = jax.ShapeDtypeStruct((8192, 8192), "bfloat16")
-        >>> jv.dry_run(lambda x: x @ x, x, hardware="tpu-v5p").timing.limit
+        >>> run = jv.dry_run(lambda x: x @ x, x, plan=jv.Plan("data=1"), hardware="tpu-v5p")
+        >>> run.timing.limit
         'compute'
     """
 
@@ -102,6 +104,7 @@ class Timing(Shown):
     memory_seconds: float
     traffic_seconds: float
     exposed_seconds: float
+    exposed_by_axes: dict[tuple[str, ...], float] = field(hash=False)
     limit: Limit
     utilisation: float
     model_utilisation: float | None = None
@@ -146,8 +149,8 @@ def estimate(
     compute = arithmetic + memory + latency
 
     sent = sum(_expected(x) for x in traffic)
-    hideable = sum(_expected(x) for x in traffic if not x.is_blocking)
-    exposed = sent - overlap * min(hideable, arithmetic)
+    exposed_by_axes = _exposed(traffic, overlap, arithmetic)
+    exposed = sum(exposed_by_axes.values())
 
     streamed = max(0, touched_bytes - 2 * hardware.cache_bytes) / hardware.memory_bandwidth
     floor = max(least, streamed, _least_on_links(traffic))
@@ -164,6 +167,7 @@ def estimate(
         memory_seconds=memory,
         traffic_seconds=sent,
         exposed_seconds=exposed,
+        exposed_by_axes=exposed_by_axes,
         limit="traffic" if sent > compute else max(causes, key=causes.__getitem__),
         utilisation=useful / (compute + exposed),
     )
@@ -171,6 +175,18 @@ def estimate(
 
 def _expected(traffic: Traffic) -> float:
     return traffic.price.expected * (1 if traffic.count is None else traffic.count)
+
+
+def _exposed(
+    traffic: Sequence[Traffic], overlap: float, cover: float
+) -> dict[tuple[str, ...], float]:
+    """`cover` is the seconds of arithmetic that traffic can run beside."""
+    hideable = sum(_expected(x) for x in traffic if not x.is_blocking)
+    hidden = overlap * min(1, cover / hideable) if hideable else 0
+    by_axes: defaultdict[tuple[str, ...], float] = defaultdict(float)
+    for x in traffic:
+        by_axes[x.axes] += _expected(x) * (1 if x.is_blocking else 1 - hidden)
+    return dict(sorted(by_axes.items(), key=lambda pair: -pair[1]))
 
 
 def _least_on_links(traffic: Sequence[Traffic]) -> float:

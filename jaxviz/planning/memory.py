@@ -1,5 +1,6 @@
 """What one device of a plan holds, by role, and whether that fits."""
 
+import math
 from collections import Counter
 
 from jaxviz.checks.report import Finding, Severity
@@ -8,6 +9,10 @@ from jaxviz.placement import folding
 from jaxviz.placement.records import Placement
 from jaxviz.placement.roles import ROLES
 from jaxviz.text import count, size
+
+# NCCL, cuBLAS and the CUDA context allocate outside JAX's share. NVIDIA's recipes stop about here.
+_HIGHEST_USUAL_FRACTION = 0.95
+_HEADROOM = 0.02  # The allocator cannot pack its share to the last byte.
 
 
 def by_role(preview: Placement) -> dict[str, int]:
@@ -37,6 +42,23 @@ def state_findings(preview: Placement, hardware: Hardware | None) -> list[Findin
     paths = tuple(preview.paths[index] for index in largest)
     what = f"The arrays alone take {size(held)} a device, before any activation"
     return [over_memory(what, hardware, fix, paths=paths)]
+
+
+def fraction_findings(what: str, nbytes: int, hardware: Hardware | None) -> list[Finding]:
+    """`what` takes `nbytes`, which the device holds but JAX's share of it may not."""
+    if hardware is None or not hardware.usable_bytes < nbytes <= hardware.memory_bytes:
+        return []
+    needed, share = nbytes / hardware.memory_bytes, hardware.usable_bytes / hardware.memory_bytes
+    message = (
+        f"{what} {size(nbytes)} a device, {needed:.0%} of one {hardware.name}. JAX takes only "
+        f"{share:.0%}, {size(hardware.usable_bytes)}, so as it stands this runs out of memory."
+    )
+    wanted = max(needed, min(needed + _HEADROOM, _HIGHEST_USUAL_FRACTION))
+    fraction = math.ceil(round(100 * wanted, 6)) / 100
+    fix = f"set XLA_PYTHON_CLIENT_MEM_FRACTION={fraction:.2f} before JAX starts."
+    if fraction > _HIGHEST_USUAL_FRACTION:
+        fix += " That leaves little for CUDA's own libraries, so it is safer to save some memory."
+    return [Finding("memory-fraction", "warning", (), message, fix)]
 
 
 def over_memory(

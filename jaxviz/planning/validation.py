@@ -11,7 +11,7 @@ from jaxviz.placement import folding, globs
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import axes_of
 from jaxviz.planning import assignment
-from jaxviz.planning.memory import state_findings
+from jaxviz.planning.memory import fraction_findings, state_findings
 from jaxviz.text import closest
 
 if TYPE_CHECKING:
@@ -32,7 +32,14 @@ def check(plan: "Plan", placement: Placement, hardware: Hardware | None = None) 
     unused = sorted(set(range(len(plan.rule_list))) - {group.rule for group in groups})
     idle = [_explain_unused(plan, rule, paths) for rule in unused[:_EXPLAINED_RULES]]
     idle += [_unused(plan.patterns[rule]) for rule in unused[_EXPLAINED_RULES:]]
-    excess = state_findings(assignment.preview(plan, placement), hardware) if hardware else []
+    excess = []
+    if hardware:
+        preview = assignment.preview(plan, placement)
+        held = sum(preview.bytes_per_mesh.values())
+        excess += state_findings(preview, hardware)
+        # A custom capacity may already be JAX's share, unless it comes with a fraction.
+        if hardware.memory_fraction:
+            excess += fraction_findings("The arrays alone take", held, hardware)
     return Report([*merged(findings), *excess, *idle])
 
 

@@ -35,7 +35,7 @@ def advised_spec(finding):
 
 
 def device(mebibytes):
-    return jv.Hardware("small", mebibytes * 2**20)
+    return jv.Hardware("small", mebibytes * 2**20, memory_fraction=1)
 
 
 def accumulating(split):

@@ -104,6 +104,9 @@ def test_presets_are_found_as_typed_and_name_a_source_for_each_figure():
         {"memory_bytes": float("nan")},
         {"devices_per_host": 0},
         {"link_bandwidth": 450},
+        {"flops": 989},
+        {"flops": {"bfloat16": 989}},
+        {"memory_fraction": 90},
     ],
 )
 def test_figures_in_the_wrong_unit_are_refused(options):
@@ -166,3 +169,29 @@ def test_presets_split_a_batch_by_example(preset):
     tree = {"w": struct(64, 64), "batch": {"ids": struct(8, 4096), "odd": struct(3, 4096)}}
     preview = jv.Plan.preset(preset, tree, "data=4, model=2").preview(tree)
     assert (preview["batch/ids"].spec, preview["batch/odd"].spec) == (P("data"), P())
+
+
+def test_above_jaxs_share_of_a_gpu_a_warning_gives_the_setting():
+    x, h100 = struct(35 * 10**4, 10**5, dtype="bfloat16"), jv.Hardware.preset("h100")
+
+    def findings(hardware):
+        run = jv.dry_run(
+            lambda x: x[0], x, plan=jv.Plan("data=1"), hardware=hardware, compiler="cpu"
+        )
+        assert run.fits
+        checked = jv.Plan("data=1").check(x, hardware=hardware).findings
+        assert [found.fix for found in checked] == [found.fix for found in run.findings]
+        return run.findings
+
+    [finding] = findings(h100)
+    assert (finding.code, finding.severity) == ("memory-fraction", "warning")
+    assert "XLA_PYTHON_CLIENT_MEM_FRACTION=0.85 " in finding.fix
+    assert not findings(dataclasses.replace(h100, memory_fraction=0.85))
+    assert not findings(jv.Hardware("TPU", 80e9))
+
+
+def test_rates_are_found_by_any_name_of_their_dtype():
+    mine = jv.Hardware("mine", 48e9, flops={"BF16": 2e14, np.float32: 1e14, "fp8": 4e14})
+    rates = [mine.peak_flops(x) for x in ("float16", "float32", "float8_e5m2", "int8", "bool")]
+    assert rates == [2e14, 1e14, 4e14, 2e14, 2e14]
+    assert jv.Hardware("mine", 48e9, flops=2e14).peak_flops() == 2e14

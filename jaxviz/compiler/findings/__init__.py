@@ -7,6 +7,7 @@ from jaxviz.compiler.context import Context
 from jaxviz.compiler.evidence import Evidence
 from jaxviz.compiler.findings import gathers, memory, repeats, state
 from jaxviz.compiler.result import DryRun
+from jaxviz.planning.memory import fraction_findings
 from jaxviz.text import listed
 
 
@@ -14,6 +15,7 @@ def judge(run: DryRun, context: Context, evidence: Evidence) -> list[Finding]:
     """Every finding of a run whose `findings` so far are the plan's own warnings."""
     return [
         *memory.over_memory(run, context, evidence),
+        *fraction_findings("The step takes", run.total_bytes if run.fits else 0, run.hardware),
         *run.findings,
         *repeats.repeated_work(run, evidence),
         *gathers.large_gathers(run, evidence),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jaxviz.compiler.hlo import flops, flow, shardings
 from jaxviz.compiler.hlo.module import Computation, Instruction, UnreadableError
 from jaxviz.compiler.hlo.program import Program
-from jaxviz.compiler.records import Where, Work
+from jaxviz.compiler.records import Array, Where, Work
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.specs import axes_of, ways
 
@@ -78,10 +78,24 @@ def _axes(repeats: float, idle: Counter[str], mesh: DeviceMesh) -> tuple[str, ..
     return tuple(axis for axis in likeliest if idle[axis]) or tuple(likeliest)
 
 
+def _multiplied(computation: Computation, name: str) -> Array:
+    """An operand, or the float8 that it is a scaled copy of: XLA then multiplies in float8."""
+    source = computation[name]
+    while source.opcode in flow.MOVES or source.opcode == "multiply":
+        inputs = [
+            x for x in map(computation.__getitem__, source.operands) if x.opcode != "broadcast"
+        ]
+        if len(inputs) != 1:
+            break
+        if (source := inputs[0]).arrays[0].dtype.startswith("f8"):
+            return source.arrays[0]
+    return computation[name].arrays[0]
+
+
 def _matmuls(program: Program) -> Iterator[tuple[Computation, Instruction, _Kind, int]]:
     for computation, instruction, count in program.running():
         if amount := flops.of(computation, instruction):
-            operands = [computation[name].arrays[0] for name in instruction.operands[:2]]
+            operands = [_multiplied(computation, name) for name in instruction.operands[:2]]
             if instruction.opcode == "custom-call":  # A kernel's first operands may be indices.
                 arrays = [computation[name].arrays[0] for name in instruction.operands]
                 operands = sorted(arrays, key=lambda array: array.size)[-2:]
