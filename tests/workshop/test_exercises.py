@@ -368,6 +368,6 @@ def test_run_all_shows_every_exercise_as_not_yet_tried():
     outputs = run_notebook("08_exercises", FOUND["08_exercises"])
     shown = [output.get("data", {}) for output in outputs]
     assert sum("Not yet tried" in data.get("text/html", "") for data in shown) == len(NAMES)
-    card, picture = shown[-2:]
+    card, picture = [data for data in shown if "jv-redraw" not in data.get("text/html", "")][-2:]
     assert "Not right yet" in card["text/html"]
     assert len(picture["application/vnd.plotly.v1+json"]["data"]) == 2
