@@ -20,7 +20,7 @@ from jaxviz.models import published
 
 TOLERANCE = 0.2
 # Passes and overlap. A few runs cannot tell them from efficiency, so the fit leans to a guess.
-GUESS, LOWEST, HIGHEST, LEANING = np.array([4.0, 0.7]), [0.0, 0.0], [12.0, 1.0], 0.1
+GUESS, LOWEST, HIGHEST, LEANING = np.array([4.0, 0.7]), [0.0, 0.0], [12.0, 1.0], 0.5
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def load(known: published.PublishedRun, compiler: str, saved: Path | None) -> Ca
 
 
 def fit(cases: Sequence[Case]) -> dict[str, Constants]:
-    """The constants of each device of one platform. They minimise the errors' fourth powers."""
+    """The constants of each device of one platform. They minimise the errors' eighth powers."""
     devices = list(dict.fromkeys(case.device for case in cases))
 
     def constants(x: np.ndarray) -> dict[str, Constants]:
@@ -66,7 +66,7 @@ def fit(cases: Sequence[Case]) -> dict[str, Constants]:
         each = constants(x)
         errors = [case.error(each[case.device]) for case in cases]
         misses = [*errors, *(LEANING * (x[:2] / GUESS - 1))]
-        return [miss * abs(miss) / TOLERANCE**2 for miss in misses]
+        return [miss * abs(miss) ** 3 / TOLERANCE**4 for miss in misses]
 
     bounds = (LOWEST + [0.3] * len(devices), HIGHEST + [1.0] * len(devices))
     start = [*GUESS, *[0.7] * len(devices)]

@@ -92,8 +92,8 @@ def trust(run: DryRun) -> str:
     if run.compiler != CPU:
         return "The job's own XLA compiler."
     text = (
-        "XLA's CPU compiler. Argument bytes are exact. Temporaries are rough, and usually "
-        "above an accelerator's. An accelerator's compiler may merge or move some collectives."
+        "XLA's CPU compiler. Argument bytes are exact. Temporaries are only a rough guide to "
+        "an accelerator's. An accelerator's compiler may merge or move some collectives."
     )
     if run.hardware and run.hardware.platform == "gpu" and not run.note:
         text += " The cuda-compiler extra comes closer for GPUs."

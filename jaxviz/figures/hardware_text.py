@@ -32,7 +32,7 @@ def hardware_facts(hardware: Hardware) -> Facts:
     yield "Peak TFLOP/s", sourced(rates or _UNKNOWN, "flops")
     if rates:
         share = f"{constants_of(hardware).efficiency:.0%} of the peak, in estimates"
-        yield "A large matmul", sourced(share, "efficiency")
+        yield "Sustained", sourced(share, "efficiency")
     yield "Devices a host", sourced(str(hardware.devices_per_host), "host")
     if hardware.slice_shape:
         yield "Slice", f"{shape_text(hardware.slice_shape)} chips. A larger mesh takes several."

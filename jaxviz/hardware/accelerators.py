@@ -45,7 +45,7 @@ class Hardware(Shown):
         network_bandwidth: Between hosts. On a torus, between slices.
         flops: The peak FLOP/s of dense matmuls by dtype, or one number for bfloat16.
         memory_bandwidth: Between a device and its own memory.
-        efficiency: The share of `flops` that a large matmul reaches. By default, a usual one.
+        efficiency: The share of `flops` that matmuls sustain. By default, a usual one.
         memory_fraction: The share of the memory that JAX takes. By default, 0.75 of a GPU's.
         cache_bytes: What a device can keep on the chip from one call to the next.
         platform: "gpu", "tpu" or "cpu". It chooses a dry run's default compiler. Hardware that has

@@ -47,7 +47,7 @@ _AS_H100 = {"efficiency": "assumed to be the H100's"}
 
 # At JAX's default precision, a GPU multiplies float32 as TensorFloat-32, and a TPU as bfloat16.
 _HOPPER = _teraflops(bfloat16=989.5, float32=494.7, float64=66.9, float8=1979, int8=1979)
-_HOPPER_EFFICIENCY = 0.62
+_HOPPER_EFFICIENCY = 0.6
 
 # PCIe cards of the same name have other links, so their `device_kind` matches nothing here.
 CATALOG = {
@@ -60,7 +60,7 @@ CATALOG = {
         memory_fraction=JAX_GPU_FRACTION,
         cache_bytes=41_943_040,
         flops=_teraflops(bfloat16=312, float32=156, float64=19.5, int8=624),
-        efficiency=0.8,
+        efficiency=0.69,
         link_bandwidth=300e9,
         network_bandwidth=25e9,
     ),
@@ -113,7 +113,7 @@ CATALOG = {
         memory_bytes=34.4e9,
         memory_bandwidth=1230e9,
         flops=_teraflops(bfloat16=275, float32=275),
-        efficiency=0.8,
+        efficiency=0.73,
         devices_per_host=4,
         link_bandwidth=45e9,
         network_bandwidth=6.25e9,
@@ -126,7 +126,7 @@ CATALOG = {
         memory_bytes=17.2e9,
         memory_bandwidth=820e9,
         flops=_teraflops(bfloat16=197, float32=197, int8=394, int4=788),
-        efficiency=0.85,
+        efficiency=0.91,
         link_bandwidth=45e9,
         network_bandwidth=3.125e9,
         torus=SHEET,
@@ -139,7 +139,7 @@ CATALOG = {
         memory_bytes=103e9,
         memory_bandwidth=2800e9,
         flops=_teraflops(bfloat16=459, float32=459, int8=918, int4=1840),
-        efficiency=0.85,
+        efficiency=0.87,
         devices_per_host=4,
         link_bandwidth=90e9,
         network_bandwidth=6.25e9,
@@ -152,7 +152,7 @@ CATALOG = {
         memory_bytes=34.4e9,
         memory_bandwidth=1640e9,
         flops=_teraflops(bfloat16=920, float32=920, float8=920, int8=1840, int4=3680),
-        efficiency=0.7,
+        efficiency=0.65,
         link_bandwidth=90e9,
         network_bandwidth=12.5e9,
         torus=SHEET,

@@ -19,7 +19,7 @@ class Constants(NamedTuple):
     """The three fitted numbers of a kind of hardware. `benchmarks/step_time.py` fits them.
 
     Attributes:
-        efficiency: The share of the peak that a large matmul reaches.
+        efficiency: The share of the peak that matmuls sustain through a step.
         passes: How often the operations between matmuls read or write a matmul's result.
         overlap: The share that compute hides, of the traffic that it could hide.
     """
@@ -29,8 +29,8 @@ class Constants(NamedTuple):
     overlap: float
 
 
-# Each kind of device has its own efficiency. The other two are shared by a platform.
-FITTED = {"gpu": Constants(0.7, 4.0, 0.8), "tpu": Constants(0.85, 3.0, 0.8)}
+# A preset has its own efficiency, and other hardware gets about their mean.
+FITTED = {"gpu": Constants(0.65, 3.2, 0.82), "tpu": Constants(0.8, 4.3, 0.65)}
 
 # These are assumed, not fitted. A fused attention kernel also computes a softmax, which keeps it
 # below a matmul's rate. Each matmul starts a kernel of its own and one for what follows it.
@@ -149,7 +149,7 @@ def estimate(
     compute = arithmetic + memory + latency
 
     sent = sum(_expected(x) for x in traffic)
-    exposed_by_axes = _exposed(traffic, overlap, arithmetic)
+    exposed_by_axes = _exposed(traffic, overlap, arithmetic, hardware.platform)
     exposed = sum(exposed_by_axes.values())
 
     streamed = max(0, touched_bytes - 2 * hardware.cache_bytes) / hardware.memory_bandwidth
@@ -178,14 +178,19 @@ def _expected(traffic: Traffic) -> float:
 
 
 def _exposed(
-    traffic: Sequence[Traffic], overlap: float, cover: float
+    traffic: Sequence[Traffic], overlap: float, cover: float, platform: str
 ) -> dict[tuple[str, ...], float]:
     """`cover` is the seconds of arithmetic that traffic can run beside."""
-    hideable = sum(_expected(x) for x in traffic if not x.is_blocking)
+
+    def can_hide(x: Traffic) -> bool:
+        # The TPU compiler cuts a collective and its matmul into pieces that run side by side.
+        return platform == "tpu" or not x.is_blocking
+
+    hideable = sum(_expected(x) for x in traffic if can_hide(x))
     hidden = overlap * min(1, cover / hideable) if hideable else 0
     by_axes: defaultdict[tuple[str, ...], float] = defaultdict(float)
     for x in traffic:
-        by_axes[x.axes] += _expected(x) * (1 if x.is_blocking else 1 - hidden)
+        by_axes[x.axes] += _expected(x) * (1 - hidden if can_hide(x) else 1)
     return dict(sorted(by_axes.items(), key=lambda pair: -pair[1]))
 
 

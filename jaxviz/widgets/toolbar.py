@@ -47,7 +47,8 @@ class Toolbar(Panel):
         known, hardware = self._known_hardware(), session.state.hardware
         choices = [*_HARDWARE, ("This machine", ATTACHED)]
         if own := known.get(_OWN):
-            choices.append((own.name, _OWN))
+            # A slice, or an altered preset, has the preset's name. Two labels must not be alike.
+            choices.append((f"Your {own.name}" if own.name in dict(choices) else own.name, _OWN))
         show_choices(self.hardware, choices, next(k for k, x in known.items() if x == hardware))
         self.undo.disabled = not (session.past or self.controller.rejection)
         self.redo.disabled = not session.future

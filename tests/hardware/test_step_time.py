@@ -104,6 +104,16 @@ def test_compute_waits_for_activations_but_hides_weights(two_ways):
     assert exposed["fsdp",] < 0.7 * sent["fsdp",]
 
 
+def test_a_tpu_hides_some_traffic_between_matmuls():
+    def exposed(name):
+        price = links.price("all-reduce", 1e8, ["x"], {"x": 8}, PRESETS[name])
+        traffic = [timing.Traffic(price, is_blocking=True)]
+        found = timing.estimate(PRESETS[name], [timing.Matmuls(1e14)], traffic)
+        return found.exposed_seconds / found.traffic_seconds
+
+    assert exposed("tpu-v5p") < exposed("h100") == 1
+
+
 def test_the_estimate_is_labelled_and_survives_a_file(two_ways, tmp_path):
     assert "an estimate and not a measurement" in str(two_ways)
     assert "an estimate and not a measurement" in two_ways._repr_mimebundle_()["text/html"]
@@ -156,6 +166,22 @@ def test_bfloat16_activations_take_their_own_size_with_the_cpu_compiler():
     saved = run.peak[0]
     assert (saved.kind, saved.dtype, saved.bytes) == ("saved", "bfloat16", 64 * 8192 * 128 * 2)
     assert run.temp_bytes < 1.2 * saved.bytes
+
+
+def test_all_kinds_of_bfloat16_operation_still_compile():
+    def loss(kernel, x, key):
+        x = jax.lax.conv(x, kernel, (1, 1), "SAME") + jax.random.normal(key, x.shape, x.dtype)
+        x = jnp.where(x > 1e-30, x * 1e30, jnp.finfo(x.dtype).min).cumsum(-1)
+        x = jnp.einsum("bchw,bcvw->bchv", x, jnp.sort(x), precision="BF16_BF16_F32")
+        x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID")
+        return jax.nn.softmax(jax.lax.top_k(x, 2)[0] @ kernel[0, 0, :2]).var()
+
+    plan = jv.Plan("data=8", {"x": P("data")})
+    run = dry_run(
+        jax.grad(loss), bf16(4, 4, 3, 3), bf16(8, 4, 16, 16), jax.random.key(0), plan=plan
+    )
+    assert {work.dtype for work in run.work} == {"bfloat16"}
+    assert "float16" not in {x.dtype for x in (*run.values, *run.peak)}
 
 
 def test_float16_beside_bfloat16_keeps_its_name():
