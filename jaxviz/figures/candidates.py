@@ -22,6 +22,9 @@ _COLOURS = {
 }
 _ROW, _PLAIN_ROW, _FOOT = 40, 26, 22  # Pixels.
 _BAR_AT, _BAR, _REASON_AT = -0.2, 0.36, 0.2  # Shares of a row.
+_LEFT, _RIGHT = (0.0, 0.52), (0.66, 1.0)  # The two panels, as shares of the width.
+_STRIPE = {"xref": "paper", "fillcolor": theme.EMPTY, "line": {"width": 0}, "layer": "below"}
+_BREAK = theme.coloured("<b>//</b>", theme.INK_ON_FILL)  # On a bar that does not start at 0.
 _LONGEST_LABEL, _LONGEST_REASON = 46, 108
 _LONGEST = 1.5  # Times the capacity.
 _FAR_BELOW = 0.2  # Bars under this share of the capacity get a scale of their own.
@@ -90,7 +93,9 @@ def _draw_compiled(
     labels = [_label(candidate) for candidate in shown]
     widest = max(len(line) for label in labels for line in label)
     top = theme.heading_height(lines)
-    frame = theme.base_frame(lines, _ROW * len(shown), t=top, b=_FOOT, l=16 + 6 * widest, r=76)
+    frame = theme.base_frame(
+        lines, _ROW * len(shown), t=top, b=_FOOT, l=24 + 11 * widest // 2, r=76
+    )
     ticks = [f"<b>{escape(mesh)}</b><br>{escape(choices) or ' '}" for mesh, choices in labels]
     frame |= {
         "barmode": "stack",
@@ -111,10 +116,6 @@ def _draw_compiled(
         span, line = (selected - 0.48, selected + 0.48), {"color": theme.SELECTED, "width": 2}
         frame["shapes"].append(theme.box((0, 1), span, xref="paper", line=line))
     return {"data": traces, "layout": frame}
-
-
-_STRIPE = {"xref": "paper", "fillcolor": theme.EMPTY, "line": {"width": 0}, "layer": "below"}
-_LEFT, _RIGHT = (0.0, 0.52), (0.66, 1.0)
 
 
 def _time_panel(shown: Sequence[Candidate]) -> _Panel:
@@ -217,6 +218,8 @@ def _notes(panel: _Panel, axis: str) -> list[theme.Drawing]:
             total = sum(parts.values())
             text = ("▸" if total > end else " ") + panel.describe(total)
             notes.append(theme.note(text, panel.domain[1], row + _BAR_AT, **after))
+        if parts and start:
+            notes.append(theme.note(_BREAK, start, row + _BAR_AT, xref=axis, xanchor="left"))
     under = {"xref": axis, "yref": "paper", "yanchor": "top"}
     if start:
         notes.append(

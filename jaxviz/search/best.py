@@ -25,6 +25,7 @@ from jaxviz.text import count, size
 COMPILES = 8
 _MOST_FAILURES = 16
 _MOST_GROWTH = 1024  # Times the devices that were asked for.
+_REPEATS = "Not compiled. Its axes do not divide the heads or a microbatch, so work would repeat."
 
 Progress = Callable[[Search, str], object]
 
@@ -132,7 +133,7 @@ class _Searcher:
                 )
         if not self.found.candidates:
             raise next(iter(self.failures.values()))
-        self.found = replace(self.found, rejections=self._rejections(chooser))
+        self.found = replace(self.found, rejections=self._rejections(space, chooser))
         if self.found.best is None:
             self._grow(space, chooser)
         self.found = replace(self.found, is_complete=True)
@@ -159,8 +160,8 @@ class _Searcher:
         space.learn(chooser, trial, run)
         return replace(candidate, max_bytes=run.argument_bytes, fits=run.fits, run=run)
 
-    def _rejections(self, chooser: Chooser) -> tuple[tuple[Shape, str], ...]:
-        reasons = _passed_over(chooser)
+    def _rejections(self, space: Space, chooser: Chooser) -> tuple[tuple[Shape, str], ...]:
+        reasons = dict.fromkeys(space.shapes(self.devices), _REPEATS) | _passed_over(chooser)
         reasons |= {shape: ranking.failure(error) for shape, error in self.failures.items()}
         compiled = {candidate.shape for candidate in self.found.candidates}
         return tuple(item for item in reasons.items() if item[0] not in compiled)

@@ -30,7 +30,7 @@ class Demands:
         gradient_bytes: What one parameter's gradient takes.
         whole_bytes: The activations at the peak that the tensor axis does not split.
         split_bytes: Those that it does.
-        gathered_bytes: The weights that are whole at the peak, but for the tensor and expert axes.
+        gathered_bytes: The weights that FSDP has gathered at the peak.
     """
 
     flops: float
@@ -132,7 +132,7 @@ def of_any(placement: Placement, run: DryRun | None) -> Demands:
         gradient_bytes=item if is_training else 0,
         whole_bytes=activations / 2,
         split_bytes=activations / 2,
-        gathered_bytes=0,
+        gathered_bytes=item * sum(math.prod(x.shape[-2:]) for x in weights),  # One of each stack.
     )
 
 

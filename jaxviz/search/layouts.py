@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +13,6 @@ from jaxviz.planning import assignment
 from jaxviz.planning.plan import Plan
 from jaxviz.search.axes import Axes
 from jaxviz.search.results import Shape
-from jaxviz.search.shapes import pinned_shapes
 
 _SHARDED, _WHOLE = "fsdp + tensor parallel", "tensor parallel"
 
@@ -60,12 +59,9 @@ def has_experts(placement: Placement, axes: Axes) -> bool:
     return any(axes.expert in leaf.info.entries for leaf in weights)
 
 
-def layouts_on(
-    devices: int, placement: Placement, axes: Axes, fixed: Mapping[str, int]
-) -> Iterator[Layout]:
+def layouts_on(shapes: Iterable[Shape], placement: Placement, axes: Axes) -> Iterator[Layout]:
     """Each distinct plan on each shape of the mesh."""
-    pinned = dict.fromkeys(axes.idle, 1) | dict(fixed)
-    for shape in pinned_shapes(devices, axes.names, pinned):
+    for shape in shapes:
         mesh = dict(zip(axes.names, shape, strict=True))
         seen = set()
         for remark, plan in _plans(mesh, placement, axes):

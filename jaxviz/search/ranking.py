@@ -1,6 +1,5 @@
 """The order of candidates, and the reason for each one's place."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
@@ -102,7 +101,8 @@ def _why_slower(loser: Candidate, winner: Candidate) -> str:
     text = f"{ratio:,.1f} times as long" if ratio >= 2 else f"{_percent(ratio - 1)} slower"
     waits = slow.exposed_seconds - fast.exposed_seconds
     if waits >= slow.compute_seconds - fast.compute_seconds:
-        return f"{text}: it waits {duration(waits)} longer on {_most_grown(loser.run, winner.run)}."
+        cause = _most_grown(loser.run, winner.run)
+        return f"{text}: it waits {duration(waits)} longer, mainly on {cause}."
     return f"{text}: {_why_more_compute(loser.run, winner.run)}."
 
 
@@ -138,17 +138,19 @@ def _repeated_along(run: DryRun) -> str:
 
 
 def _most_grown(run: DryRun, winner: DryRun) -> str:
-    """The collectives that cost most beyond the winner's. Those that compute waits for go first."""
-    grown: defaultdict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
-    for sign, source in ((1, run), (-1, winner)):
-        for x in source.collectives:
-            cost = x.total_seconds if run.seconds and winner.seconds is not None else x.total_bytes
-            grown[x.kind, x.axes] += sign * cost * (4 if x.is_blocking else 1)
-    own = [(x.kind, x.axes) for x in run.collectives]
-    if not own:
-        return "traffic"
-    kind, axes = max(own, key=grown.__getitem__)
-    return f"{kind}s over {' and '.join(axes)}"
+    """The costliest kind of collective, over the axes that cost most beyond the winner's."""
+    own, best = _waits(run), _waits(winner)
+    axes = max(own, key=lambda axes: own[axes] - best.get(axes, 0), default=None)
+    kinds = [kind for kind, over in run.grouped(lambda x: (x.kind, x.axes)) if over == axes]
+    return f"{kinds[0]}s over {' and '.join(axes)}" if axes and kinds else "traffic"
+
+
+def _waits(run: DryRun) -> dict[tuple[str, ...], float]:
+    """By mesh axes, the seconds that compute does not hide. Without an estimate, the bytes."""
+    if timing := run.timing:
+        return timing.exposed_by_axes
+    groups = run.grouped(lambda collective: collective.axes)
+    return {axes: sum(x.total_bytes for x in group) for axes, group in groups.items()}
 
 
 def _percent(share: float) -> str:

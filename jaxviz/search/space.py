@@ -14,6 +14,7 @@ from jaxviz.planning.parts import as_mesh
 from jaxviz.search import axes, demands, layouts
 from jaxviz.search.arithmetic import Arithmetic, Guess
 from jaxviz.search.chooser import Chooser, Outcome
+from jaxviz.search.results import Shape
 from jaxviz.search.shapes import as_fixed, pinned_shapes
 from jaxviz.search.trials import OPTIONS, Trial, trials_of
 
@@ -53,10 +54,14 @@ class Space:
         """What every number of devices must be a multiple of."""
         return math.prod(self._sizes.values())
 
+    def shapes(self, devices: int) -> list[Shape]:
+        pinned = dict.fromkeys(self.axes.idle, 1) | self._sizes
+        return pinned_shapes(devices, self.axes.names, pinned)
+
     def chooser(self, devices: int, known: Sequence[Outcome] = ()) -> Chooser:
         """`known` are the outcomes on other numbers of devices."""
         with stopping.interruptible(self._stop):
-            found = list(layouts.layouts_on(devices, self.placement, self.axes, self._sizes))
+            found = list(layouts.layouts_on(self.shapes(devices), self.placement, self.axes))
             trials = trials_of(self._step, found, self._fixed)
         doubt = _DOUBT_IN_TRAINING if self._step.training else _DOUBT
         return Chooser(trials, self.guess, self._hardware.memory_bytes, doubt, known)

@@ -1,8 +1,10 @@
 import itertools
 import math
+import re
 from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +13,7 @@ from jax.sharding import get_abstract_mesh
 
 import jaxviz as jv
 from jaxviz.display import pictures
+from jaxviz.figures.candidates import draw_candidates, time_span
 from jaxviz.search import sweep as sweeping
 from tests.helpers import HOSTILE, struct
 
@@ -140,3 +143,76 @@ def test_users_names_stay_text(name):
     shown = [x._repr_mimebundle_()["text/html"] for x in (run, found, hardware)]
     shown += [str(figure.to_dict()) for figure in (*pictures(run), found.figure())]
     assert not any("<img" in text or "$x$" in text for text in shown)
+
+
+def test_a_mesh_that_repeats_all_its_work_is_last_though_it_sends_nothing():
+    arguments = {"w": struct(4096, 4096), "x": struct(2**16, 4096)}
+    plan = jv.Plan("data=4, model=2", {"x": P("data")})
+    found = jv.sweep(arguments, plan, step=step, compiler="cpu")
+    assert shapes(found) == [(8, 1), (4, 2), (2, 4), (1, 8)]
+    last = found.candidates[-1]
+    assert last.run.traffic_bytes == 0
+    assert "repeat each other's work along model" in last.reason
+
+
+@pytest.mark.parametrize("memory", [2**24, 2**25, 2**40])
+def test_without_a_step_nothing_is_called_best_or_said_to_fit(memory):
+    found = jv.sweep(ARGUMENTS, PLAN, hardware=jv.Hardware("some", memory))
+    html = found._repr_mimebundle_()["text/html"].partition("</style>")[2]
+    shown = [str(found), html, repr(found.candidates), found.figure().to_json()]
+    assert not re.search(r"(?i)\b(best|fit(s|ting)?)\b", " ".join(shown))
+    assert found.best is None
+    assert ("too large" in str(found)) == (memory < 2**40)
+
+
+def test_fixed_axes_keep_their_size_in_a_mesh_of_twelve():
+    names = [f"axis{n}" for n in range(10)] + ["data", "model"]
+    plan = jv.Plan(dict.fromkeys(names, 1), {"w": P(tuple(names))})
+    with pytest.raises(ValueError, match="fixed="):
+        jv.sweep(ARGUMENTS, plan, devices=4096)
+    fixed = dict.fromkeys(names[:10], 1) | {"axis3": 2}
+    found = jv.sweep(ARGUMENTS, plan, devices=4096, fixed=fixed)
+    assert len(found.candidates) == 12
+    assert all(fixed.items() <= c.plan.mesh.items() for c in found.candidates)
+    assert shapes(jv.sweep(ARGUMENTS, PLAN, fixed={"data": 2, "model": 4})) == [(2, 4)]
+
+
+@pytest.mark.parametrize(
+    ("fixed", "words"),
+    [
+        ({"modl": 2}, "Did you mean 'model'"),
+        ({"model": 0}, "the size 0"),
+        ({"model": 3}, "does not divide 8"),
+        ({"model": 2, "data": 2}, "is not 8"),
+        (["model"], "Give sizes by axis"),
+    ],
+)
+def test_a_bad_fixed_is_named(fixed, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        jv.sweep(ARGUMENTS, PLAN, fixed=fixed)
+
+
+def test_the_figure_has_each_runs_figures_and_reason_within_its_height():
+    found = jv.sweep(ARGUMENTS, PLAN, step=step, compiler="cpu")
+    drawing, shown = draw_candidates(found, height=220)
+    assert drawing["layout"]["height"] <= 220
+    assert shown == found.candidates[:3]
+    bars = {trace["name"]: np.array(trace["x"]) for trace in drawing["data"]}
+    times = bars["compute"] + bars["exposed traffic"]
+    assert times == pytest.approx([candidate.step_seconds for candidate in shown])
+    memory = bars["arguments"] + bars["temporaries and results"]
+    assert list(memory) == [candidate.total_bytes for candidate in shown]
+    notes = [note["text"] for note in drawing["layout"]["annotations"]]
+    assert all(candidate.reason in notes for candidate in shown)
+    assert "estimates" in drawing["layout"]["title"]["text"]
+
+
+@given(st.lists(st.floats(1e-6, 1e3), min_size=1, max_size=8), st.floats(0.01, 1))
+def test_the_time_axis_holds_the_fastest_and_where_compute_ends(seconds, share):
+    start, end = time_span(seconds, share * min(seconds))
+    assert 0 <= start < share * min(seconds) <= min(seconds) < end
+
+
+def test_close_times_are_spread_over_the_axis():
+    start, end = time_span([6.73, 6.76, 6.94, 7.0, 30], 6.2)
+    assert (6.94 - 6.73) / (end - start) > 0.1
