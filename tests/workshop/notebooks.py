@@ -101,10 +101,11 @@ assert round(inside.hardware.link_bandwidth / inside.hardware.network_bandwidth)
 """,
     "07_design_a_mesh": """
 assert [finding.code for finding in too_large.findings] == ["over-memory"]
-assert loose.argument_bytes < h100.memory_bytes < loose.temp_bytes and held.fits and held.ok
-assert max(loose.collectives, key=lambda c: c.bytes * c.count).kind == "all-reduce"
-assert {(512, 1), (1, 512)} == set(meshes.rejected) and len(meshes.candidates) == 8
-assert explorer.plan.mesh["model"] >= 2 and not meshes.candidates[-1].fits
+assert fsdp.fits and one_host.best.step_seconds < fsdp.step_seconds
+assert one_host.best.total_bytes > fsdp.total_bytes
+assert max(map(abs, errors)) < 0.2 and len(errors) == 3
+assert best.fits and best.step_seconds < 0.9 * usual.step_seconds and best.plan.mesh["tensor"] < 8
+assert cramped.best is None and cramped.enough.fits and explorer.plan == best.plan
 assert sharded[-1] < sharded[0] and len(jv.inspect(placed).devices) == 8
 """,
     "08_exercises": """
@@ -161,11 +162,11 @@ _COUNTS = {
 }
 WITH_FEW = [(name, count) for name, counts in _COUNTS.items() for count in counts]
 
-# Of the eight 70B compiles, the first and the last tell the story.
+# Two compiles in each search tell the story.
 BEFORE = {
     "07_design_a_mesh": """
-import jaxviz.widgets.explorer
-jaxviz.widgets.explorer.progress_bar = lambda candidates: [candidates[0], candidates[-1]]
+import functools
+jv.search = functools.partial(jv.search, compiles=2)
 """
 }
 
