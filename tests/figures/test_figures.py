@@ -235,7 +235,7 @@ def test_layouts_of_any_rank_show_jaxs_tiles(array):
 
 def test_a_value_inside_a_step_is_drawn_like_an_array_with_its_spec():
     array = put((8, 8), "data", "model")
-    [value] = jv.dry_run(jnp.sin, array, compiler="cpu").values
+    [value] = jv.dry_run(lambda x: jnp.sin(x), array, compiler="cpu").values
     assert fills(jv.layout(value)) == fills(jv.layout(array))
     assert "8 shards of (2, 4)" in jv.layout(value).layout.title.text
 
