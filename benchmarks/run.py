@@ -191,7 +191,8 @@ def repaint() -> Iterator[Result]:
 
 # The map comes first, since it must choose the number of devices before JAX starts.
 HERE = {"map": against_treescope, "repaint": repaint, "scaling": scaling, "sweeping": sweeping}
-MODULES = ("compiling", "reading", "checking", "searching")  # Each needs a process of its own.
+# Each of these needs a process of its own.
+MODULES = ("compiling", "reading", "checking", "step_time", "searching")
 
 
 def main() -> None:

@@ -15,9 +15,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from tests.figures.test_figures import alerts
+from tests.figures.reading import alerts
 from tests.helpers import mesh_of, put, struct
-from tests.widgets.test_explorer import Driver
+from tests.widgets.driver import Driver
 
 DEVICES = jax.devices()
 
@@ -98,7 +98,7 @@ def test_the_reported_conv_split():
     variables = nn.Conv(4, (3, 3)).init(key, x)
     assert verdict(variables) == [("mixed-devices", "warning", "params/bias")]
     assert alerts(jv.device_map(variables)) == ["params/bias"]
-    assert "mixed-devices" in Driver(variables).all("findings")[0].value
+    assert "mixed-devices" in Driver(variables).findings
     assert jv.check(jax.device_put(variables, DEVICES[1])).ok
 
 

@@ -17,6 +17,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
+from tests.figures.reading import header
 from tests.helpers import (
     any_trees,
     mesh_of,
@@ -130,7 +131,7 @@ def test_leaves_on_no_device_are_kept_and_say_why():
     assert not placement.bytes_per_device
     assert "register_dataclass" in placement["plain"].note
     assert "does not divide" in placement["indivisible"].note
-    assert len(jv.device_map(tree).layout.yaxis.ticktext) == len(tree)
+    assert len(jv.device_map(tree).data[0].z) == len(tree)
 
 
 def test_a_bare_spec_becomes_an_annotation():
@@ -289,7 +290,7 @@ def test_an_array_that_spans_processes_on_an_exported_mesh(tmp_path):
     placement = jv.load(tmp_path / "s0")
     assert placement == jv.load(tmp_path / "s1")
     assert [device.process for device in placement["w"].devices] == [0, 0, 1, 1]
-    assert {"host 0", "host 1"} <= {a.text for a in jv.device_map(placement).layout.annotations}
+    assert header(jv.device_map(placement), "host") == ["0", "1"]
     assert "Crossing hosts: 'host'." in jv.mesh_map(placement).layout.title.text
     assert (
         "Nothing moved"
