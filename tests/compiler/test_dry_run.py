@@ -363,7 +363,7 @@ def test_a_whole_training_step(dry_run):
         ),
         (lambda: jv.dry_run(jnp.sum, put((8,)), donate_argnums=1), ValueError, "from 0"),
         (lambda: jv.dry_run(jnp.sum, put((8,)), compiler="tpu"), ValueError, "'cpu' or 'cuda'"),
-        (lambda: jv.dry_run(jnp.sum, put((8,)), hardware="b200"), ValueError, "jv.Hardware"),
+        (lambda: jv.dry_run(jnp.sum, put((8,)), hardware="z9000"), ValueError, "jv.Hardware"),
         (lambda: jv.dry_run(jnp.sum, put((8,)), out_specs="data"), TypeError, "P('data')"),
         (
             lambda: jv.dry_run(matmul, put((8,)), put((8,), mesh=mesh_of({"x": 2}))),
