@@ -119,6 +119,16 @@ def check_transfers(
 
 
 def default_devices() -> list[Any]:
+    """Choose the devices between which copies are probed.
+
+    Returns:
+        This process's accelerators; or the only one and the CPU; or else the simulated devices.
+
+    Example:
+        >>> from jaxviz.workshop.faulty_copies import default_devices
+        >>> len(default_devices())
+        8
+    """
     attached = machine.attached()
     real = list(filter(_is_local, attached.accelerators))
     simulated = list(filter(_is_local, attached.simulated))

@@ -75,7 +75,7 @@ class Controller:
             if field is None:
                 self.say(reason, "error")
             else:
-                self.rejection = Rejection(field, reason)
+                self._notice, self.rejection = "", Rejection(field, reason)
 
     def callback(
         self, action: Callable[..., Any], field: w.Text | None = None

@@ -3,7 +3,9 @@
 The mistakes and JAX's errors serve released copies of the notebook, which do not define their own.
 """
 
+import io
 from collections.abc import Collection
+from contextlib import redirect_stdout
 from typing import Any
 
 import jax
@@ -87,7 +89,8 @@ def jax_error(state: Any, specs: Any, mesh: Mesh) -> str | None:
     """
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
     try:
-        jax.jit(lambda state: state, out_shardings=shardings).lower(state)
+        with redirect_stdout(io.StringIO()):  # JAX 0.12 prints a stray line before it raises.
+            jax.jit(lambda state: state, out_shardings=shardings).lower(state)
     except ValueError as error:
         return " ".join(str(error).split())
     return None
