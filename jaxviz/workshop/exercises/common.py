@@ -6,7 +6,7 @@ from typing import Any
 from jaxviz.checks.report import Finding
 from jaxviz.compiler import dry_run as compiled
 from jaxviz.compiler.result import DryRun
-from jaxviz.figures.device_map import draw_device_map
+from jaxviz.figures.device_map import draw_device_map, fullest
 from jaxviz.figures.side_by_side import Panel, draw_side_by_side
 from jaxviz.figures.theme import Figure
 from jaxviz.hardware import machine
@@ -83,7 +83,3 @@ def preview_within(budget: int, plan: Plan, tree: Any, only: str | None = None) 
             device_map(placement, only),
         )
     return placement
-
-
-def fullest(placement: Placement) -> int:
-    return max(placement.bytes_per_device.values(), default=0)
