@@ -67,7 +67,7 @@ def _suspects(placement: Placement) -> Iterator[_Suspect]:
     That keeps data parallelism, where only the batch or the optimizer state is sharded, quiet.
     """
     matrices = {x for x in placement.alike if x.holder and len(x.shape) > 1 and not x.optimizer}
-    if not any(map(_is_suspect, matrices)) or not any(map(_is_split, matrices)):
+    if not any(map(_is_suspect, matrices)) or not any(map(is_split, matrices)):
         return
     infos = {
         leaf.path: leaf.info
@@ -75,7 +75,7 @@ def _suspects(placement: Placement) -> Iterator[_Suspect]:
         if leaf.info in matrices and role != INPUT
     }
     templates = dict(zip(infos, folding.templates(tuple(infos)), strict=True))
-    split_siblings = {(templates[p], x.shape) for p, x in infos.items() if _is_split(x)}
+    split_siblings = {(templates[p], x.shape) for p, x in infos.items() if is_split(x)}
     everywhere = Counter(infos.values())
     branches: defaultdict[str, Counter[LeafInfo]] = defaultdict(Counter)
     for path, info in infos.items():
@@ -88,7 +88,7 @@ def _suspects(placement: Placement) -> Iterator[_Suspect]:
 
     for (info, branch, has_sibling), paths in suspects.items():
         peers = branches[branch] if branches[branch].total() > 1 else everywhere
-        split = Counter({peer: number for peer, number in peers.items() if _is_split(peer)})
+        split = Counter({peer: number for peer, number in peers.items() if is_split(peer)})
         if not split or not info.holder:
             continue
         typical = statistics.median_low(peer.nbytes for peer in split.elements())
@@ -97,12 +97,12 @@ def _suspects(placement: Placement) -> Iterator[_Suspect]:
             yield _Suspect(tuple(paths), info, info.holder, split, has_sibling)
 
 
-def _is_split(info: LeafInfo) -> bool:
+def is_split(info: LeafInfo) -> bool:
     return math.prod(info.shard_counts) > 1
 
 
 def _is_suspect(info: LeafInfo) -> bool:
-    is_copied = info.replicas > 1 and not _is_split(info) and not info.unreduced
+    is_copied = info.replicas > 1 and not is_split(info) and not info.unreduced
     return is_copied and info.device_bytes >= _LARGE
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from jaxviz import limits
+from jaxviz.checks.replication import is_split
 from jaxviz.checks.report import Report
 from jaxviz.checks.tree import check
 from jaxviz.figures import table, theme
@@ -155,16 +156,12 @@ def _is_off_device(info: LeafInfo) -> bool:
     return info.status not in ("placed", "invalid")
 
 
-def _is_split(info: LeafInfo) -> bool:
-    return math.prod(info.shard_counts) > 1
-
-
 def _tones(rows: Sequence[LeafRow], most_held: int) -> list[str]:
     """Where nothing but the batch is split, replication is the plan and deserves no mark."""
-    splits_state = any(_is_split(row.info) and row.role == PARAMETER for row in rows)
+    splits_state = any(is_split(row.info) and row.role == PARAMETER for row in rows)
     tones = []
     for row in rows:
-        is_replicated = row.info.replicas > 1 and not _is_split(row.info)
+        is_replicated = row.info.replicas > 1 and not is_split(row.info)
         is_large = splits_state and row.device_bytes >= _HEAVY_SHARE * most_held > 0
         if row.oddity.startswith("large-replicated"):
             tones.append(HEAVY)
@@ -194,7 +191,7 @@ def _cells(
     held = {column: position for column, position in positions.items() if position is not None}
     for column, number in zip(held, shard_numbers(info, list(held.values())), strict=True):
         fills[column] = _fill(info, tone)
-        if _is_split(info):
+        if is_split(info):
             texts[column] = str(number)
             if fills[column] == theme.WHOLE:
                 colour = shard_colour(info, number)
@@ -260,7 +257,7 @@ def _facts(
         reading.append(f"Showing {matched} under {only.strip()!r}; totals count all.")
     if hidden := len(rows) - drawn:
         reading.append(f"{count(hidden, 'smaller row')} not drawn but counted; filter to see them.")
-    if any(_is_split(row.info) for row in rows):
+    if any(is_split(row.info) for row in rows):
         reading.append("A cell is the shard that its device holds; equal numbers are replicas.")
     if is_folded and meshes and len(placement.roster) > MOST_DEVICES:
         reading.append("Columns step along one axis at a time.")
