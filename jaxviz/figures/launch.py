@@ -32,10 +32,7 @@ def _is_undecided(report: LaunchReport) -> bool:
 def draw_launch(report: LaunchReport) -> theme.Drawing:
     nodes = report.nodes
     if not nodes:
-        lines = theme.heading(report.summary, ["So there is no layout to draw."], 120)
-        frame = theme.base_frame(lines, 10, t=theme.heading_height(lines), b=0, l=0, r=0)
-        axes = dict.fromkeys(("xaxis", "yaxis"), theme.axis((0, 1)))
-        return {"data": [], "layout": frame | axes}
+        return theme.words_only(report.summary, "So there is no layout to draw.")
     first = [0, *accumulate(node.tasks for node in nodes)]
     gpus = max(len(node.owners) for node in nodes)
     columns = gpus + any(node.stranded for node in nodes)

@@ -165,6 +165,13 @@ def base_frame(lines: Sequence[str], height: int, **margin: int) -> Drawing:
     }
 
 
+def words_only(title: str, fact: str) -> Drawing:
+    """A heading alone, where there is nothing to draw."""
+    lines = heading(title, [fact], 120)
+    frame = base_frame(lines, 10, t=heading_height(lines), b=0, l=0, r=0)
+    return {"data": [], "layout": frame | {"xaxis": axis((0, 1)), "yaxis": axis((0, 1))}}
+
+
 def axis(span: Sequence[float], labels: Sequence[str] = (), **more: Any) -> Drawing:
     """Integer coordinates with tick text: category axes merge equal labels and parse dates."""
     return {

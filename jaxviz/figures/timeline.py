@@ -24,7 +24,9 @@ def draw_timeline(run: DryRun, height: int = 300) -> theme.Drawing:
     """`height` is that of the whole figure, in pixels."""
     moments = run.timeline
     if not moments:
-        return _without_schedule(run)
+        total = size(run.total_bytes)
+        fact = f"This run lacks XLA's schedule, so only the total is known: {total}."
+        return theme.words_only(_TITLE, fact)
     held = _held_throughout(run)
     key = {f"{name} {size(nbytes)}": _COLOURS[name] for name, nbytes in held.items()}
     key[memory.TEMPORARIES] = _COLOURS[memory.TEMPORARIES]
@@ -58,14 +60,6 @@ def draw_timeline(run: DryRun, height: int = 300) -> theme.Drawing:
         label = theme.note(escape(limit.label), x, limit.value, xanchor=side, yanchor="top")
         frame["annotations"].append(label)
     return {"data": _bands(held, moments, span, code), "layout": frame}
-
-
-def _without_schedule(run: DryRun) -> theme.Drawing:
-    fact = f"This run lacks XLA's schedule, so only the total is known: {size(run.total_bytes)}."
-    lines = theme.heading(_TITLE, [fact], 120)
-    frame = theme.base_frame(lines, 10, t=theme.heading_height(lines), b=0, l=0, r=0)
-    axes = {"xaxis": theme.axis((0, 1)), "yaxis": theme.axis((0, 1))}
-    return {"data": [], "layout": frame | axes}
 
 
 def _held_throughout(run: DryRun) -> dict[str, int]:
