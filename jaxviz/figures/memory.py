@@ -19,7 +19,6 @@ COLOURS = {
     RESULTS: theme.PLUM,
     TEMPORARIES: theme.YELLOW,
 }
-NOT_COUNTED = "Activations, gradients and other temporaries are not counted; a dry run adds them."
 
 
 def capacity(hardware: Hardware | None) -> Limit | None:
@@ -28,13 +27,9 @@ def capacity(hardware: Hardware | None) -> Limit | None:
     return Limit(hardware.memory_bytes, f"{hardware.name}: {hardware.capacity}")
 
 
-def step_parts(run: DryRun | None) -> dict[str, int]:
-    return {RESULTS: run.output_bytes, TEMPORARIES: run.temp_bytes} if run else {}
-
-
 def counted(run: DryRun | None) -> str:
     if run is None:
-        return NOT_COUNTED
+        return "Activations, gradients and other temporaries are not counted; a dry run adds them."
     rough = "" if run.compiler == CUDA else ", which is only a rough guide to an accelerator's"
     return f"Temporaries are the estimate of XLA's {run.compiler.upper()} compiler{rough}."
 
@@ -42,7 +37,9 @@ def counted(run: DryRun | None) -> str:
 def draw_memory(
     preview: Placement, hardware: Hardware | None, run: DryRun | None = None
 ) -> theme.Drawing:
-    parts = memory.by_role(preview) | step_parts(run)
+    parts = memory.by_role(preview)
+    if run:
+        parts = parts | {RESULTS: run.output_bytes, TEMPORARIES: run.temp_bytes}
     total = run.total_bytes if run else sum(parts.values())
     is_over = hardware is not None and total > hardware.memory_bytes
     summary = size(total)
