@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from jaxviz.compiler.code import Code, split
@@ -17,6 +18,8 @@ MOST_LINES = 200
 _SEEN_AT_ONCE = 24
 _BRIDGED = 2  # So many idle lines between two of the step's are shown, and more are left out.
 _MOST_DETAILS = 8
+_buffer_key = attrgetter("kind", "name", "dtype", "shape", "phase")
+_collective_key = attrgetter("kind", "axes", "arrays", "phase")
 
 
 class Row(NamedTuple):
@@ -196,14 +199,6 @@ def _sent(collectives: Sequence[Collective]) -> tuple[str, ...]:
 def _where(records: Sequence[Value | Buffer | Collective]) -> str:
     scope = folding.common_label(record.scope for record in records)
     return ", ".join(filter(None, (records[0].phase, scope)))
-
-
-def _buffer_key(buffer: Buffer) -> Hashable:
-    return buffer.kind, buffer.name, buffer.dtype, buffer.shape, buffer.phase
-
-
-def _collective_key(collective: Collective) -> Hashable:
-    return collective.kind, collective.axes, collective.arrays, collective.phase
 
 
 def _alike(records: Sequence[Record], key: Callable[[Record], Hashable]) -> list[list[Record]]:
