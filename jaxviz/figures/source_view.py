@@ -1,10 +1,8 @@
 """A step's source as HTML, with a spec, bytes and collectives on each line. It needs no script."""
 
-from collections.abc import Sequence
 from importlib.resources import files
 
 from jaxviz.compiler.listing import Line, Listing
-from jaxviz.compiler.records import Collective
 from jaxviz.figures import source_rows, theme
 from jaxviz.figures.cards import notice, text
 from jaxviz.figures.source_rows import Row
@@ -104,12 +102,7 @@ def _held(line: Line, longest: int) -> str:
 
 
 def _sends(line: Line) -> str:
-    chips = _chips(line.collectives)
-    return f'<span class="jv-sends">{chips}{_called(line.called_sent_bytes)}</span>'
-
-
-def _chips(collectives: Sequence[Collective]) -> str:
-    sent = source_rows.sends(collectives)
+    sent = source_rows.sends(line.collectives)
     shown = sent if len(sent) <= _MOST_SENDS + 1 else sent[:_MOST_SENDS]
     chips = [
         f'<div><span><i style="background: {COLOURS.get(kind, theme.GREY)}"></i>'
@@ -119,7 +112,7 @@ def _chips(collectives: Sequence[Collective]) -> str:
     if rest := sent[len(shown) :]:
         amount = size(sum(nbytes for _, _, nbytes in rest))
         chips.append(f"<div><span>{len(rest)} more</span><span>{amount}</span></div>")
-    return "".join(chips)
+    return f'<span class="jv-sends">{"".join(chips)}{_called(line.called_sent_bytes)}</span>'
 
 
 def _called(nbytes: int) -> str:
