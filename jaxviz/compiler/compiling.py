@@ -3,11 +3,12 @@
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 from jaxviz.checks.report import Finding
 from jaxviz.compiler import backends, dump
 from jaxviz.compiler.backends import CPU, CUDA, Job, Outcome
+from jaxviz.compiler.context import Context
 from jaxviz.compiler.result import DryRun
 from jaxviz.compiler.stand_ins import RAGGED_ALL_TO_ALL
 from jaxviz.compiler.stopping import Stopped
@@ -20,14 +21,6 @@ _OFFLOAD_IGNORED = (
     "The step offloads values to host memory. The CPU compiler ignores that, and counts them "
     "among the temporaries, so it cannot tell whether the step fits."
 )
-
-
-class Caveats(NamedTuple):
-    """Where a result is not to be trusted. See `Context` for each."""
-
-    findings: Sequence[Finding]
-    unread: Sequence[str]
-    fit_unknown: str
 
 
 def with_best_compiler(
@@ -58,7 +51,9 @@ def run(job: Job, worker: Worker, stop: threading.Event | None) -> tuple[dump.Du
         return dump.read_folder(folder, outcome.totals), outcome
 
 
-def caveats(compiler: str, outcome: Outcome, stood_in: Sequence[str], offloads: bool) -> Caveats:
+def with_caveats(
+    context: Context, outcome: Outcome, stood_in: Sequence[str], offloads: bool
+) -> Context:
     """`stood_in` has a sentence for each stand-in that went in while the step was lowered."""
     unknown = [
         f"The foreign function {name!r} is compiled as an opaque call. Its inputs and results "
@@ -68,8 +63,8 @@ def caveats(compiler: str, outcome: Outcome, stood_in: Sequence[str], offloads: 
     fix = "allow for what is left out, or measure on the hardware and open that with jv.read_dump."
     notes = [Finding("stand-in", "note", (), note, fix) for note in [*stood_in, *unknown]]
     unread = ["ragged-all-to-all"] if RAGGED_ALL_TO_ALL in stood_in else []
-    if compiler != CPU or not offloads:
-        return Caveats(notes, unread, "")
-    fix = "compile for a GPU with the cuda-compiler extra, or open a real job's dump."
-    notes.append(Finding("partly-checked", "note", (), _OFFLOAD_IGNORED, fix))
-    return Caveats(notes, unread, _OFFLOAD_IGNORED)
+    if context.compiler == CPU and offloads:
+        fix = "compile for a GPU with the cuda-compiler extra, or open a real job's dump."
+        notes.append(Finding("partly-checked", "note", (), _OFFLOAD_IGNORED, fix))
+        context = replace(context, fit_unknown=_OFFLOAD_IGNORED)
+    return replace(context, findings=[*context.findings, *notes], unread=unread)

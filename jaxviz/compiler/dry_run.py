@@ -103,7 +103,6 @@ def compile_step(
                 job = jobs.job_for(program.lowered, name, step.jit.compiler_options)
             dump, outcome = compiling.run(job, process, stop)
             call = program.call
-            caveats = compiling.caveats(name, outcome, program.notes, program.offloads)
             context = Context(
                 placement=_placed(step, call, where),
                 mesh=where.mesh,
@@ -112,12 +111,11 @@ def compile_step(
                 target=outcome.target,
                 note=note,
                 training=step.training and step.training.under(where.logical_axes),
-                findings=[*where.findings, *caveats.findings],
+                findings=where.findings,
                 donated=frozenset(call.paths[number] for number in call.donated),
                 successors=_successors(step, program, where, outcome),
-                unread=caveats.unread,
-                fit_unknown=caveats.fit_unknown,
             )
+            context = compiling.with_caveats(context, outcome, program.notes, program.offloads)
             with stopping.interruptible(stop):
                 return reading.read(dump, context)
 

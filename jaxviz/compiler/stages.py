@@ -44,20 +44,10 @@ def read_lowered(lowered: Lowered, hardware: Hardware | None, chosen: str | None
             open_results = [_struct(x, _named(x.sharding, mesh)) for x in results]
             returned = jobs.placed_as(outcome.outputs, open_results)
             context = _context(lowered, inputs, placed, returned, mesh, hardware)
-            caveats = compiling.caveats(name, outcome, (), job.offloads)
-            return reading.read(
-                dump,
-                replace(
-                    context,
-                    # JAX 0.9's CUDA compiler does not tell how it placed the results.
-                    successors=context.successors if outcome.outputs else {},
-                    compiler=name,
-                    target=outcome.target,
-                    note=note,
-                    findings=caveats.findings,
-                    fit_unknown=caveats.fit_unknown,
-                ),
-            )
+            context = replace(context, compiler=name, target=outcome.target, note=note)
+            if not outcome.outputs:  # JAX 0.9's CUDA compiler does not tell how it placed them.
+                context = replace(context, successors={})
+            return reading.read(dump, compiling.with_caveats(context, outcome, (), job.offloads))
 
         return compiling.with_best_compiler(using, chosen, is_for_gpus)
 
