@@ -9,7 +9,7 @@ from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
 from jaxviz.compiler.backends import Job, custom_calls
-from jaxviz.placement.specs import axes_of, padded
+from jaxviz.placement.specs import padded, splitting_axes
 
 _CONFIG = (
     "jax_use_shardy_partitioner",
@@ -68,12 +68,6 @@ def _as_named(chosen: Any, argument: jax.ShapeDtypeStruct) -> NamedSharding:
         [spec] = parse_flatten_op_sharding(chosen, own.mesh)
     except Exception:  # XLA can split a result in a way that has no spec on this mesh.
         return own
-
-    def splits(entries: Any) -> list[list[str]]:
-        return [_longer_than_one(axes_of(e), own.mesh) for e in padded(tuple(entries)[:rank], rank)]
-
-    return own if splits(spec) == splits(own.spec) else own.update(spec=spec)
-
-
-def _longer_than_one(axes: tuple[str, ...], mesh: Any) -> list[str]:
-    return [axis for axis in axes if mesh.shape[axis] > 1]
+    entries = (padded(tuple(x)[:rank], rank) for x in (spec, own.spec))
+    new, old = (splitting_axes(x, own.mesh.shape) for x in entries)
+    return own if new == old else own.update(spec=spec)

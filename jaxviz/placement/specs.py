@@ -53,6 +53,11 @@ def ways(entry: Entry, sizes: Mapping[str, int]) -> int:
     return math.prod(sizes[axis] for axis in axes_of(entry))
 
 
+def splitting_axes(spec: Sequence[Entry], sizes: Mapping[str, int]) -> list[list[str]]:
+    """The axes of each entry, less those of size 1, which split nothing."""
+    return [[axis for axis in axes_of(entry) if sizes[axis] > 1] for entry in spec]
+
+
 class Spec(tuple[Entry, ...]):
     """One entry per dimension. Equal to any tuple or `PartitionSpec` that means the same."""
 

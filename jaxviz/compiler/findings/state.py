@@ -9,7 +9,7 @@ from jaxviz.compiler.findings.wording import at
 from jaxviz.compiler.records import Where
 from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf
-from jaxviz.placement.specs import axes_of, format_spec, trimmed
+from jaxviz.placement.specs import format_spec, splitting_axes, trimmed
 
 _NOTICEABLE = 2**20
 
@@ -43,8 +43,7 @@ def _has_drifted(before: LeafInfo, after: LeafInfo) -> bool:
 
 
 def _splits(info: LeafInfo) -> list[list[str]]:
-    sizes = info.mesh.sizes if info.mesh else {}
-    return [[axis for axis in axes_of(entry) if sizes[axis] > 1] for entry in info.entries]
+    return splitting_axes(info.entries, info.mesh.sizes if info.mesh else {})
 
 
 def _maker(successor: Leaf, evidence: Evidence) -> Where:
