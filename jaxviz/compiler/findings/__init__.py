@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxviz.checks.report import Finding
+from jaxviz.checks.report import Finding, merged
 from jaxviz.compiler.context import Context
 from jaxviz.compiler.evidence import Evidence
 from jaxviz.compiler.findings import gathers, memory, repeats, state
@@ -19,8 +19,8 @@ def judge(run: DryRun, context: Context, evidence: Evidence) -> list[Finding]:
         *run.findings,
         *repeats.repeated_work(run, evidence),
         *gathers.large_gathers(run, evidence),
-        *state.drifts(context, evidence),
-        *state.unused_donations(context, evidence),
+        *merged(state.drifts(context, evidence)),
+        *merged(state.unused_donations(context, evidence)),
         *memory.large_constants(run, evidence),
         *_gaps(run, evidence),
     ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxviz.checks.report import Finding, Severity, merged
+from jaxviz.checks.report import Finding, Severity
 from jaxviz.compiler.context import Context
 from jaxviz.compiler.evidence import Evidence, Result
 from jaxviz.compiler.findings.wording import at
@@ -14,8 +14,7 @@ from jaxviz.placement.specs import format_spec, splitting_axes, trimmed
 _NOTICEABLE = 2**20
 
 
-def drifts(context: Context, evidence: Evidence) -> list[Finding]:
-    found = []
+def drifts(context: Context, evidence: Evidence) -> Iterator[Finding]:
     for path, after in context.successors.items():
         before = context.placement[path]
         if _has_drifted(before.info, after.info):
@@ -29,8 +28,7 @@ def drifts(context: Context, evidence: Evidence) -> list[Finding]:
                 f"ask for {spec} for that result, in out_specs or in the jit's out_shardings. "
                 f"Or place the argument {_placed(after.info)} from the start."
             )
-            found.append(Finding("sharding-drifts", "warning", (path,), message, fix))
-    return merged(found)
+            yield Finding("sharding-drifts", "warning", (path,), message, fix)
 
 
 def _placed(info: LeafInfo) -> str:
@@ -56,11 +54,7 @@ def _maker(successor: Leaf, evidence: Evidence) -> Where:
     return Where()
 
 
-def unused_donations(context: Context, evidence: Evidence) -> list[Finding]:
-    return merged(_unused_donations(context, evidence))
-
-
-def _unused_donations(context: Context, evidence: Evidence) -> Iterator[Finding]:
+def unused_donations(context: Context, evidence: Evidence) -> Iterator[Finding]:
     for path in evidence.unreused:
         before, after = context.placement[path], context.successors.get(path)
         dtype = before.dtype
