@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from msgspec.structs import replace
 
 from jaxviz.checks.report import Finding
 from jaxviz.placement.devices import DeviceMesh
@@ -96,7 +97,7 @@ def as_they_are(arrays: Placement, bare_spec_of: Callable[[str], Any]) -> Arrang
     held: Counter[DeviceMesh] = Counter()
     for leaf in leaves:
         if leaf.info.mesh and leaf.committed:
-            held[without_devices(leaf.info.mesh)] += math.prod(leaf.shape)
+            held[replace(leaf.info.mesh, real_devices=None)] += math.prod(leaf.shape)
     mesh = read_mesh(jax.sharding.get_abstract_mesh())
     if held and mesh not in held:
         [(mesh, _)] = held.most_common(1)
@@ -114,9 +115,5 @@ def as_they_are(arrays: Placement, bare_spec_of: Callable[[str], Any]) -> Arrang
         if not isinstance(spec, PartitionSpec):
             spec = PartitionSpec(*(leaf.spec or ()), unreduced=frozenset(leaf.info.unreduced))
         kind = None if leaf.memory_kind == "device" else leaf.memory_kind
-        places.append(Place(without_devices(own or mesh), spec, kind))
+        places.append(Place(replace(own or mesh, real_devices=None), spec, kind))
     return Arrangement(mesh, places)
-
-
-def without_devices(mesh: DeviceMesh) -> DeviceMesh:
-    return DeviceMesh(mesh.axis_names, mesh.axis_sizes, mesh.axis_types)
