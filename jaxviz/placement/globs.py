@@ -66,8 +66,12 @@ def matching(pattern: str, paths: tuple[str, ...]) -> list[int]:
 def selected(glob: str, paths: tuple[str, ...]) -> set[int]:
     """The indices of the paths that a typed glob matches, with all that lie under a match."""
     pattern = glob.strip().strip("/")
+    return under(pattern, paths) if pattern else set()
+
+
+def under(pattern: str, paths: tuple[str, ...]) -> set[int]:
     indices: set[int] = set()
     for start in ("", "*."):  # Checkpoints join names with dots.
         for end in ("", "/*", ".*"):
-            indices.update(matching(start + pattern + end, paths) if pattern else ())
+            indices.update(matching(start + pattern + end, paths))
     return indices

@@ -54,7 +54,8 @@ def leaf_rows(
     share no row with the others.
     """
     leaves, paths, roles = placement.leaves, placement.paths, placement.roles
-    kept = _filtered(paths, only)
+    pattern = (only or "").strip().rstrip("/")
+    kept = globs.under(pattern, paths) if pattern else range(len(paths))
     places = {info: _place(info) for info in placement.alike}
     states = [
         (places[leaf.info], leaf.tied_to is None, faults.get(leaf.path), leaf.path in apart)
@@ -124,15 +125,3 @@ def _label(paths: tuple[str, ...], kin: list[str]) -> str:
 
 def _place(info: LeafInfo) -> tuple[object, ...]:
     return (info.status, info.mesh, info.spec, info.memory, info.unreduced)
-
-
-def _filtered(paths: tuple[str, ...], only: str | None) -> Collection[int]:
-    """The leaves that a glob matches, with all that lie under a match."""
-    pattern = (only or "").strip().rstrip("/")
-    if not pattern:
-        return range(len(paths))
-    kept: set[int] = set()
-    for start in ("", "*."):  # Checkpoints join names with dots.
-        for end in ("", "/*", ".*"):
-            kept.update(globs.matching(start + pattern + end, paths))
-    return kept
