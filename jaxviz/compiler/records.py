@@ -4,14 +4,13 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, overload
 
 from jaxviz.hardware.links import Price
 from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf
 from jaxviz.placement.specs import Spec
 
-Item = TypeVar("Item")
 BufferKind = Literal["argument", "result", "constant", "saved", "temporary", "gap"]
 _DTYPE_WORDS = {"bf": "bfloat", "f": "float", "s": "int", "u": "uint", "c": "complex"}
 
@@ -143,8 +142,10 @@ class Values(Sequence[Value]):
         scopes: dict[str, int] = {}
         rows = []
         for value in values:
-            form = _number(forms, (value.operation, value.info, value.manual, value.phase))
-            rows.append((form, _number(stacks, value.stack), _number(scopes, value.scope)))
+            form = (value.operation, value.info, value.manual, value.phase)
+            stack = stacks.setdefault(value.stack, len(stacks))
+            scope = scopes.setdefault(value.scope, len(scopes))
+            rows.append((forms.setdefault(form, len(forms)), stack, scope))
         bare = (Value(name, info, manual, phase=phase) for name, info, manual, phase in forms)
         return cls(tuple(bare), tuple(stacks), tuple(scopes), tuple(rows))
 
@@ -174,10 +175,6 @@ class Values(Sequence[Value]):
         if len(self) > len(lines):
             lines.append(f"and {len(self) - len(lines):,} more")
         return "\n".join(lines) or "no values"
-
-
-def _number(table: dict[Item, int], item: Item) -> int:
-    return table.setdefault(item, len(table))
 
 
 @dataclass(frozen=True)
