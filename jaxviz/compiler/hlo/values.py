@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from jaxviz.compiler.hlo import scopes, shardings
 from jaxviz.compiler.hlo.flow import is_plumbing
-from jaxviz.compiler.hlo.module import Computation, Instruction, Module, UnreadableError, parts_of
+from jaxviz.compiler.hlo.module import Computation, Instruction, Module, UnreadableError
 from jaxviz.compiler.hlo.program import Program
 from jaxviz.compiler.records import Array, Value, Values
 from jaxviz.placement.devices import DeviceMesh
@@ -31,8 +31,8 @@ def read(program: Program, mesh: DeviceMesh) -> tuple[Values, list[str]]:
         if not place["stack"]:
             continue
         operation = scopes.operation(instruction.op_name)
-        arrays, sharding = instruction.arrays, instruction.sharding
-        each = parts_of(sharding) if sharding.startswith("{{") else [sharding] * len(arrays)
+        arrays = instruction.arrays
+        each = instruction.element_shardings or [instruction.sharding] * len(arrays)
         for array, text in zip(arrays, each, strict=True):
             if array.dtype == "token" or (not array.shape and _is_index(array, instruction)):
                 continue
