@@ -14,17 +14,14 @@ _COLUMNS = ("largest value", "spec", "held at the peak", "sends in a call")
 _MOST_SENDS = 2
 
 
-def source_html(listing: Listing, *, chosen: int | None = None, opens: bool = True) -> str:
-    """Row N has `data-row="N"` and stands for `listing[N]`. `chosen` marks one.
-
-    With `opens`, a click on a row shows its details. Without, the caller handles clicks.
-    """
+def source_html(listing: Listing) -> str:
+    """Row N has `data-row="N"` and stands for `listing[N]`. A click on it opens its details."""
     longest = max([1, *(line.held_bytes for line in listing)])
     parts = []
     for section in source_rows.sections(listing):
         parts.append(f'<div class="jv-where">{text(section.title)}</div>')
         for row in section.rows:
-            parts.append(_row(listing, row, longest, row.position == chosen, opens))
+            parts.append(_row(listing, row, longest))
     head = "".join(f"<span>{name}</span>" for name in _COLUMNS)
     hint = " Click a line." if listing.lines else ""
     sentences = "\n".join(source_rows.summary(listing))
@@ -66,7 +63,7 @@ def details_html(line: Line) -> str:
     return f'<div class="jv-details">{"".join(cells)}</div>'
 
 
-def _row(listing: Listing, row: Row, longest: int, is_chosen: bool, opens: bool) -> str:
+def _row(listing: Listing, row: Row, longest: int) -> str:
     classes = "jv-code jv-resumes" if row.follows_gap else "jv-code"
     code = theme.clip(row.code.lstrip(), 240)
     indent = min(len(row.code) - len(row.code.lstrip()), 24)
@@ -82,9 +79,7 @@ def _row(listing: Listing, row: Row, longest: int, is_chosen: bool, opens: bool)
     figures = "".join(f"<span>{text(cell).replace(',', ',<wbr>')}</span>" for cell in made)
     cells += f'<span class="jv-figures">{figures}{_held(line, longest)}{_sends(line)}</span>'
     marks = f'class="{classes}" data-row="{row.position}"'
-    if opens:
-        return f"<details><summary {marks}>{cells}</summary>{details_html(line)}</details>"
-    return f'<div {marks} role="row" aria-selected="{str(is_chosen).lower()}">{cells}</div>'
+    return f"<details><summary {marks}>{cells}</summary>{details_html(line)}</details>"
 
 
 def _held(line: Line, longest: int) -> str:

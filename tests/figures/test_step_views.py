@@ -55,14 +55,10 @@ def test_a_line_that_is_not_there_or_not_one_is_explained():
 
 def test_a_row_of_the_source_stands_for_the_line_of_its_number():
     listing = SAVED.listing()
-    found = re.findall(
-        r'data-row="(\d+)" role="row" aria-selected="(\w+)">.*?<small>(\d+)',
-        source_html(listing, chosen=2, opens=False),
-    )
+    found = re.findall(r'data-row="(\d+)">.*?<small>(\d+)', source_html(listing))
     assert len(found) == len(listing) > 4
-    for index, is_chosen, number in found:
+    for index, number in found:
         assert listing[int(index)].source == f"/team/model.py:{number}"
-        assert (is_chosen == "true") == (index == "2")
 
 
 def test_the_card_and_the_terminal_show_the_source_beside_its_figures():
