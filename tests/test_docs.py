@@ -17,6 +17,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -62,6 +63,7 @@ def test_the_api_page_has_every_public_function_as_it_is_called():
         assert stated[name] == re.sub(r"<function (\w+) .*?>", r"jax.\1", str(bare))
 
 
+@pytest.mark.slow
 def test_the_api_page_lists_attributes_that_exist_and_all_that_were_released():
     pinned = json.loads((ROOT / "tests/fixtures/interface-2140093.json").read_text())["names"]
     for kind, result in released.results().items():

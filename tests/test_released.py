@@ -29,6 +29,7 @@ def breaks(old, new):
     return found
 
 
+@pytest.mark.slow
 @each_release
 def test_every_released_name_takes_the_same_calls(release, today):
     for name, parameters in json.loads(release.read_text())["names"].items():

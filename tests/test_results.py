@@ -38,6 +38,7 @@ def test_a_result_pickles_and_cannot_be_changed(name):
         result.findings = ()
 
 
+@pytest.mark.slow
 def test_a_pickle_is_equal_and_hashes_alike_in_another_process(tmp_path):
     (tmp_path / "saved").write_bytes(pickle.dumps(PLAN.preview({"x": struct(8)})))
     code = """

@@ -12,7 +12,7 @@ from jaxviz.compiler.context import Context
 from jaxviz.compiler.result import DryRun
 from jaxviz.compiler.stand_ins import RAGGED_ALL_TO_ALL
 from jaxviz.compiler.stopping import Stopped
-from jaxviz.compiler.worker import CompilerCrash, Worker
+from jaxviz.compiler.worker import CompilerCrash, Worker, read_result
 from jaxviz.hardware import cuda_plugin
 
 # `custom_partitioning` has XLA call back into Python functions, which only this process has.
@@ -48,7 +48,7 @@ def run(job: Job, worker: Worker, stop: threading.Event | None) -> tuple[dump.Du
         return worker.compile(job, stop)
     with tempfile.TemporaryDirectory() as folder:
         outcome = backends.compile_job(job, folder)
-        return dump.read_folder(folder, outcome.totals), outcome
+        return read_result(folder, outcome), outcome
 
 
 def with_caveats(

@@ -42,6 +42,12 @@ class CompilerCrash(RuntimeError):
     """XLA ended the worker process."""
 
 
+def read_result(folder: str, outcome: Outcome) -> dump.Dump:
+    """What a compile left in `folder`, with the dtypes that the user wrote."""
+    found = dump.read_folder(folder, outcome.totals)
+    return halves.restored(found) if outcome.is_disguised else found
+
+
 class Worker:
     """One worker process, which takes one job at a time."""
 
@@ -77,8 +83,7 @@ class Worker:
             answer = pickle.loads(Path(folder, _ANSWER).read_bytes())
             if isinstance(answer, Exception):
                 raise answer
-            found = dump.read_folder(folder, answer.totals)
-            return (halves.restored(found) if answer.is_disguised else found), answer
+            return read_result(folder, answer), answer
 
     def end(self) -> None:
         _WORKERS.discard(self)

@@ -54,7 +54,7 @@ def leaf_rows(
     share no row with the others.
     """
     leaves, paths, roles = placement.leaves, placement.paths, placement.roles
-    pattern = (only or "").strip().rstrip("/")
+    pattern = (only or "").strip().strip("/")
     kept = globs.under(pattern, paths) if pattern else range(len(paths))
     places = {info: _place(info) for info in placement.alike}
     states = [

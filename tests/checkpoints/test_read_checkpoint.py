@@ -432,6 +432,7 @@ def test_saved_shards_are_those_of_the_live_arrays(options, tmp_path):
     assert jv.Plan.from_tree(saved) == jv.Plan.from_tree(tree)
 
 
+@pytest.mark.slow
 def test_reading_needs_no_devices_and_leaves_setup_possible(single, tmp_path):
     with ocp.CheckpointManager(tmp_path / "run") as manager:
         manager.save(1, args=ocp.args.StandardSave({"w": put((8, 4), "data", "model")}))

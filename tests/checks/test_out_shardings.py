@@ -43,6 +43,7 @@ def codes(report):
     return [(finding.code, *finding.paths) for finding in report.findings]
 
 
+@pytest.mark.slow
 @settings(max_examples=max(250, settings().max_examples))
 @given(st.data(), trees)
 def test_an_error_exactly_when_jit_raises(data, tree):
@@ -100,6 +101,7 @@ def test_paths_leave_out_boxes(specs):
     assert codes(jv.check_specs(tree, specs, {"data": 4})) == [("indivisible", "w")]
 
 
+@pytest.mark.slow
 def test_a_placement_and_a_plans_shardings():
     state = jv.example("mlp")
     shardings = jv.Plan.preset("fsdp", state, 8).shardings(state)

@@ -410,6 +410,7 @@ def test_an_environment_without_slurm_or_gpus_has_no_findings():
     assert codes(check_environment(task("0,1", 2, JAX_LOCAL_DEVICE_IDS="2,3"))) == [MISSING]
 
 
+@pytest.mark.slow
 def test_no_backend_starts():
     code = """
 import os, jax, jaxviz as jv
@@ -421,6 +422,7 @@ jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started
     assert output_of(python(code, **task("2,3", 2))).splitlines()[-1] == "[0, 1] False"
 
 
+@pytest.mark.slow
 def test_real_processes_do_as_predicted(tmp_path):
     bare = cluster.run(2, 1, 2)
     assert bare.devices == jv.check_launch(cluster.script(2, 1, 2)).used == 2
@@ -429,6 +431,7 @@ def test_real_processes_do_as_predicted(tmp_path):
     assert [d.process for d in jv.load(tmp_path / "state.json")["batch"].devices] == [0, 0, 1, 1]
 
 
+@pytest.mark.slow
 def test_processes_end_when_a_job_fails():
     before = set(psutil.Process().children())
     with pytest.raises(TimeoutError, match="was ended"):

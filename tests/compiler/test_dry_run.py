@@ -64,6 +64,7 @@ def test_the_textbook_matmuls(dry_run, a, b, c, expected):
     assert all(c.source == line and c.seconds is None for c in run.collectives)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.data(), mesh_sizes)
 @pytest.mark.parametrize("compiler", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -97,6 +98,7 @@ def test_each_explicit_collective_is_read_with_its_axes(dry_run, axes):
     ]
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.permutations("abc"), st.integers(0, 3), st.integers(1, 2))
 def test_dropping_axes_from_a_spec_gathers_along_just_those(order, cut, dropped):
@@ -136,6 +138,7 @@ def stepping(x):
     return lax.while_loop(lambda c: c[0] <= 10, lambda c: (c[0] + 3, summed(c[1])), (1, x))[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "executions"),
     [
@@ -169,6 +172,7 @@ def test_a_count_that_the_data_decides_is_not_guessed(dry_run, fn):
     assert "count unknown" in str(run)
 
 
+@pytest.mark.slow
 def test_remat_gathers_the_weights_again(dry_run):
     def gathers(wrap):
         def layer(x, w):
@@ -191,6 +195,7 @@ def test_explicit_axes(dry_run):
     assert seen(run) == [("all-reduce", ("x",), 2**14, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit])
 def test_an_nnx_update_in_place_is_not_optimised_away(dry_run, wrap):
     def step(model, optimizer, x):
@@ -210,6 +215,7 @@ def test_an_nnx_update_in_place_is_not_optimised_away(dry_run, wrap):
     np.testing.assert_array_equal(model.kernel[...], before)
 
 
+@pytest.mark.slow
 def test_equinox_modules_refs_and_snapshots_are_arguments_too():
     plan = jv.Plan("x=4", {"x": "x"})
     model = eqx.nn.MLP(8, 8, 16, 1, key=jax.random.key(0))
@@ -236,6 +242,7 @@ def test_without_a_plan_arguments_keep_their_shardings(dry_run):
     assert seen(dry_run(jnp.sum, real)) == [("all-reduce", ("data",), 4, 1)]
 
 
+@pytest.mark.slow
 def test_a_step_may_name_the_mesh_that_its_arguments_are_on():
     mesh = mesh_of(devices=jax.devices()[::-1])
 
@@ -249,6 +256,7 @@ def test_a_step_may_name_the_mesh_that_its_arguments_are_on():
             jv.dry_run(step, x, plan=jv.Plan("data=64, model=2"))
 
 
+@pytest.mark.slow
 def test_a_jitted_step_follows_bare_specs_and_refuses_another_shape_of_its_mesh(dry_run):
     x, plan = struct(64, 64), jv.Plan("data=4, model=2", {"a": "data"})
     bare = jax.jit(jnp.sin, in_shardings=P("data"), out_shardings=P())
@@ -336,6 +344,7 @@ def test_the_worker_compiles_as_jit_does_on_real_devices():
     assert run.temp_bytes == real.temp_size_in_bytes
 
 
+@pytest.mark.slow
 def test_a_whole_training_step(dry_run):
     state = training.abstract_state("transformer")
     plan = jv.Plan.preset("fsdp", {"state": state}, 16)
@@ -378,6 +387,7 @@ def test_bad_calls_name_the_fix(call, error, words):
     assert words in str(caught.value)
 
 
+@pytest.mark.slow
 def test_the_choice_of_compiler(monkeypatch):
     def compiler(hardware):
         return on_four(jv.dry_run, summed, hardware=hardware).compiler
@@ -399,6 +409,7 @@ def test_what_cuda_cannot_compile_goes_to_the_cpu_with_the_reason():
     assert "could not compile" in str(run)
 
 
+@pytest.mark.slow
 @needs_cuda
 @pytest.mark.parametrize("start", ["jv.setup()", "jax.devices()"])
 def test_the_cuda_compiler_works_however_jax_was_started(start):
@@ -415,6 +426,7 @@ print(jv.dry_run(lambda x: x.sum(), x, plan=plan, hardware="h100").compiler)
     assert start != "jv.setup()" or not ("drivers" in output or "Traceback" in output)
 
 
+@pytest.mark.slow
 def test_the_compilation_cache_neither_hides_the_module_nor_fills_up(tmp_path):
     code = """
 import jax, jaxviz as jv

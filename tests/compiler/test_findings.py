@@ -48,6 +48,7 @@ def accumulating(split):
     return step
 
 
+@pytest.mark.slow
 def test_a_scan_over_the_sharded_dimension_repeats_work(dry_run):
     w, x = struct(4096, 512), struct(8192, 4096)
     run = dry_run(accumulating(lambda x: x.reshape(8, -1, 4096)), w, x, plan=DATA)
@@ -85,6 +86,7 @@ def test_an_axis_that_shards_nothing_repeats_work(dry_run):
     ).findings
 
 
+@pytest.mark.slow
 def test_a_replicated_activation_repeats_work(dry_run):
     def step(spec):
         def run(w, x):
@@ -150,6 +152,7 @@ def train(params, x):
     return jax.tree.map(lambda p, g: p - 0.1 * g, params, grads)
 
 
+@pytest.mark.slow
 def test_a_result_that_is_placed_unlike_its_argument_drifts(dry_run):
     params, x = {"w": put((16, 32), None, "model"), "b": put((32,))}, put((8, 16), "data")
     real = jax.jit(train)(params, x)["b"].sharding.spec
@@ -182,6 +185,7 @@ def fit(w, x):
     return jnp.tanh(x @ w).sum()
 
 
+@pytest.mark.slow
 def test_a_closed_over_array_is_counted_and_named(dry_run):
     table = np.random.default_rng(0).random((512, 2048), dtype="float32")
     options = {"hardware": device(2)}
@@ -220,6 +224,7 @@ def test_a_gather_is_judged_by_itself(dry_run, rows, model):
     assert not step(jax.shard_map(spectrum, in_specs=spec, out_specs=spec)).findings
 
 
+@pytest.mark.slow
 def test_a_gather_for_a_result_is_found(dry_run):
     def step(**options):
         return dry_run(lambda x: x * 2, bf16(8192, 8192), plan=DATA, **options)
@@ -230,6 +235,7 @@ def test_a_gather_for_a_result_is_found(dry_run):
     assert not step(out_specs=advised_spec(found)).findings
 
 
+@pytest.mark.slow
 def test_gathering_the_batch_in_place_of_a_weight_is_found(dry_run):
     def step(spec):
         def run(weights, x):
@@ -241,6 +247,7 @@ def test_gathering_the_batch_in_place_of_a_weight_is_found(dry_run):
     assert not step(advised_spec(only(step(P(None, "data")), "large-gather"))).findings
 
 
+@pytest.mark.slow
 def test_gathering_every_layer_at_once_is_found_and_one_layer_is_not(dry_run):
     def step(weights, x):
         def layer(x, w):
@@ -258,6 +265,7 @@ def test_gathering_every_layer_at_once_is_found_and_one_layer_is_not(dry_run):
     assert not run(P(None, "data")).findings
 
 
+@pytest.mark.slow
 def test_a_gather_that_the_user_wrote_or_that_zero_needs_is_no_finding(dry_run):
     def gathered(x):
         return jnp.sort(lax.all_gather(x, "data", tiled=True), axis=0)[:8]
@@ -274,6 +282,7 @@ def test_a_gather_that_the_user_wrote_or_that_zero_needs_is_no_finding(dry_run):
     assert not run.findings
 
 
+@pytest.mark.slow
 def test_over_memory_names_the_random_bits_of_an_initialisation(dry_run):
     def init(key):
         return jax.random.normal(key, (8192, 8192))
@@ -289,6 +298,7 @@ def test_over_memory_names_the_random_bits_of_an_initialisation(dry_run):
     assert not run(True).findings
 
 
+@pytest.mark.slow
 def test_over_memory_names_what_a_scan_saves(dry_run):
     def layer(x, w):
         hidden = jnp.tanh(x @ w)
@@ -308,6 +318,7 @@ def test_over_memory_names_what_a_scan_saves(dry_run):
     assert not run(jax.checkpoint(layer)).findings
 
 
+@pytest.mark.slow
 def test_over_memory_names_a_replicated_temporary(dry_run):
     def run(spec):
         def step(v):
@@ -319,6 +330,7 @@ def test_over_memory_names_a_replicated_temporary(dry_run):
     assert not run(advised_spec(only(run(P()), "over-memory"))).findings
 
 
+@pytest.mark.slow
 def test_over_memory_knows_when_donation_helps_and_when_it_cannot(dry_run):
     def fix(fn, mebibytes, **options):
         run = dry_run(fn, struct(2**15, 2**13), plan=DATA, hardware=device(mebibytes), **options)

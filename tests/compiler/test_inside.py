@@ -99,6 +99,7 @@ def line_of(function, text):
     return f"{__file__}:{first + next(n for n, line in enumerate(lines) if text in line)}"
 
 
+@pytest.mark.slow
 def test_every_record_says_where_it_comes_from(dry_run):
     plan = DATA.replace(rules={"x": "data", "weights": P(None, "data")})
     run = dry_run(gradient, struct(6, 64, 256), struct(4096, 64), plan=plan)
@@ -118,6 +119,7 @@ def test_every_record_says_where_it_comes_from(dry_run):
     assert run.sources[__file__] == inspect.getsource(inspect.getmodule(layer))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("donated", [(), (0,)])
 def test_the_peak_adds_up_to_xlas_figure(donated):
     mesh = mesh_of({"data": 8})

@@ -76,6 +76,7 @@ def essence(run):
     }
 
 
+@pytest.mark.slow
 def test_a_dump_gives_the_dry_runs_result(folder, dry):
     run = jv.read_dump(folder, hardware="tpu-v5e")
     assert essence(run) == essence(dry)

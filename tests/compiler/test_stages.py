@@ -26,6 +26,7 @@ def figures(run):
     return run.argument_bytes, run.output_bytes, run.temp_bytes, run.flops, seen(run), specs
 
 
+@pytest.mark.slow
 def test_a_lowered_gives_what_its_function_gives(dry_run):
     step, given = jax.jit(train, donate_argnums=0), arguments(mesh_of())
     run, direct = dry_run(step.lower(*given), hardware="h100"), dry_run(step, *given)

@@ -26,6 +26,7 @@ def per_device(fn, *others):
     return jax.shard_map(fn, **specs, check_vma=False)
 
 
+@pytest.mark.slow
 def test_cudnn_attention_holds_no_scores_and_is_split_by_batch_and_head(dry_run):
     def attend(q, k, v):
         return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
@@ -75,8 +76,9 @@ def test_custom_partitioning_is_asked_how_to_split_its_operation(dry_run):
         return mesh, lambda x: x.sum(1), result.sharding, (arguments[0].sharding,)
 
     row_sums.def_partition(partition=partition, sharding_rule="i j -> i")
-    run = dry_run(lambda x: row_sums(x), struct(64, 8), plan=jv.Plan("data=16", {"x": "data"}))
-    assert (run.output_bytes, seen(run)) == (16, [])
+    run = dry_run(lambda x: row_sums(x), bf16(64, 8), plan=jv.Plan("data=16", {"x": "data"}))
+    assert (run.output_bytes, seen(run)) == (8, [])
+    assert {value.dtype for value in run.values} == {"bfloat16"}
 
 
 def test_ragged_dot_is_not_expanded_for_each_group_on_a_tpu():
@@ -129,6 +131,7 @@ def test_with_host_offload_the_cpu_compiler_leaves_the_fit_unknown():
     assert ("over-memory", "error") not in codes(run)
 
 
+@pytest.mark.slow
 @needs_cuda
 def test_the_cuda_compiler_leaves_offloaded_values_out():
     run = jv.dry_run(offloading, *OFFLOADED, plan=PLAN, hardware="h100")

@@ -35,6 +35,7 @@ def test_a_step_gives_what_the_released_spelling_gives():
     assert plan.preview(step)["state"].shard_shape == (8,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "jitted",
     [
@@ -51,6 +52,7 @@ def test_a_steps_own_donation_counts_unless_it_is_overridden(jitted):
     assert jv.dry_run(jv.Step(jitted, *given, donate_argnums=()), plan=EIGHT).output_bytes == 4096
 
 
+@pytest.mark.slow
 def test_a_steps_own_shardings_count_and_follow_a_plan_to_another_mesh(dry_run):
     rows, whole = (NamedSharding(mesh_of(), spec) for spec in (P("data"), P()))
     step = jv.Step(jax.jit(jnp.sin, in_shardings=rows, out_shardings=whole), struct(256))
@@ -71,6 +73,7 @@ def test_static_arguments_stay_static():
     assert (run.placement.paths, run.output_bytes) == (("x",), 96)
 
 
+@pytest.mark.slow
 def test_a_step_may_name_an_abstract_mesh(dry_run):
     mesh = AbstractMesh((16, 4), ("data", "expert"), (AxisType.Auto,) * 2)
     x = struct(64, 128, sharding=NamedSharding(mesh, P("data", "expert")))
@@ -94,6 +97,7 @@ def test_a_step_over_several_meshes_takes_what_jax_says():
     assert run.collectives
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_a_shard_map_defined_once_serves_dry_runs_and_real_calls_in_any_order(wrap):
     @jax.shard_map(in_specs=P("data"), out_specs=P())
@@ -108,6 +112,7 @@ def test_a_shard_map_defined_once_serves_dry_runs_and_real_calls_in_any_order(wr
             assert step(x) == sum(range(64))
 
 
+@pytest.mark.slow
 def test_logical_axes_govern_the_constraints_inside_a_step():
     @jax.jit
     def step(x):
@@ -139,6 +144,7 @@ def build(mesh):
     return jv.Step(jax.jit(step, donate_argnums=0), *given)
 
 
+@pytest.mark.slow
 def test_a_step_is_built_for_each_mesh(dry_run):
     step = jv.Step.per_mesh(build)
     for data, model in ((4, 2), (16, 4)):
@@ -148,6 +154,7 @@ def test_a_step_is_built_for_each_mesh(dry_run):
         assert run.output_bytes == 0
 
 
+@pytest.mark.slow
 def test_a_sweep_builds_the_step_for_the_devices_that_it_is_given():
     step, plan = jv.Step.per_mesh(build), jv.Plan("data=2, model=1")
     found = jv.sweep(step, plan, devices=4, compiler="cpu")
@@ -156,6 +163,7 @@ def test_a_sweep_builds_the_step_for_the_devices_that_it_is_given():
     assert all(c.max_bytes == c.run.argument_bytes for c in found.candidates)
 
 
+@pytest.mark.slow
 def test_the_explorer_builds_the_step_for_the_plan_that_it_shows():
     explorer = jv.explore(jv.Step.per_mesh(build), jv.Plan("data=4, model=2"))
     explorer.plan = explorer.plan.reshaped((16, 4))
@@ -164,6 +172,7 @@ def test_the_explorer_builds_the_step_for_the_plan_that_it_shows():
     explorer.close()
 
 
+@pytest.mark.slow
 def test_a_sweep_rejects_the_shapes_that_a_build_refuses():
     def choosy(mesh):
         assert mesh.shape["model"] == 1, "No tensor parallelism."
@@ -174,6 +183,7 @@ def test_a_sweep_rejects_the_shapes_that_a_build_refuses():
     assert "No tensor parallelism." in found.rejected[1, 2]
 
 
+@pytest.mark.slow
 def test_a_build_that_goes_wrong_says_how_to_mend_it():
     with pytest.raises(TypeError, match=r"Return jv\.Step"):
         jv.dry_run(jv.Step.per_mesh(lambda mesh: update), plan=EIGHT)
@@ -183,6 +193,7 @@ def test_a_build_that_goes_wrong_says_how_to_mend_it():
     assert jv.inspect(jv.Step.per_mesh(needs_fsdp, mesh="fsdp=16")).leaves[0].shape == (16,)
 
 
+@pytest.mark.slow
 def test_code_that_asks_its_mesh_takes_the_hardwares_branch():
     @functools.partial(jax.jit, static_argnums=0)
     def doubled_off_the_cpu(mesh, x):
@@ -201,6 +212,7 @@ def test_code_that_asks_its_mesh_takes_the_hardwares_branch():
     assert all(list(mesh.devices.flat) == jax.devices() for mesh in meshes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [8, 64])
 def test_a_build_may_make_a_second_mesh_from_the_devices(size):
     def build(mesh):

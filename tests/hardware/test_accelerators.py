@@ -137,6 +137,7 @@ def test_roles_add_up_to_a_devices_bytes():
     assert sum(roles.values()) == max(preview.bytes_per_device.values())
 
 
+@pytest.mark.slow
 def test_a_plan_is_over_memory_until_it_is_sharded():
     tree = jv.example("llama-3-70b")
     [finding] = jv.Plan("data=8").check(tree, hardware="h100").findings

@@ -16,6 +16,7 @@ class FakeGpu(SimpleNamespace):
         return {"bytes_limit": 3 * 2**30, "bytes_in_use": 2**30}
 
 
+@pytest.mark.slow
 def test_importing_and_planning_start_no_backend():
     code = """
 import os, sys, jax, jaxviz as jv
@@ -28,6 +29,7 @@ print(len(jv.setup().devices()), os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"])
     assert output_of(python(code)).split() == ["3", "false"]
 
 
+@pytest.mark.slow
 def test_the_users_own_choices_stand():
     code = """
 import os, jaxviz as jv

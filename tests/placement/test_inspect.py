@@ -256,6 +256,7 @@ def test_records_print_as_text_and_pickle():
     assert pickle.loads(pickle.dumps(placement)) == placement
 
 
+@pytest.mark.slow
 def test_too_many_leaves_are_refused():
     with pytest.raises(ValueError, match="limit of 500,000"):
         jv.inspect([0] * 500_001)
@@ -278,6 +279,7 @@ placement.save(path + rank)
 """
 
 
+@pytest.mark.slow
 def test_an_array_that_spans_processes_on_an_exported_mesh(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -42,6 +42,7 @@ def test_grouping_and_odd_names(text, spec):
     assert parse_spec(text) == spec
 
 
+@pytest.mark.slow
 @given(st.lists(st.none() | names | st.tuples(names, names), max_size=4).map(tuple))
 def test_a_shown_spec_reads_back(spec):
     assert parse_spec(format_spec(spec)) == spec

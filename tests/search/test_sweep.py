@@ -50,6 +50,7 @@ def test_every_shape_is_judged_as_its_own_preview_would_be(leaves, devices):
     assert [c.max_bytes for c in found.candidates] == sorted(c.max_bytes for c in found.candidates)
 
 
+@pytest.mark.slow
 def test_with_a_step_those_that_fit_come_first_by_time(capsys):
     small = jv.Hardware("small", 40 * 2**20, 8, 450e9, 50e9, flops=1e15, memory_bandwidth=3e12)
     options = {"hardware": small, "compiler": "cpu", "out_specs": P(None, "model")}
@@ -68,6 +69,7 @@ def test_with_a_step_those_that_fit_come_first_by_time(capsys):
     assert "Its arrays alone are too large" in found.figure().to_json()
 
 
+@pytest.mark.slow
 def test_without_every_time_all_are_ranked_by_flops_and_then_by_bytes():
     one_link = jv.Hardware("no network", 1e9, 2, link_bandwidth=1e9)
     found = jv.sweep(ARGUMENTS, PLAN, devices=4, step=step, hardware=one_link, compiler="cpu")
@@ -76,6 +78,7 @@ def test_without_every_time_all_are_ranked_by_flops_and_then_by_bytes():
     assert "then by traffic" in str(found)
 
 
+@pytest.mark.slow
 def test_arguments_come_as_a_tuple_a_dict_by_name_or_alone():
     for tree, fn in [(tuple(ARGUMENTS.values()), step), (ARGUMENTS, lambda tree: step(**tree))]:
         found = jv.sweep(tree, PLAN, devices=2, step=fn, hardware=None)
@@ -84,6 +87,7 @@ def test_arguments_come_as_a_tuple_a_dict_by_name_or_alone():
         assert "then by traffic" in str(found)
 
 
+@pytest.mark.slow
 def test_a_shape_that_the_step_refuses_is_rejected_and_a_broken_step_raises():
     def picky(w, x):
         assert get_abstract_mesh().shape["model"] == 1, "one model shard, please"

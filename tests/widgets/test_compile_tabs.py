@@ -64,6 +64,7 @@ def test_ones_own_hardware_stays_on_offer():
     assert ui.explorer.hardware is mine
 
 
+@pytest.mark.slow
 def test_a_dry_run_is_outdated_by_an_edit_and_restored_by_undo():
     ui = Compiling(step=step, hardware="h100")
     ui("dry-run")
@@ -120,6 +121,7 @@ def test_a_found_plan_is_taken_with_its_options_and_outdated_by_another_batch():
     assert ui.explorer.plan == plan
 
 
+@pytest.mark.slow
 def test_a_line_of_the_source_shows_the_shards_of_its_values():
     ui = Compiling(step=step, hardware="h100")
     run = ui.explorer.dry_run()
@@ -159,6 +161,7 @@ def test_a_model_is_described_without_code(tmp_path):
     assert "absent.json" in ui.complaint
 
 
+@pytest.mark.slow
 def test_a_step_that_is_built_from_its_mesh_follows_the_mesh():
     def build(mesh):
         batch = struct(4 * mesh.size, 8, sharding=NamedSharding(mesh, P("data")))
@@ -192,6 +195,7 @@ def held():
     ui.finish()
 
 
+@pytest.mark.slow
 def test_the_plan_can_be_edited_while_it_compiles(held):
     ui, entered, released = held
     ui("dry-run")
@@ -205,6 +209,7 @@ def test_the_plan_can_be_edited_while_it_compiles(held):
     assert not ui.all("dry-run")[0].disabled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tab", "start"), [("Step", "dry-run"), ("Compare", "compare"), ("Map", "find")]
 )
@@ -220,6 +225,7 @@ def test_stop_ends_the_work_in_hand(held, tab, start):
     assert "no activations" in ui.text("memory")
 
 
+@pytest.mark.slow
 def test_a_step_that_fails_shows_its_error():
     ui = Compiling(step=lambda w, batch: w @ batch)
     ui("dry-run")

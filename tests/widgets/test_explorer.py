@@ -274,6 +274,7 @@ def test_the_example_transformer_fits_the_screen_and_rows_sort_by_size():
     assert all("/attn/" in label for label in ui.rows)
 
 
+@pytest.mark.slow
 def test_widgets_go_when_the_explorer_does():
     gc.collect()
     before = set(_instances)

@@ -67,6 +67,7 @@ def test_a_training_step_with_nnx_state_is_ok_and_leaves_it_alone():
     assert not model.layers[0].bias[...].any()
 
 
+@pytest.mark.slow
 def test_a_ref_is_compared_and_left_alone():
     def add(total, x, factor=1):
         total[...] += factor * x.sum()
@@ -190,6 +191,7 @@ def test_a_constant_factor_is_traced_to_its_axis(dtype):
     assert report.figure().data[0].text[0][:2] == ["0", "2 ≠ 1"]
 
 
+@pytest.mark.slow
 def test_tiny_values_and_values_beside_huge_ones_are_judged_too():
     tiny = jv.check_function(
         lambda x: doubling()(x) * 1e-12, put((8,), "data"), reference=lambda x: x * 1e-12
@@ -207,6 +209,7 @@ def through_the_host(x):
     return np.asarray(doubling()(jax.device_put(np.asarray(x), NamedSharding(MESH, P("data")))))
 
 
+@pytest.mark.slow
 def test_a_sharded_run_is_never_compared_with_itself():
     for reference in (None, through_the_host):
         with pytest.raises(ValueError, match="reference="):
