@@ -7,7 +7,8 @@ from jaxviz.text import printable
 
 # JupyterLab reopens a plotly figure as a saved picture, whose labels cannot follow the theme, and
 # draws it again only when the pointer enters. This output, put after a figure, does that at once.
-_REDRAW = """<style class="jv-redraw">.jp-OutputArea-child:has(.jv-redraw) {display: none}</style>
+_REDRAW = """<style class="jv-redraw">
+.jp-OutputArea-child:has(> * > .jv-redraw) {display: none}</style>
 <script>document.currentScript.closest(".jp-OutputArea-child")?.previousElementSibling
 ?.querySelector(".plot-img[src]")?.dispatchEvent(new Event("mouseenter"))</script>"""
 

@@ -224,6 +224,7 @@ def test_a_failure_notebooks_widgets_rerun_its_check(lab, expect):
         widget.locator("select").first.select_option(label="garbage")
         expect(widget.locator(".jv-error")).to_contain_text("arrive as garbage")
         expect(widget.locator(".js-plotly-plot")).to_contain_text("garbage")
+        expect(widget.locator(".js-plotly-plot")).to_be_visible()
 
 
 STEP = """
