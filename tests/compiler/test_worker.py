@@ -70,7 +70,10 @@ def test_the_worker_stays_warm_opens_no_socket_and_changes_nothing_here(dry_run,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("error", [Stopped, KeyboardInterrupt])
-def test_stop_and_ctrl_c_end_a_compile_that_would_never_finish(error, monkeypatch):
+def test_stop_and_ctrl_c_end_a_compile_that_would_never_finish(error, monkeypatch, request):
+    # A process that was started in the background ignores Ctrl+C.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     process, stop, check = next_worker(), threading.Event(), worker.stopping.check
     process.suspend()
 
