@@ -128,7 +128,7 @@ class ExplorerPage:
         self.root.get_by_role("button", name=label, exact=True).click()
 
     def row(self, label):
-        named = self.root.page.get_by_text(label, exact=True)
+        named = self.root.page.locator("label").get_by_text(label, exact=True)
         return self.root.locator("[data-row]").filter(has=named)
 
     def click_row(self, label):
