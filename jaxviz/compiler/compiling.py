@@ -17,6 +17,10 @@ from jaxviz.hardware import cuda_plugin
 
 # `custom_partitioning` has XLA call back into Python functions, which only this process has.
 _CALLS_BACK = "CustomSPMDPartitioning"
+_DRIFT_UNKNOWN = (
+    "Not checked: whether results are placed like the arguments that they replace. With the CUDA "
+    "compiler that needs JAX 0.10."
+)
 _OFFLOAD_IGNORED = (
     "The step offloads values to host memory. The CPU compiler ignores that, and counts them "
     "among the temporaries, so it cannot tell whether the step fits."
@@ -67,4 +71,6 @@ def with_caveats(
         fix = "compile for a GPU with the cuda-compiler extra, or open a real job's dump."
         notes.append(Finding("partly-checked", "note", (), _OFFLOAD_IGNORED, fix))
         context = replace(context, fit_unknown=_OFFLOAD_IGNORED)
+    if context.successors and context.mesh.size > 1 and not outcome.outputs:
+        context = replace(context, note=f"{context.note} {_DRIFT_UNKNOWN}".strip())
     return replace(context, findings=[*context.findings, *notes], unread=unread)

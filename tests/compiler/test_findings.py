@@ -157,6 +157,9 @@ def test_a_result_that_is_placed_unlike_its_argument_drifts(dry_run):
     params, x = {"w": put((16, 32), None, "model"), "b": put((32,))}, put((8, 16), "data")
     real = jax.jit(train)(params, x)["b"].sharding.spec
     run = dry_run(train, params, x, donate_argnums=0)
+    if run.compiler == "cuda" and jax.__version_info__ < (0, 10):
+        assert "Not checked: whether results are placed" in str(run)
+        return
     found = only(run, "sharding-drifts")
     assert found.paths == ("params/b",)
     assert real == P("model")

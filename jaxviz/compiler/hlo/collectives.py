@@ -103,8 +103,9 @@ def is_scattered(reduction: Transfer, whole: Program) -> bool:
         offsets = [indices.on_each_device(computation, x, groups.size) for x in cut.operands[1:]]
         return _differ(np.stack(offsets, axis=1), groups)
     except UnreadableError:  # A dump leaves out the numbers of a long table of offsets.
-        if reduction.instruction.op_name.rpartition("/")[2].startswith("psum"):
-            return False  # The user's own slice follows, of which no sharding tells.
+        is_psum = reduction.instruction.op_name.rpartition("/")[2].startswith("psum")
+        if is_psum and cut.op_name.endswith("dynamic_slice"):
+            return False  # The slice is the user's own, and no sharding tells of it.
         near = (reduction.instruction, cut, *computation.users[cut.name])
         origins = [whole.by_origin.get((x.op_name, x.frame)) for x in near]
         for spot, user, _ in flow.uses(module, Spot(computation, cut), flow.MOVES):
