@@ -100,7 +100,10 @@ dumped(sys.argv[1], mesh, **PASSES)
     output_of(python(code, tmp_path, JAX_PLATFORMS=""))
     dry = jv.dry_run(train_step, *arguments(mesh_of()), donate_argnums=0, compiler="cuda")
     run = jv.read_dump(tmp_path)
-    assert (run.compiler, essence(run)) == ("cuda", essence(dry))
+    ours, theirs = essence(run), essence(dry)
+    if jax.__version_info__ < (0, 10):  # There a dry run says that it cannot check for drift.
+        del ours["findings"], theirs["findings"]
+    assert (run.compiler, ours) == ("cuda", theirs)
 
 
 def test_a_plain_dump_gives_what_it_has_and_says_what_it_lacks(copy, dry):
