@@ -12,6 +12,7 @@ _LABEL_CHARACTERS = 52
 _TALLEST = 32_000  # Browsers refuse a taller canvas.
 _NARROW_PAGE = 860  # Text is left out where it would not fit a figure this wide.
 _DIGIT_WIDTH = 5.6
+_HOVER_HEIGHT = 104
 _GRID_END, _BARS_START = 0.87, 0.885
 _SPACE = "\N{NO-BREAK SPACE}"  # Other spaces collapse in SVG.
 
@@ -33,7 +34,10 @@ def draw_table(table: Table) -> Drawing:
     font = min(11, row_height - 1)
     height, top = row_height * (len(rows) + above), theme.heading_height(lines)
     down = (len(rows) - 0.5, -above - 0.5)
-    frame = theme.base_frame(lines, height, t=top, b=6, l=left, r=right) | {
+    # A row with no room above it for the hover box needs that room below.
+    lacks_room = top + row_height * above < _HOVER_HEIGHT
+    bottom = min(top + height, _HOVER_HEIGHT) + _HOVER_HEIGHT - top - height if lacks_room else 0
+    frame = theme.base_frame(lines, height, t=top, b=max(6, bottom), l=left, r=right) | {
         "xaxis": theme.axis((-0.5, columns - 0.5), domain=[0, _GRID_END]),
         "yaxis": theme.axis(
             down,
