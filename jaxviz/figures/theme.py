@@ -143,7 +143,7 @@ def heading_height(lines: Sequence[str]) -> int:
 def base_frame(lines: Sequence[str], height: int, **margin: int) -> Drawing:
     """A layout headed by `lines` of markup, whose plot area is `height` pixels tall."""
     return {
-        "template": {"layout": {}},
+        "template": {},  # Or plotly adds its own, which is half the figure's size.
         "title": {
             "text": " <br>".join(lines),
             "font": {"size": 12},

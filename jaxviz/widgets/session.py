@@ -117,7 +117,11 @@ class Session:
 
     @property
     def reaches(self) -> list[Reach]:
-        return self._reaches(self.row, self.subject) if self.row else [Reach(ROW, ())]
+        if (row := self.row) is None:
+            return [Reach(ROW, ())]
+        # Without what the plan decides, the row is the same after an edit, and so is the answer.
+        unplanned = self.subject.placement[row.paths[0]].info
+        return self._reaches(replace(row, info=unplanned, shard_bytes=0), self.subject)
 
     @property
     def reach(self) -> Reach:

@@ -286,6 +286,10 @@ def test_names_are_escaped_in_every_figure_and_card():
         assert "$x$" not in text
 
 
+def test_plotlys_default_template_is_left_out():
+    assert not jv.layout(put((8,))).layout.template.layout.to_plotly_json()
+
+
 def test_exported_html_has_no_upload_button():
     assert '"showSendToCloud": false' in jv.layout(put((8,))).to_html(include_plotlyjs=False)
 
