@@ -62,7 +62,7 @@ class Instruction:
         return sum(array.size for array in self.arrays)
 
     @cached_property
-    def elements(self) -> list[str]:
+    def elements(self) -> tuple[str, ...]:
         """The types in a tuple."""
         return parts_of(self.result)
 
@@ -87,8 +87,8 @@ class Instruction:
         return _bracketed(after.partition(", metadata=")[0]) if found else ""
 
     @cached_property
-    def element_shardings(self) -> list[str]:
-        return parts_of(self.sharding) if self.sharding.startswith("{{") else []
+    def element_shardings(self) -> tuple[str, ...]:
+        return parts_of(self.sharding) if self.sharding.startswith("{{") else ()
 
     def number(self, attribute: str) -> int | None:
         found = re.search(rf"\b{attribute}=(\d+)", self.attributes)
@@ -234,7 +234,8 @@ def unquoted(string: str) -> str:
     return escaped.encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
 
 
-def parts_of(bracketed: str) -> list[str]:
+@lru_cache(maxsize=256)  # A step's tuple of results is asked for once for each of them.
+def parts_of(bracketed: str) -> tuple[str, ...]:
     """What commas separate at the top level of a bracketed text."""
     parts, depth, start = [], 0, 1
     for mark in _MARK.finditer(bracketed):
@@ -242,7 +243,7 @@ def parts_of(bracketed: str) -> list[str]:
         if depth == 0 or (depth == 1 and mark[0] == ","):
             parts.append(re.sub(r"/\*.*?\*/", "", bracketed[start : mark.start()]).strip())
             start = mark.end()
-    return parts
+    return tuple(parts)
 
 
 @lru_cache(maxsize=256)
