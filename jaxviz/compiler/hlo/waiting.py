@@ -50,6 +50,9 @@ def _edges(module: Module, computation: Computation, instruction: Instruction) -
     if opcode in ("parameter", "constant"):
         return
     operands = [computation[name] for name in instruction.operands]
+    for operand in operands:
+        if operand.name not in computation.instructions:  # An element that is written in place.
+            yield from _edges(module, computation, operand)
     if opcode == "get-tuple-element":
         yield from (((operands[0], instruction.number("index")), x) for x in _nodes(instruction))
     elif opcode == "tuple":
