@@ -121,7 +121,8 @@ def _module(job: Job, unknown: frozenset[str]) -> tuple[Any, bool]:
 def _compile(job: Job, module: Any, devices: Sequence[Any], folder: str, is_disguised: bool) -> Any:
     extra: dict[str, Any] = dict(_CPU_OPTIONS) if job.compiler == CPU else {}
     if is_disguised:
-        extra["xla_disable_hlo_passes"] += f",{halves.WIDENING_PASSES}"
+        passes = ",".join([extra["xla_disable_hlo_passes"], *halves.WASTEFUL_PASSES])
+        extra |= {"xla_disable_hlo_passes": passes, **halves.LEAN_SCHEDULE}
     options = get_compile_options(
         num_replicas=1,
         num_partitions=job.devices,

@@ -8,13 +8,23 @@ import re
 from dataclasses import fields, replace
 from typing import Any
 
+import jax
 from jaxlib.mlir import ir
 
 from jaxviz.compiler.dump import Dump
 
-# The first makes float32 copies for each matmul. The others make them for each reduction, whose
-# operand an accelerator would fuse away.
-WIDENING_PASSES = "change-op-data-type,tree_reduction_rewriter,dot-library-rewriter"
+# What else the CPU compiler does at a cost in memory that an accelerator's does not pay.
+WASTEFUL_PASSES = (
+    "change-op-data-type",  # It makes float32 copies for each matmul,
+    "tree_reduction_rewriter",  # and these two make them for each reduction.
+    "dot-library-rewriter",
+    "cse_barrier_expander",  # It drops barriers, and with them what jax.checkpoint saves.
+    "cpu-all-reduce-combiner",  # It keeps all of a layer's gradients whole until the last is made.
+)
+# By default it orders operations to run many at once, and so keeps their results alive together.
+LEAN_SCHEDULE: dict[str, Any] = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+if jax.__version_info__ >= (0, 10):
+    LEAN_SCHEDULE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _ELEMENT = r"(?<=[x<]){}(?=>)"
 
 

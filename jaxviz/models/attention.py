@@ -117,8 +117,10 @@ def _forward(q: Array, k: Array, v: Array, offset: Array, window: int) -> tuple[
     zeros = jnp.zeros_like(q, jnp.float32)
     empty = (zeros, zeros[..., :1], zeros[..., :1] + _HIDDEN)
     (output, total, largest), _ = lax.scan(add_tile, empty, starts)
-    output = (output / total).astype(q.dtype)
-    return output, (q, k, v, offset, output, largest + jnp.log(total))
+    # These are all that a kernel writes. Without the barrier, XLA keeps the float32 sums instead.
+    written = (output / total).astype(q.dtype), largest + jnp.log(total)
+    output, log_total = lax.optimization_barrier(written)
+    return output, (q, k, v, offset, output, log_total)
 
 
 def _backward(window: int, saved: Any, d_output: Array) -> tuple[Array | None, ...]:

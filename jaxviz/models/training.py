@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.lax import optimization_barrier, stop_gradient
 from jax.sharding import PartitionSpec
 
 from jaxviz.models import stacks
@@ -55,15 +57,17 @@ def logits_of(
     runs = stacks.runs(config)
     stacked = {name for run in runs for name in run.stacks}
     unstacked = {name: weights for name, weights in params.items() if name not in stacked}
-    ends = loaded(abstract(replace(config, layers=0)), unstacked)
-    x = ends.embed(tokens, activations)
+    ends = abstract(replace(config, layers=0))
+    x = loaded(ends, unstacked).embed(tokens, activations)
     for run in runs:
         layers = {
             name: _rematerialized(partial(layer, abstract_block(config, kind)), options.remat)
             for name, kind in run.stacks.items()
         }
         x, _ = jax.lax.scan(partial(repeat, layers), x, {name: params[name] for name in layers})
-    return ends.logits(x, activations)
+    # Or the head's gradient stays whole, unscattered, all through the layers' backward pass.
+    x, unstacked = optimization_barrier((x, unstacked))
+    return loaded(ends, unstacked).logits(x, activations)
 
 
 def _rematerialized(layer: Callable[..., Array], remat: str) -> Callable[..., Array]:
@@ -74,12 +78,20 @@ def _rematerialized(layer: Callable[..., Array], remat: str) -> Callable[..., Ar
 
 
 @jax.named_scope("loss")
-@jax.checkpoint  # Only the logits are kept for the backward pass, and in their own dtype.
+@partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("sums"))
 def _cross_entropy(logits: Array, tokens: Array) -> Array:
-    """The mean loss of each token but the last at predicting the one that follows."""
-    (batch, length), logits = tokens.shape, logits.astype(jnp.float32)
+    """The mean loss of each token but the last at predicting the one that follows.
+
+    The backward pass keeps the logits in their own dtype, and two numbers for each token.
+    """
+    # The first barrier makes one gradient for both of the head's matmuls. The second ends the
+    # loss before the backward pass starts, so that the logits need not outlive that.
+    (batch, length), logits = tokens.shape, optimization_barrier(logits).astype(jnp.float32)
+    shifted = logits - checkpoint_name(stop_gradient(logits).max(-1, keepdims=True), "sums")
     is_following = jnp.roll(tokens, -1, axis=1)[..., None] == jnp.arange(logits.shape[-1])
-    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_following, logits, 0).sum(-1)
+    sums = jnp.exp(shifted).sum(-1), jnp.where(is_following, shifted, 0).sum(-1)
+    total, following = optimization_barrier(sums)
+    losses = jnp.log(checkpoint_name(total, "sums")) - following
     return jnp.where(jnp.arange(length) < length - 1, losses, 0).sum() / (batch * (length - 1))
 
 
