@@ -73,8 +73,8 @@ def compile_job(job: Job, folder: str) -> Outcome:
     unknown = job.kernels & {"tpu_custom_call"}
     while True:
         try:
-            module, is_disguised = _module(job, unknown)
-            executable = _compile(job, module, devices, folder, is_disguised)
+            module, disguise = _module(job, unknown)
+            executable = _compile(job, module, devices, folder, disguise)
         except jax.errors.JaxRuntimeError as error:
             complaint = _NO_SUCH_KERNEL.search(str(error))
             missing = job.kernels.intersection(complaint[0].split() if complaint else ())
@@ -88,7 +88,7 @@ def compile_job(job: Job, folder: str) -> Outcome:
             inputs = executable.get_parameter_shardings() or ()
             outputs = executable.get_output_shardings() or ()
             target = devices[0].device_kind
-            return Outcome(target, totals, inputs, outputs, sorted(unknown), is_disguised)
+            return Outcome(target, totals, inputs, outputs, sorted(unknown), disguise is not None)
 
 
 def custom_calls(module: Any) -> list[Any]:
@@ -103,7 +103,7 @@ def custom_calls(module: Any) -> list[Any]:
     return found
 
 
-def _module(job: Job, unknown: frozenset[str]) -> tuple[Any, bool]:
+def _module(job: Job, unknown: frozenset[str]) -> tuple[Any, halves.Disguise | None]:
     ir = mlir.ir
     with mlir.make_ir_context():
         module = ir.Module.parse(job.module)
@@ -114,15 +114,16 @@ def _module(job: Job, unknown: frozenset[str]) -> tuple[Any, bool]:
                 call.attributes["backend_config"] = ir.DictAttr.get({})
                 if "mhlo.backend_config" in call.attributes:
                     del call.attributes["mhlo.backend_config"]
-        disguised = halves.disguised(module) if job.compiler == CPU else None
-    return (module, False) if disguised is None else (disguised, True)
+        return module, halves.disguised(module) if job.compiler == CPU else None
 
 
-def _compile(job: Job, module: Any, devices: Sequence[Any], folder: str, is_disguised: bool) -> Any:
+def _compile(
+    job: Job, module: Any, devices: Sequence[Any], folder: str, disguise: halves.Disguise | None
+) -> Any:
     extra: dict[str, Any] = dict(_CPU_OPTIONS) if job.compiler == CPU else {}
-    if is_disguised:
-        passes = ",".join([extra["xla_disable_hlo_passes"], *halves.WASTEFUL_PASSES])
-        extra |= {"xla_disable_hlo_passes": passes, **halves.LEAN_SCHEDULE}
+    if disguise:
+        module, passes = disguise.module, [extra["xla_disable_hlo_passes"], *disguise.passes]
+        extra |= {"xla_disable_hlo_passes": ",".join(passes), **disguise.options}
     options = get_compile_options(
         num_replicas=1,
         num_partitions=job.devices,

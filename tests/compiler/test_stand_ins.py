@@ -128,6 +128,7 @@ def test_with_host_offload_the_cpu_compiler_leaves_the_fit_unknown():
     run = jv.dry_run(offloading, *OFFLOADED, plan=PLAN, hardware="tpu-v5e")
     assert run.fits is None
     assert "host memory" in str(run)
+    assert "not fit" not in f"{run} {run.figure().layout.annotations}"
     assert ("over-memory", "error") not in codes(run)
 
 

@@ -116,7 +116,8 @@ def _advice(buffer: Buffer, run: DryRun, evidence: Evidence) -> str:
             f"keep no matrix of scores at {line}: use a fused kernel, such as "
             "jax.nn.dot_product_attention(..., implementation='cudnn')"
         )
-    if buffer.kind == "saved" and run.compiler == "cpu" and not evidence.has_loop:
+    drops_barriers = run.compiler == "cpu" and all(x.dtype != "bfloat16" for x in run.work)
+    if buffer.kind == "saved" and drops_barriers and not evidence.has_loop:
         return (
             f"wrap the layer around {line} in jax.checkpoint. The CPU compiler shows that saving "
             "only for layers in a lax.scan"
