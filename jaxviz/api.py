@@ -1,6 +1,7 @@
 """The top-level functions that join a reader to a figure or a widget."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 from jax.sharding import AbstractMesh, Mesh
@@ -14,6 +15,7 @@ from jaxviz.figures.layout import draw_layout
 from jaxviz.figures.mesh_map import draw_mesh_map
 from jaxviz.figures.table_plot import draw_table
 from jaxviz.figures.theme import Figure
+from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import HardwareLike, as_hardware
 from jaxviz.models import examples
 from jaxviz.placement.devices import DeviceMesh
@@ -176,6 +178,8 @@ def explore(
         mesh = plan.device_mesh if isinstance(plan, Plan) else None
         subject = Subject.of_step(Step.taking(step, tree, out_specs, donate_argnums), mesh)
     elif tree is None:
+        with suppress(RuntimeError):  # If JAX has started, its devices have to do.
+            machine.setup()
         subject = Subject.of(examples.example(examples.NAMES[0]), examples.NAMES[0])
     else:
         subject = Subject.of(tree)

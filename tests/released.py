@@ -1,6 +1,7 @@
 """The interface that programs can rely on, described as plain data.
 
-`python -m tests.released` prints it. A release adds that output to tests/fixtures/.
+`python -m tests.released` prints it. A release adds that output to tests/fixtures/, less the
+attributes that docs/api.md does not list.
 """
 
 import argparse
@@ -46,7 +47,7 @@ def results():
     from jaxviz.workshop import cluster, exercises, wrong_results
 
     tree, plan = {"x": np.ones(8)}, jv.Plan("2", {"x": "data"})
-    run = jv.dry_run(lambda x: x.sum(), tree["x"], plan=plan)
+    run = jv.dry_run(lambda x: x.sum(), tree["x"], plan=plan, hardware="v5e")
     sweep, placement = jv.sweep(tree, plan), plan.preview(tree)
     transfers = jv.check_transfers(jv.setup().devices(2), progress=False)
     launch = jv.check_launch("#!/bin/bash\n#SBATCH --gpus-per-node=1\nsrun python train.py")
@@ -60,6 +61,10 @@ def results():
         "Report": jv.check(tree),
         "Finding": jv.Finding("", "note", (), "", ""),
         "Collective": run.collectives[0],
+        "A value": run.values[0],
+        "A buffer": run.peak[0],
+        "A timing": run.timing,
+        "A training step": jv.training_step("transformer"),
         "The machine": jv.setup(),
         "An explorer": jv.explore(tree),
         "A transfer report": transfers,

@@ -18,6 +18,8 @@ def today():
 
 def breaks(old, new):
     """How a call that suited the `old` parameters could fail, or change, under the `new` ones."""
+    required = [name for name, _, default in old if default is None]
+    new = [[name, kind, None if name in required else default] for name, kind, default in new]
     found = [f"lost {parameter}" for parameter in old if parameter not in new]
     for name, kind, default in new:
         is_new = [name, kind, default] not in old
@@ -51,6 +53,7 @@ def test_every_released_command_takes_the_same_options(release, today):
     ("new", "is_broken"),
     [
         (lambda a, b=1, c=2, *, d=3: 0, False),
+        (lambda a=0, b=1: 0, False),
         (lambda a, b=2: 0, True),
         (lambda a, c=2, b=1: 0, True),
         (lambda a, *, b=1: 0, True),

@@ -8,6 +8,7 @@ from jaxviz.placement.specs import Entry, axes_of
 from jaxviz.text import count
 
 LOGICAL_NAMES = ("batch", "length", "heads", "mlp", "vocab", "expert")
+OPTIONS = ("remat", "accumulation")  # Those that a search chooses.
 _SAVED = {
     "none": "saves every activation",
     "minimal": "saves the results of matmuls",

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from jaxviz.figures.facts import Facts, facts, facts_text, trust
+from jaxviz.figures.hardware_text import utilisation_facts
 from jaxviz.search.ranking import all_timed
 from jaxviz.search.results import Candidate, Search, Sweep
 from jaxviz.text import count, duration, shape_text, size
@@ -11,6 +12,10 @@ _MOST_LISTED = 12
 NO_STEP = (
     "By the memory of the arrays alone. That is no ranking: activations and time are unknown "
     "without a step. Pass a jv.Step to have each shape compiled."
+)
+_UNCONSTRAINED = (
+    "XLA placed those that the step does not constrain. Holding them to the batch's spec with "
+    "jax.lax.with_sharding_constraint can make another plan faster."
 )
 _UNTIMED = "By FLOPs on a device and then by traffic, since the hardware's rates are not all known."
 
@@ -50,10 +55,12 @@ def _search(search: Search) -> Facts:
     if not search.is_complete:
         text += " The search did not finish."
     elif search.rejections:
-        text += " Arithmetic set the rest aside; .rejected has the reason for each shape."
+        text += " Arithmetic set the rest aside."
     yield "Search", text
     if compiled:
         yield from _outcome(search)
+    if compiled and not search.candidates[0].options:
+        yield "Activations", _UNCONSTRAINED
 
 
 def _outcome(sweep: Sweep) -> Facts:
@@ -64,9 +71,8 @@ def _outcome(sweep: Sweep) -> Facts:
         is_whole &= not isinstance(sweep, Search) or sweep.is_complete
         yield "Best" if is_whole else "Best so far", f"{first.label}: {figures_text(first)}."
         yield "Why", first.reason
-        if (timing := run.timing) and timing.tokens_per_second:
-            rate, share = timing.tokens_per_second, timing.model_utilisation
-            yield "Speed", f"An estimated {rate:,.0f} tokens a second, {share:.0%} of peak FLOP/s."
+        if run.timing:
+            yield from utilisation_facts(run.timing)
         for finding in run.findings:
             if finding.severity != "note" and finding not in sweep.warnings:
                 yield "Warning", f"{finding.message} Fix: {finding.fix}"

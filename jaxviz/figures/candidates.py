@@ -1,6 +1,7 @@
 """The candidates of a sweep or a search: estimated step time, beside memory against capacity."""
 
 import math
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ _BAR_AT, _BAR, _REASON_AT = -0.2, 0.36, 0.2  # Shares of a row.
 _LEFT, _RIGHT = (0.0, 0.52), (0.66, 1.0)  # The two panels, as shares of the width.
 _STRIPE = {"xref": "paper", "fillcolor": theme.EMPTY, "line": {"width": 0}, "layer": "below"}
 _BREAK = theme.coloured("<b>//</b>", theme.INK_ON_FILL)  # On a bar that does not start at 0.
-_LONGEST_LABEL, _LONGEST_REASON = 46, 108
+_LONGEST_LABEL, _LONGEST_CHOICE, _LONGEST_REASON = 46, 31, 108
 _LONGEST = 1.5  # Times the capacity.
 _FAR_BELOW = 0.2  # Bars under this share of the capacity get a scale of their own.
 
@@ -96,7 +97,7 @@ def _draw_compiled(
     frame = theme.base_frame(
         lines, _ROW * len(shown), t=top, b=_FOOT, l=24 + 11 * widest // 2, r=76
     )
-    ticks = [f"<b>{escape(mesh)}</b><br>{escape(choices) or ' '}" for mesh, choices in labels]
+    ticks = ["<br>".join([f"<b>{escape(mesh)}</b>", *map(escape, rest)]) for mesh, *rest in labels]
     frame |= {
         "barmode": "stack",
         "meta": {"top": top, "rowHeight": _ROW},
@@ -166,9 +167,10 @@ def _memory_end(sweep: Sweep, shown: Sequence[Candidate]) -> float:
     return max(capacity, min(max(sizes), _LONGEST * max(capacity, min(sizes))))
 
 
-def _label(candidate: Candidate) -> tuple[str, str]:
-    choices = candidate.choice_label.replace("sequence parallel", "seq. parallel")
-    return theme.clip(candidate.mesh_label, _LONGEST_LABEL), theme.clip(choices, _LONGEST_LABEL)
+def _label(candidate: Candidate) -> list[str]:
+    """The mesh, and under it one line or two."""
+    choices = textwrap.wrap(candidate.choice_label, _LONGEST_CHOICE, max_lines=2, placeholder="…")
+    return [theme.clip(candidate.mesh_label, _LONGEST_LABEL), *(choices or [" "])]
 
 
 def _reason(row: int, candidate: Candidate) -> theme.Drawing:

@@ -30,7 +30,7 @@ class Constants(NamedTuple):
 
 
 # A preset has its own efficiency, and other hardware gets about their mean.
-FITTED = {"gpu": Constants(0.65, 3.2, 0.82), "tpu": Constants(0.8, 4.3, 0.65)}
+FITTED = {"gpu": Constants(0.65, 3.2, 0.81), "tpu": Constants(0.8, 4.3, 0.65)}
 
 # These are assumed, not fitted. A fused attention kernel also computes a softmax, which keeps it
 # below a matmul's rate. Each matmul starts a kernel of its own and one for what follows it.

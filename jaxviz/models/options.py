@@ -11,7 +11,7 @@ from jaxviz import limits
 # The values that a layer saves for the backward pass, beside its input. "none" saves all.
 SAVED = {"minimal": ("qkv", "o", "mlp"), "qkv": ("qkv",), "full": ()}
 REMATS = ("none", *SAVED)
-_DTYPES = {"float32": ("f32", "fp32"), "bfloat16": ("bf16",)}
+DTYPES = {"float32": ("f32", "fp32"), "bfloat16": ("bf16",)}
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def _remat_name(given: Any) -> str:
 
 def _dtype_name(option: str, given: Any) -> str:
     text = given.strip().lower() if isinstance(given, str) else None
-    for name, short in _DTYPES.items():
+    for name, short in DTYPES.items():
         if text in (name, *short) or (given is not None and given == getattr(jnp, name)):
             return name
     raise ValueError(f"{option} must be 'float32' or 'bfloat16', not {given!r}.")

@@ -72,6 +72,7 @@ class Model:
             ending = tuple(leaf.path.replace(".", "/").rsplit("/", 2)[-2:])
             named.append(read(template, ending, leaf.shape))
         shaped = _by_shape(list(dict.fromkeys(named)))
+        self._tables = {x.shape for x in shaped.values() if x.kind is Kind.VOCABULARY}
         self._index(shaped.values())
         settled = {weight: self._settled(known) for weight, known in shaped.items()}
         self._index(settled.values())
@@ -101,6 +102,10 @@ class Model:
         if weight.kind not in _PAIRED:
             return weight
         others = [other for other in self._under[weight.folder] if other != weight]
+        is_table = weight.shape in self._tables or weight.shape[::-1] in self._tables
+        if weight.name in ("out", "output") and is_table:  # A head has no query beside it.
+            beside = {other.kind for other in others if other.folder == weight.folder}
+            return weight if beside else weight._replace(kind=Kind.VOCABULARY)
         if weight.name == "gate" and others:
             has_twin = any(sorted(other.shape) == sorted(weight.shape) for other in others)
             return weight if has_twin else weight._replace(kind=Kind.ROUTER)

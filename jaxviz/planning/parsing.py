@@ -94,7 +94,7 @@ def parse_count(text: str) -> int:
     """Read `16384`, `16,384` or `16 384`."""
     digits = _cleaned(text)
     if not re.fullmatch(r"[1-9]\d*|[1-9]\d{0,2}([,_\s]\d{3})+", digits):
-        raise ValueError(f"{digits!r} is not a number of devices. Type a whole number from 1.")
+        raise ValueError(f"Cannot read {digits!r} as a count. Type a whole number from 1.")
     return int(re.sub(r"\D", "", digits))
 
 

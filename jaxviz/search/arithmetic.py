@@ -123,5 +123,5 @@ def _temp_bytes(trial: Trial, demands: Demands) -> float:
     whole = demands.whole_bytes / (tensor if trial.splits_length else 1)
     activations = (whole + demands.split_bytes / tensor) / batch
     gradients = demands.gradient_bytes * sum(layout.weights.values())
-    is_gathered = any(route.gathered for route in layout.weights)
-    return activations + gradients + (demands.gathered_bytes / tensor if is_gathered else 0)
+    gathered = demands.gathered_bytes / layout.ways(layout.axes.tensor, layout.axes.expert)
+    return activations + gradients + (gathered if layout.is_gathered else 0)

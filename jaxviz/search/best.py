@@ -1,5 +1,6 @@
 """`jv.search`: the fastest plan that fits, from a few compiles that arithmetic chooses."""
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -33,7 +34,7 @@ Progress = Callable[[Search, str], object]
 def search(
     step: Step,
     *,
-    devices: int,
+    devices: int | None = None,
     hardware: HardwareLike = "h100",
     fixed: Mapping[str, Any] | None = None,
     compiler: str | None = None,
@@ -46,7 +47,7 @@ def search(
 
     Args:
         step: A `Step`, such as `jv.training_step` makes.
-        devices: How many devices to plan for.
+        devices: How many devices to plan for. By default, one slice such as "v5p-128".
         hardware: A preset's name or a `Hardware`.
         fixed: What not to choose: sizes by axis, such as `{"tensor": 1}`, and for a training
             step "remat" and "accumulation".
@@ -75,7 +76,7 @@ def search(
 
 def run_search(
     step: Step,
-    devices: int,
+    devices: int | None,
     hardware: HardwareLike,
     compiler: str | None,
     progress: Progress,
@@ -94,6 +95,10 @@ def run_search(
         )
     if (known := as_hardware(hardware)) is None:
         raise ValueError("A search needs hardware to fit. Name one, such as hardware='h100'.")
+    if devices is None:
+        if not known.slice_shape:
+            raise TypeError("Give devices=, or name a slice, as in hardware='v5p-128'.")
+        devices = math.prod(known.slice_shape)
     limits.require_positive(compiles, "compiles")
     searcher = _Searcher(
         as_devices(devices), known, as_compiler(compiler), progress, stop, compiles

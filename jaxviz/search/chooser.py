@@ -100,7 +100,8 @@ class Chooser:
 
     def _rival(self, guesses: dict[Trial, Guess]) -> Trial | None:
         """The best of another kind. It tests the arithmetic, and shows what the winner gains."""
-        if len(self.outcomes) >= _ENOUGH_TO_COMPARE:
+        is_predictable = bool(self.outcomes[0].trial.options)  # Only a training step has options.
+        if is_predictable and len(self.outcomes) >= _ENOUGH_TO_COMPARE:
             return None
         unlike = {trial: guess for trial, guess in guesses.items() if self._nearest(trial) >= 1}
         return self._fastest(unlike, _TIGHT)

@@ -14,7 +14,7 @@ from jaxviz.planning.plan import Plan
 from jaxviz.search.axes import Axes
 from jaxviz.search.results import Shape
 
-_SHARDED, _WHOLE = "fsdp + tensor parallel", "tensor parallel"
+_BOTH, _FSDP, _TENSOR = "fsdp + tensor parallel", "fsdp", "tensor parallel"
 
 
 class Route(NamedTuple):
@@ -47,6 +47,11 @@ class Layout:
     def shape(self) -> Shape:
         return self.plan.device_mesh.axis_sizes
 
+    @property
+    def is_gathered(self) -> bool:
+        """Whether any weight is gathered for use, as under FSDP."""
+        return any(route.gathered for route in self.weights)
+
     def ways(self, *axes: str) -> int:
         sizes = self.plan.device_mesh.sizes
         return math.prod(sizes.get(axis, 1) for axis in axes)
@@ -54,17 +59,19 @@ class Layout:
 
 def has_experts(placement: Placement, axes: Axes) -> bool:
     """Whether the presets find a dimension of experts, which alone has that axis to itself."""
-    plan = Plan.preset(_WHOLE, placement, dict.fromkeys(axes.names, 1))
+    plan = Plan.preset(_TENSOR, placement, dict.fromkeys(axes.names, 1))
     weights = [leaf for leaf in plan.preview(placement) if len(leaf.shape) > 2]
     return any(axes.expert in leaf.info.entries for leaf in weights)
 
 
-def layouts_on(shapes: Iterable[Shape], placement: Placement, axes: Axes) -> Iterator[Layout]:
-    """Each distinct plan on each shape of the mesh."""
+def layouts_on(
+    shapes: Iterable[Shape], placement: Placement, axes: Axes, *, is_constrained: bool
+) -> Iterator[Layout]:
+    """Each distinct plan on each shape. `is_constrained` if activations follow the plan."""
     for shape in shapes:
         mesh = dict(zip(axes.names, shape, strict=True))
         seen = set()
-        for remark, plan in _plans(mesh, placement, axes):
+        for remark, plan in _plans(mesh, placement, axes, is_constrained):
             preview = assignment.preview(plan, placement)
             if any(info.status == "invalid" for info in preview.alike):
                 continue
@@ -74,12 +81,18 @@ def layouts_on(shapes: Iterable[Shape], placement: Placement, axes: Axes) -> Ite
                 yield _measured(plan, preview, placement.roles, axes, remark)
 
 
-def _plans(mesh: dict[str, int], placement: Placement, axes: Axes) -> Iterator[tuple[str, Plan]]:
-    if axes.data and axes.fsdp:  # The shape says how far the weights are sharded.
-        yield "", Plan.preset(_SHARDED, placement, mesh)
-    else:
-        yield "no FSDP", Plan.preset(_WHOLE, placement, mesh)
-        yield "with FSDP", Plan.preset(_SHARDED, placement, mesh)
+def _plans(
+    mesh: dict[str, int], placement: Placement, axes: Axes, is_constrained: bool
+) -> Iterator[tuple[str, Plan]]:
+    sharded = ""  # With both axes, the shape says how far the weights are sharded.
+    if not (axes.data and axes.fsdp):
+        sharded = "with FSDP"
+        yield "no FSDP", Plan.preset(_TENSOR, placement, mesh)
+    if mesh[axes.tensor] == 1 and not is_constrained:
+        # XLA then places the activations, and goes by which side of a weight is split.
+        yield sharded, Plan.preset(_FSDP, placement, mesh)
+        sharded = "FSDP along the width"
+    yield sharded, Plan.preset(_BOTH, placement, mesh)
     own = {axis for info in placement.alike for axis in used_axes(info.annotation or ())}
     if own and own <= mesh.keys():
         yield "its own specs", Plan(mesh)

@@ -12,7 +12,6 @@ from jaxviz.display import Illustrated, Shown, pictures
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.planning.plan import Plan
 from jaxviz.search import code
-from jaxviz.text import shape_text
 
 Shape = tuple[int, ...]
 
@@ -67,7 +66,7 @@ class Candidate(Shown):
     def mesh_label(self) -> str:
         """Such as "fsdp 64 × tensor 4". Axes of size 1 are left out."""
         split = [f"{axis} {size}" for axis, size in self.plan.mesh.items() if size > 1]
-        return " × ".join(split) or shape_text(self.shape)
+        return " × ".join(split) or "one device"
 
     @property
     def choice_label(self) -> str:
@@ -95,7 +94,7 @@ class Candidate(Shown):
             >>> "def shardings" in jv.sweep({"w": np.ones(8)}, plan).candidates[0].to_code()
             True
         """
-        return code.to_code(self.plan, self.run, self.options)
+        return code.to_code(self.plan, self.run) if self.run else self.plan.to_code()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "step": None}  # A user's function need not pickle.

@@ -8,6 +8,7 @@ from typing import Any
 from jaxviz.compiler import stopping
 from jaxviz.compiler.result import DryRun
 from jaxviz.compiler.step import PerMesh, Step
+from jaxviz.compiler.workload import OPTIONS
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.records import Placement
 from jaxviz.planning.parts import as_mesh
@@ -16,7 +17,7 @@ from jaxviz.search.arithmetic import Arithmetic, Guess
 from jaxviz.search.chooser import Chooser, Outcome
 from jaxviz.search.results import Shape
 from jaxviz.search.shapes import as_fixed, pinned_shapes
-from jaxviz.search.trials import OPTIONS, Trial, trials_of
+from jaxviz.search.trials import Trial, trials_of
 
 # A training step's activations follow the plan. In any other step XLA may do something else.
 _DOUBT_IN_TRAINING, _DOUBT = 0.02, 0.3
@@ -60,10 +61,11 @@ class Space:
 
     def chooser(self, devices: int, known: Sequence[Outcome] = ()) -> Chooser:
         """`known` are the outcomes on other numbers of devices."""
+        shapes, is_ours = self.shapes(devices), self._step.training is not None
         with stopping.interruptible(self._stop):
-            found = list(layouts.layouts_on(self.shapes(devices), self.placement, self.axes))
-            trials = trials_of(self._step, found, self._fixed)
-        doubt = _DOUBT_IN_TRAINING if self._step.training else _DOUBT
+            found = layouts.layouts_on(shapes, self.placement, self.axes, is_constrained=is_ours)
+            trials = trials_of(self._step, list(found), self._fixed)
+        doubt = _DOUBT_IN_TRAINING if is_ours else _DOUBT
         return Chooser(trials, self.guess, self._hardware.memory_bytes, doubt, known)
 
     def guess(self, trial: Trial) -> Guess:

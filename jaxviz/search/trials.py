@@ -10,7 +10,6 @@ from jaxviz.planning.plan import Plan
 from jaxviz.search.layouts import Layout
 from jaxviz.search.shapes import divisors
 
-OPTIONS = ("remat", "accumulation")
 _SEQUENCE_PARALLEL = "sequence parallel"
 
 
@@ -77,4 +76,6 @@ def distance(one: Trial, other: Trial) -> float:
     steps += one.options.get("remat") != other.options.get("remat")
     steps += one.layout.remark != other.layout.remark
     steps += 0.5 * (one.splits_length != other.splits_length)
+    if not one.options:  # Under FSDP, XLA may move a user's activations in place of the weights.
+        steps += 3 * (one.layout.is_gathered != other.layout.is_gathered)
     return steps

@@ -122,3 +122,13 @@ def test_saved_activations_are_written_and_read_again(dry_run):
     w, x = struct(5, 64, 64, dtype="bfloat16"), struct(4096, 64, dtype="bfloat16")
     weights, rows = 5 * 64 * 64 * 2, 1024 * 64 * 2
     assert dry_run(step, w, x, plan=PLAN).touched_bytes == 2 * weights + rows + 2 * 5 * rows
+
+
+def test_one_repeated_matmul_counts_beside_larger_ones_on_its_line():
+    def step(x, large, small):
+        return (x @ large).sum() + (x @ small).sum()
+
+    plan = jv.Plan("model=2", {"large": (None, "model")})
+    run = jv.dry_run(step, struct(64, 64), struct(64, 640), struct(64, 64), plan=plan)
+    [work] = run.work
+    assert (work.repeats, work.axes) == (pytest.approx(12 / 11), ("model",))

@@ -168,6 +168,19 @@ def test_bfloat16_activations_take_their_own_size_with_the_cpu_compiler():
     assert run.temp_bytes < 1.2 * saved.bytes
 
 
+@pytest.mark.slow
+def test_checkpointing_saves_memory_in_bfloat16_layers_that_are_not_scanned():
+    def temporaries(wrap):
+        def loss(weights, x):
+            for w in weights:
+                x = wrap(lambda x, w: jnp.tanh(x @ w) @ w.T)(x, w)
+            return x.sum()
+
+        return dry_run(jax.grad(loss), [bf16(64, 1024)] * 8, bf16(4096, 64)).temp_bytes
+
+    assert temporaries(jax.checkpoint) < temporaries(lambda layer: layer) / 2
+
+
 def test_all_kinds_of_bfloat16_operation_still_compile():
     def loss(kernel, x, key):
         x = jax.lax.conv(x, kernel, (1, 1), "SAME") + jax.random.normal(key, x.shape, x.dtype)
@@ -192,7 +205,7 @@ def test_float16_beside_bfloat16_keeps_its_name():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "hardware"),
-    [("llama-2-7b", "h100"), ("gpt-3-175b", "h100"), ("maxtext-32b", "v5e-256")],
+    [("llama-2-7b", "h100"), ("gpt-3-175b", "h100"), ("llama-2-70b", "v6e-256")],
 )
 def test_published_runs_fit_and_take_about_as_long_as_estimated(model, hardware):
     known = next(x for x in published.runs() if (x.model, x.hardware) == (model, hardware))

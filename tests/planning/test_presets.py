@@ -138,3 +138,11 @@ def test_a_preset_for_nameless_weights_has_the_traffic_of_megatrons_rules():
     runs = [jv.dry_run(step, plan=plan, compiler="cpu") for plan in plans]
     preset, reference = (sum(c.bytes * c.count for c in run.collectives) for run in runs)
     assert preset == reference > 0
+
+
+@pytest.mark.parametrize("name", ["out", "output"])
+def test_a_head_that_is_named_like_attentions_output_splits_its_vocabulary(name):
+    attention = {"query": struct(64, 64), "out": struct(64, 64)}
+    tree = {"embedding": struct(512, 64), "attn": attention, name: struct(64, 512)}
+    chosen = specs(jv.Plan.preset("tp", tree, 8), tree)
+    assert (chosen[name], chosen["attn/out"]) == (P(None, "model"), P("model"))

@@ -52,9 +52,27 @@ def found():
     return search(mlp(), 16)
 
 
-@pytest.mark.parametrize(("examples", "devices"), [(4096, 16), (16, 2), (2**18, 2)])
-def test_the_winner_is_as_fast_as_the_best_of_every_preset_on_every_shape(examples, devices):
-    step, times = mlp(examples), []
+def language_model():
+    """With FSDP along the width, XLA sums its logits over all devices."""
+
+    def step(params, batch):
+        def loss(params):
+            x = params["embedding"][batch]
+            x += jnp.tanh(x @ params["up"]) @ params["down"]
+            return jax.nn.logsumexp(x @ params["out"], axis=-1).mean()
+
+        return jax.tree.map(jnp.subtract, params, jax.grad(loss)(params))
+
+    params = {"embedding": struct(32000, 2048), "out": struct(2048, 32000)}
+    params |= {"up": struct(2048, 8192), "down": struct(8192, 2048)}
+    return jv.Step(step, params, struct(64, 512, dtype="int32"), donate_argnums=0)
+
+
+@pytest.mark.parametrize(
+    ("step", "devices"), [(mlp(), 16), (mlp(16), 2), (mlp(2**18), 2), (language_model(), 4)]
+)
+def test_the_winner_is_as_fast_as_the_best_of_every_preset_on_every_shape(step, devices):
+    times = []
     for shape in factorings(devices, 3):
         mesh = dict(zip(("data", "fsdp", "tensor"), shape, strict=True))
         for name in list(PRESETS)[-1 if devices > 4 else 0 :]:
@@ -163,7 +181,7 @@ def test_a_step_that_names_its_axes_gets_them_and_repeats_no_work():
     step = mlp(hold=lambda h: jax.lax.with_sharding_constraint(h, P("dp", "mp")))
     found = search(step, 4)
     assert found.axes == ("dp", "mp")
-    assert {"no FSDP", "with FSDP"} >= {candidate.remark for candidate in found.candidates}
+    assert all("FSDP" in candidate.remark for candidate in found.candidates)
     assert "no work is repeated" in found.best.reason
 
 
@@ -242,6 +260,7 @@ def test_arithmetic_comes_close_to_the_compiler(model, axis):
         ({"step": {"w": struct(8)}}, "needs a step, not a dict"),
         ({"step": jv.Step(lambda x: 1 / 0, struct(8))}, "division by zero"),
         ({"devices": 0}, "devices is 0"),
+        ({"devices": None}, "Give devices=, or name a slice"),
         ({"hardware": None}, "needs hardware"),
         ({"compiles": 0}, "compiles must be"),
         ({"fixed": {"tensr": 2}}, "Did you mean 'tensor'"),
@@ -252,3 +271,8 @@ def test_arithmetic_comes_close_to_the_compiler(model, axis):
 def test_bad_input_is_named(options, words):
     with pytest.raises((TypeError, ValueError, ZeroDivisionError), match=words):
         search(**{"step": mlp(), "devices": 4} | options)
+
+
+def test_a_slice_gives_the_number_of_devices():
+    found = jv.search(mlp(), hardware="v5p-8", compiles=1)
+    assert found.best.run.mesh.size == 4

@@ -13,7 +13,7 @@ from jaxviz.compiler.records import Array, Where, Work
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.specs import axes_of, ways
 
-_PADDING = 1.25  # Below this, more than a fair share is the padding of an uneven split.
+_PADDING = 1.25  # Below this, with no axis idle, more than a share pads an uneven split.
 
 
 class _Kind(NamedTuple):
@@ -49,7 +49,8 @@ def read(local: Program, whole: Program, mesh: DeviceMesh) -> list[Work]:
     for kind, amount in kinds.items():
         where, dtype, is_sure, is_attention = kind
         repeats = done[where] / share[where] if share[where] else 1.0
-        repeats = 1.0 if repeats < _PADDING else repeats
+        if repeats < _PADDING and not (repeats > 1 and idle[where].total()):
+            repeats = 1.0
         axes = _axes(repeats, idle[where], mesh) if repeats > 1 else ()
         details = {**moved[kind], **where.place(), "is_attention": is_attention}
         found.append(Work(amount, repeats, axes, dtype, is_sure, **details))
