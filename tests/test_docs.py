@@ -65,7 +65,8 @@ def test_the_api_page_has_every_public_function_as_it_is_called():
 
 @pytest.mark.slow
 def test_the_api_page_lists_attributes_that_exist_and_all_that_were_released():
-    pinned = json.loads((ROOT / "tests/fixtures/interface-2140093.json").read_text())["names"]
+    releases = (ROOT / "tests/fixtures").glob("interface-*.json")
+    pinned = [name for file in releases for name in json.loads(file.read_text())["names"]]
     for kind, result in released.results().items():
         for row in re.findall(rf"^\| `?{kind}(?:[`(][^|]*)? \| (.*)", API, re.MULTILINE):
             listed = set(re.findall(r"`(\w+)`", row))

@@ -59,7 +59,8 @@ def _dry_run(run: DryRun) -> Facts:
         f"{size(run.output_bytes)} of results, {size(run.temp_bytes)} of temporaries."
     )
     if run.hardware:
-        memory += f" {'Fits' if run.fits else 'Does not fit'} in {run.hardware.capacity}."
+        verdict = {True: "Fits", False: "Does not fit", None: "It is not known whether it fits"}
+        memory += f" {verdict[run.fits]} in {run.hardware.capacity}."
     yield "Memory", memory
     sent = "No collective that could be read." if run.unread else "No collective."
     if run.collectives:

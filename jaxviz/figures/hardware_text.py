@@ -64,6 +64,10 @@ def timing_facts(timing: Timing) -> Facts:
     if timing.floor_seconds:
         text += f" No run can beat {duration(timing.floor_seconds)}."
     yield "Step time", text
+    yield from utilisation_facts(timing)
+
+
+def utilisation_facts(timing: Timing) -> Facts:
     if not timing.utilisation:
         return
     text = f"An estimated {timing.utilisation:.0%} of the peak FLOP/s"

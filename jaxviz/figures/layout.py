@@ -126,7 +126,7 @@ def _tiles(
     def cell(row: int, column: int) -> grid.Cell:
         ids = mesh.roster.ids[holders[row, column]]
         prefix = f"{platform}:" if len(ids) == 1 else f"{platform} "
-        roomy = not bare and columns <= (2 if compact else 4)
+        roomy = not (bare or compact) and columns <= 4
         text = (prefix if roomy else "") + ranges(ids, max(2, (8 if compact else 24) // columns))
         if is_crowded:
             text = str(row * columns + column)

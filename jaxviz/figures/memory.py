@@ -42,6 +42,8 @@ def draw_memory(
         parts = parts | {RESULTS: run.output_bytes, TEMPORARIES: run.temp_bytes}
     total = run.total_bytes if run else sum(parts.values())
     is_over = hardware is not None and total > hardware.memory_bytes
+    if run and run.fits is None:
+        is_over = False
     summary = size(total)
     if hardware:
         summary += f", {total / hardware.memory_bytes:.0%}"

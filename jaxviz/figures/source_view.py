@@ -30,7 +30,7 @@ def source_html(listing: Listing) -> str:
     )
     return (
         f'<div class="jv-source"><style>{CSS}</style><div class="jv-listing">'
-        f'<div class="jv-code jv-top"><span><b>Your source.</b>{hint}</span>'
+        f'<div class="jv-code jv-top"><span><b>Source.</b>{hint}</span>'
         f'<span class="jv-figures">{head}</span></div>'
         f"{''.join(parts)}</div>{notice(sentences) if sentences else ''}"
         f'<div class="jv-small">{text(notes)}</div></div>'

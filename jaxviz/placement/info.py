@@ -126,7 +126,7 @@ class LeafInfo(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
         """`terse` leaves out Python's syntax and the commitment, where room is short."""
         if self.spec is not None:
             spec = self.spec if trimmed(self.spec) or not self.holder else ()
-            bare = (f"({', '.join(e)})" if isinstance(e, tuple) else str(e) for e in spec)
+            bare = (f"({', '.join(e)})" if isinstance(e, tuple) else e or "–" for e in spec)
             where = (", ".join(bare) or "replicated") if terse else format_spec(spec)
         elif self.mesh is not None:
             where = f"{self.mesh.devices[0]} only"

@@ -14,7 +14,7 @@ from jaxviz.widgets.controls import Controller, Panel, column, named, row, show_
 class AxesPanel(Panel):
     def __init__(self, controller: Controller) -> None:
         super().__init__(controller)
-        self.devices = self.text("devices", "Devices", self._count)
+        self.devices = self.text("devices", "Devices", self.session.type_device_count)
         self.shapes = self.choice("shapes", "Shape", self._reshape)
         add = self.button("add-axis", "Add axis", self._add)
         self.axes, self.hosts = column(), named(w.HTML(), "hint")
@@ -22,7 +22,7 @@ class AxesPanel(Panel):
 
     @property
     def is_visible(self) -> bool:
-        return self.controller.axes_are_open
+        return self.controller.popup == "axes"
 
     def refresh(self) -> None:
         plan, hardware = self.session.plan, self.session.state.hardware
@@ -68,10 +68,6 @@ class AxesPanel(Panel):
             named(self.button("remove-axis", "Remove this axis", remove, icon="times"), "once"),
             name="axis",
         )
-
-    def _count(self, text: str) -> None:
-        devices = parsing.parse_count(text)
-        self.session.edit(mesh_edits.with_device_count(self.session.plan, devices))
 
     def _reshape(self, shape: tuple[int, ...]) -> None:
         self.session.edit(mesh_edits.with_shape(self.session.plan, shape))

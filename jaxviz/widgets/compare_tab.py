@@ -18,6 +18,7 @@ from jaxviz.widgets.controls import (
     show_choices,
     show_if,
 )
+from jaxviz.widgets.forecast import offered
 from jaxviz.widgets.plot import Plot
 from jaxviz.widgets.subject import Subject
 
@@ -59,7 +60,7 @@ class CompareTab(CompileTab):
             return
         self.facts.value = cards.facts_card(found) if self.worker is None else ""
         present = self.forecast.candidate_for(state)
-        labels = [(candidate.label, candidate.label) for candidate in found.candidates]
+        labels = [(candidate.label, candidate.label) for candidate in offered(found)]
         show_choices(self.take, [("A plan…", ""), *labels], present.label if present else "")
         if found.candidates:
             drawing, shown = draw_candidates(found, present, _FIGURE_HEIGHT)
@@ -67,7 +68,7 @@ class CompareTab(CompileTab):
 
     def _adopt(self, label: str) -> None:
         session, last = self.session, self.forecast.last_sweep
-        chosen = [c for c in last[1].candidates if c.label == label] if last else []
+        chosen = [c for c in offered(last[1]) if c.label == label] if last else []
         if not (last and chosen):
             return
         candidate = chosen[0]

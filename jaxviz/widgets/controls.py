@@ -30,7 +30,7 @@ class Controller:
         self.lock = threading.RLock()
         self.is_drawing = False
         self.tab = "Map"
-        self.axes_are_open = False
+        self.popup = ""
         self.typed_in: w.Text | None = None
         self.rejection: Rejection | None = None
         self.message = named(w.HTML(), "message")
@@ -39,6 +39,9 @@ class Controller:
     def say(self, text: str, tone: str = "note") -> None:
         """It shows at once, so it can announce slow work."""
         self.message.value = self._notice = text and cards.notice(text, tone)
+
+    def toggle(self, popup: str) -> None:
+        self.popup = "" if self.popup == popup else popup
 
     def show_message(self, otherwise: str) -> None:
         rejected = self.rejection and cards.notice(self.rejection.reason, "error")

@@ -24,7 +24,7 @@ from jaxviz.widgets.exports import CodeTab, FileTab
 from jaxviz.widgets.forecast import Forecast
 from jaxviz.widgets.inspector import Inspector
 from jaxviz.widgets.map_view import MapView
-from jaxviz.widgets.model_bar import ModelBar
+from jaxviz.widgets.model_bar import ModelBar, OptionsPanel
 from jaxviz.widgets.rule_editor import LogicalAxesTab, RulesTab
 from jaxviz.widgets.session import Session
 from jaxviz.widgets.status import FindingsTab, StatusLine
@@ -195,13 +195,13 @@ def _assemble(controller: Controller) -> w.VBox:
         for panel in controller.panels:
             if "row" in message and panel.is_visible:
                 panel.click_row(message["row"])
-        controller.axes_are_open = False
+        controller.popup = ""
 
     gestures = named(Gestures(), "unseen")
     on_gesture = controller.callback(gesture)
     gestures.on_msg(lambda _, message, buffers: on_gesture(message))
     with controller.acting():
-        bars = [kind(controller).box for kind in (ModelBar, Toolbar, AxesPanel)]
+        bars = [kind(controller).box for kind in (ModelBar, Toolbar, AxesPanel, OptionsPanel)]
         pages: list[Panel] = [x(controller) for x in (_ARRAY_TABS if is_playground else _TREE_TABS)]
         # Made last, so that it can report what went wrong in drawing the others.
         tabs = list(dict.fromkeys(str(page.tab) for page in pages))

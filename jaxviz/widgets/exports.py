@@ -1,18 +1,19 @@
 """Taking a plan away: as code, or as a file."""
 
 from pathlib import Path
-from typing import Any
 
 import anywidget
 import ipywidgets as w
 import traitlets
 
 from jaxviz.compiler.loading import load
-from jaxviz.compiler.step import Step
+from jaxviz.figures import cards
 from jaxviz.planning import parsing
 from jaxviz.planning.plan import Plan
 from jaxviz.search import code
 from jaxviz.widgets.controls import Controller, Panel, column, named, reveal_if, row
+
+_UNSAVED = " It holds the plan alone: remat and accumulation are in the Code tab."
 
 
 class CodeView(anywidget.AnyWidget):
@@ -25,19 +26,20 @@ class CodeTab(Panel):
 
     def __init__(self, controller: Controller) -> None:
         super().__init__(controller)
-        self.box = named(CodeView(), "code")
+        self.hint, self.view = w.HTML(), named(CodeView(), "code")
+        self.box = column(self.hint, self.view, name="export")
 
     def refresh(self) -> None:
-        state, step = self.session.state, self.session.subject.step
-        if run := self.controller.forecast.run_for(state):
-            self.box.code = code.to_code(state.plan, run, _chosen_options(step))
+        state, forecast = self.session.state, self.controller.forecast
+        if run := forecast.run_for(state):
+            self.view.code = code.to_code(state.plan, run)
         else:
-            self.box.code = state.plan.to_code(state.subject.placement)
-
-
-def _chosen_options(step: Step | None) -> dict[str, Any]:
-    options = step.training.options if step and step.training else {}
-    return {name: options[name] for name in ("remat", "accumulation") if name in options}
+            self.view.code = state.plan.to_code(state.subject.placement)
+        best = forecast.last_sweep[1].best if forecast.last_sweep else None
+        self.hint.value = ""
+        if best and forecast.sweep_holds(state) and best is not forecast.candidate_for(state):
+            words = f"This is your present plan. For the best, take {best.label} in Compare."
+            self.hint.value = cards.notice(words)
 
 
 class FileTab(Panel):
@@ -68,7 +70,8 @@ class FileTab(Panel):
             self.controller.say(f"{path} exists. Press Replace to overwrite it.", "warning")
         else:
             self.session.plan.save(path)
-            self.controller.say(f"Saved {path}.", "ok")
+            unsaved = _UNSAVED if self.session.subject.training else ""
+            self.controller.say(f"Saved {path}.{unsaved}", "ok")
 
     def _replace(self) -> None:
         self._save(self._asked_about)

@@ -24,7 +24,7 @@ class Forecast:
         last = self.last_sweep
         if last is None or last[0].hardware != state.hardware:
             return None
-        same = (c for c in last[1].candidates if c.plan == state.plan)
+        same = (c for c in offered(last[1]) if c.plan == state.plan)
         return next(
             (c for c in same if (c.step or last[0].subject.step) is state.subject.step), None
         )
@@ -83,6 +83,12 @@ class Forecast:
             found = sweep.with_runs(found, state.subject.step, self._compiler, progress, stop)
         self.last_sweep = (state, found)
         return found
+
+
+def offered(found: Sweep) -> tuple[Candidate, ...]:
+    """Its candidates and, if none fits, the plan that does on more devices."""
+    enough = found.enough if isinstance(found, Search) else None
+    return (*found.candidates, enough) if enough else found.candidates
 
 
 def _step(state: State) -> Step:

@@ -46,9 +46,9 @@ async function attach(model, el) {
   root.addEventListener("click", ignoreRepeat, { capture: true });
 
   root.addEventListener("keydown", (event) => {
-    if (event.key === "Escape" && find(".jv-axes.jv-pressed")) {
+    if (event.key === "Escape" && find(".jv-pressed")) {
+      find(".jv-pressed").focus();
       model.send({});
-      find(".jv-axes").focus();
     }
     if (!event.target.matches(".jv-grid")) return;
     if (event.key === "Enter") {

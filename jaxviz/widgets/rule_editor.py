@@ -5,6 +5,7 @@ from typing import Any
 
 import ipywidgets as w
 
+from jaxviz.compiler.workload import LOGICAL_NAMES
 from jaxviz.figures import cards
 from jaxviz.placement import globs
 from jaxviz.placement.specs import Entry, axes_of, entry_of, format_spec, used_axes
@@ -156,10 +157,15 @@ class LogicalAxesTab(_ListEditor):
         uses: Counter[str] = Counter()
         for info, paths in placement.alike.items():
             uses.update(dict.fromkeys(used_axes(info.annotation or ()), len(paths)))
-        each = []
+        each, is_training = [], self.session.subject.training is not None
         for name, axes in pairs:
             text = ", ".join(map(repr, axes_of(axes))) or "None"
-            each.append((text, f"named by {count(uses[name], 'leaf')}"))
+            reach = f"named by {count(uses[name], 'leaf')}"
+            if is_training:
+                reach = "splits activations" if name in LOGICAL_NAMES else "unused"
+            each.append((text, reach))
+        if is_training:
+            return "The step's activations follow the first entry for each name.", each
         hint = "A leaf that no rule matches follows its Flax annotation through these."
         if names := recovery.annotated_axes(placement):
             return f"{hint} This tree's annotations name {listed(names, 12)}.", each

@@ -1,5 +1,6 @@
 """What an explorer knows, and every change that can be made to it. No widget is involved."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -8,15 +9,15 @@ from jaxviz.checks.report import Report
 from jaxviz.figures.device_map import faults_by_path
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
-from jaxviz.models.step import TrainingStep, training_step
+from jaxviz.models.step import training_step
 from jaxviz.placement import folding
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.rows import LeafRow, leaf_rows
 from jaxviz.placement.specs import Entries
-from jaxviz.planning import presets, recovery
+from jaxviz.planning import parsing, presets, recovery
 from jaxviz.planning.memory import state_findings
 from jaxviz.planning.plan import Plan, require_plan
-from jaxviz.widgets import spec_edits
+from jaxviz.widgets import mesh_edits, spec_edits
 from jaxviz.widgets.spec_edits import ROW, Reach
 from jaxviz.widgets.subject import NO_STEP, Subject
 
@@ -58,7 +59,7 @@ class Session:
         selected = subject.largest_path()
         is_placed = len(subject.placement.devices) > (1 if subject.is_one_array else 0)
         view = NOW if plan is None and is_placed else PLAN
-        plan = _starting_plan(subject) if plan is None else require_plan(plan)
+        plan = _starting_plan(subject, hardware) if plan is None else require_plan(plan)
         self.state = State(subject, plan, hardware, selected, view)
         self.options = RowOptions()
         self.past: list[State] = []
@@ -163,6 +164,9 @@ class Session:
         usual = {"plan": plan, "subject": subject, "view": view, "spec_edit": None}
         self.commit(**usual | changes)
 
+    def type_device_count(self, text: str) -> None:
+        self.edit(mesh_edits.with_device_count(self.plan, parsing.parse_count(text)))
+
     def set_spec(self, spec: Entries) -> None:
         if self.row:
             last = self.state.spec_edit
@@ -213,8 +217,7 @@ class Session:
 
     def use_options(self, **options: Any) -> None:
         """Change the options of the model's training step, and keep the plan."""
-        step = self.subject.step
-        if isinstance(step, TrainingStep):
+        if step := self.subject.training:
             subject = Subject.of_step(step.replace(**options), None).with_roles(self.subject.roles)
             self.edit(self.plan, subject=subject)
         else:
@@ -235,10 +238,12 @@ class Session:
         self.state = replace(self.state, view=NOW, spec_edit=None)
 
 
-def _starting_plan(subject: Subject) -> Plan:
-    """The plan that the tree follows. One that is on no mesh gets this machine's devices."""
+def _starting_plan(subject: Subject, hardware: Hardware | None) -> Plan:
+    """The plan that the tree follows. One that is on no mesh gets a slice, or this machine."""
     if recovery.main_mesh(subject.placement):
         return Plan.from_tree(subject.placement)
+    if hardware and hardware.slice_shape:
+        return Plan(presets.balanced_mesh(math.prod(hardware.slice_shape)))
     return Plan(presets.balanced_mesh(len(machine.attached().devices())))
 
 

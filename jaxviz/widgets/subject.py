@@ -52,6 +52,10 @@ class Subject:
         return cls(built.arguments, built.placement, model, step, built_on=mesh)
 
     @property
+    def training(self) -> TrainingStep | None:
+        return self.step if isinstance(self.step, TrainingStep) else None
+
+    @property
     def can_compile(self) -> bool:
         """A language model among the examples gets its training step when one is needed."""
         return self.step is not None or self.model in CONFIGS

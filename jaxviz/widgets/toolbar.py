@@ -19,7 +19,7 @@ class Toolbar(Panel):
         self._attached: Hardware | None = None
         self.shape = self.text("shape", "Array", self._reshape)
         self.mesh = self.text("mesh", "Mesh", self._type_mesh, placeholder="4x2")
-        self.axes = self.button("axes", "Axes ▾", self._toggle_axes)
+        self.axes = self.button("axes", "Axes ▾", lambda: controller.toggle("axes"))
         self.preset = self.choice("preset", "Preset", self._use_preset)
         self.hardware = self.choice("hardware", "Hardware", self._choose_hardware)
         self.undo = self.button("undo", "Undo", self._undo, icon="undo")
@@ -39,7 +39,7 @@ class Toolbar(Panel):
         self.show_text(self.mesh, parsing.format_mesh((axis, plan.mesh[axis]) for axis in shown))
         hidden = len(plan.mesh) - len(shown)
         self.axes.description = f"+{hidden} axes ▾" if hidden else "Axes ▾"
-        mark_if(self.axes, "pressed", self.controller.axes_are_open)
+        mark_if(self.axes, "pressed", self.controller.popup == "axes")
         # A preset that a new mesh has broken shows as unchosen, so that it can be chosen again.
         is_valid = all(info.status != "invalid" for info in session.preview.placement.alike)
         in_force = is_valid and session.state.preset_rules == plan.rule_list
@@ -47,8 +47,9 @@ class Toolbar(Panel):
         known, hardware = self._known_hardware(), session.state.hardware
         choices = [*_HARDWARE, ("This machine", ATTACHED)]
         if own := known.get(_OWN):
-            # A slice, or an altered preset, has the preset's name. Two labels must not be alike.
-            choices.append((f"Your {own.name}" if own.name in dict(choices) else own.name, _OWN))
+            name = f"{own.name} {shape_text(own.slice_shape or ())}".strip()
+            # An altered preset has the preset's name. Two labels must not be alike.
+            choices.append((f"Your {name}" if name in dict(choices) else name, _OWN))
         show_choices(self.hardware, choices, next(k for k, x in known.items() if x == hardware))
         self.undo.disabled = not (session.past or self.controller.rejection)
         self.redo.disabled = not session.future
@@ -74,9 +75,6 @@ class Toolbar(Panel):
         plan, followed = mesh_edits.with_typed_mesh(session.plan, text, session.subject.placement)
         session.edit(plan)
         self.controller.say(followed)
-
-    def _toggle_axes(self) -> None:
-        self.controller.axes_are_open = not self.controller.axes_are_open
 
     def _use_preset(self, name: str) -> None:
         if name:

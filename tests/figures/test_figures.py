@@ -310,9 +310,9 @@ def test_text_is_legible_on_light_and_dark():
 
 
 def test_a_long_tile_label_takes_two_lines_before_it_shrinks():
-    [leaf] = jv.Plan("data=8, model=2", {"*": "None, model"}).preview(struct(8, 8))
-    [tiles] = draw_layout(leaf, compact=True)["data"]
-    assert tiles["text"][0][0] == "planned 0, 2,<br>4, …, 14"
+    [leaf] = jv.Plan("data=64, model=4", {"*": "None, model"}).preview(struct(8, 8))
+    [tiles] = draw_layout(leaf)["data"]
+    assert tiles["text"][0][-1] == "planned 3, 7, 11,<br>15, 19, …, 255"
     assert tiles["textfont"]["size"] >= 10
 
 

@@ -2,13 +2,14 @@
 
 import json
 import threading
+from dataclasses import replace
 
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from tests.helpers import struct
+from tests.helpers import output_of, python, struct
 from tests.widgets.driver import Driver
 
 PLAN = jv.Plan("data=4, model=2", {"w": P(None, "model"), "batch": P("data")})
@@ -51,6 +52,30 @@ def test_hardware_draws_memory_and_says_what_is_not_counted():
     assert "over-memory" not in ui.findings
     ui("dry-run")
     assert "needs your step" in ui.complaint
+
+
+def test_a_slice_sets_the_number_of_devices():
+    ui = Compiling(plan=None, hardware="v5p-128")
+    assert ui.explorer.plan.device_mesh.size == 64
+    assert ui.all("hardware")[0].label == "TPU v5p 4 × 4 × 4"
+
+
+@pytest.mark.slow
+def test_the_explorer_alone_simulates_devices_to_plan_for():
+    code = "import jaxviz as jv; print(jv.explore().plan.device_mesh.size)"
+    assert output_of(python(code)).split() == ["8"]
+
+
+@pytest.mark.slow
+def test_if_nothing_fits_the_plan_for_more_devices_can_be_taken():
+    small = replace(jv.Hardware.preset("h100"), memory_bytes=2**20)
+    ui = Compiling(plan=jv.Plan("1"), step=step, hardware=small)
+    ui("find")
+    ui.finish()
+    ui("take", ui.all("take")[0].options[-1][1])
+    assert ui.explorer.plan.device_mesh.size > 1
+    assert "with the step" in ui.text("memory")
+    assert "over-memory" not in ui.findings
 
 
 def test_ones_own_hardware_stays_on_offer():
@@ -105,8 +130,13 @@ def test_a_found_plan_is_taken_with_its_options_and_outdated_by_another_batch():
     assert "for H100s" in ui.text("message")
     ui.finish()
     found = ui.explorer._forecast.last_sweep[1]
+    ui("tabs", "Code")
+    assert f"take {found.best.label} in Compare" in ui.all("export")[0].children[0].value
+    ui("tabs", "Compare")
+    ui("options")
     for candidate in found.candidates:
         ui.click(candidate.label)
+        assert ui.all("accumulation")[0].value == str(candidate.options["accumulation"])
         assert ui.explorer.plan == candidate.plan
         assert ui.all("remat")[0].value == candidate.options["remat"]
         assert "An estimated" in ui.text("message")
@@ -151,9 +181,15 @@ def test_a_model_is_described_without_code(tmp_path):
     config |= {"num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 256}
     (tmp_path / "config.json").write_text(json.dumps(config))
     ui("other", f' "{tmp_path}" ')
+    ui("options")
     ui("remat", "none")
+    ui("accumulation", "2")
+    ui("moment_dtype", "bfloat16")
     options = ui.explorer.dry_run().training.options
     assert (options["batch"], options["length"], options["remat"]) == (1024, 128, "none")
+    assert (options["accumulation"], options["moment_dtype"]) == (2, "bfloat16")
+    ui("length", "8k")
+    assert "devices" not in ui.complaint
     assert ui.explorer.placement["state/params/tokens/embedding"].shape == (256, 64)
     ui("batch", "512")
     assert ui.outdated
