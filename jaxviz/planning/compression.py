@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxviz.placement import folding
@@ -24,8 +24,10 @@ class _Wish(NamedTuple):
     present: Entries
 
 
-def with_specs(plan: "Plan", placement: Placement, wanted: Mapping[int, Entries]) -> "Plan":
-    """`plan` with rules put in front so that leaf i gets `wanted[i]`, and unused rules dropped."""
+def with_specs(
+    plan: "Plan", placement: Placement, wanted: Mapping[int, Entries], kept: Collection[str] = ()
+) -> "Plan":
+    """`plan` with rules in front that give leaf i `wanted[i]`. Unused rules go, unless `kept`."""
     paths, leaves = placement.paths, placement.leaves
     wanted = {index: spec for index, spec in wanted.items() if leaves[index].shape}
     present = specs_by_leaf(plan, placement)
@@ -54,12 +56,15 @@ def with_specs(plan: "Plan", placement: Placement, wanted: Mapping[int, Entries]
             wrong += [index for index in chosen if not _gives(group.spec, wanted[index], rank)]
         if not wrong:
             used = {group.rule for group in groups}
-            return plan.replace(rules=tuple(r for n, r in enumerate(rules.items()) if n in used))
+            numbered = enumerate(rules.items())
+            return plan.replace(rules=[r for n, r in numbered if n in used or r[0] in kept])
+        if exact.keys() >= set(wrong):
+            raise ValueError(f"No rule singles out {paths[wrong[0]]}. Write one for it yourself.")
         exact.update({index: (folding.escape(paths[index]), wanted[index]) for index in wrong})
 
 
 def _gives(spec: Entries, wanted: Entries, rank: int) -> bool:
-    return len(spec) <= rank and trimmed(spec) == trimmed(wanted)
+    return spec == wanted or (len(spec) <= rank and trimmed(spec) == trimmed(wanted))
 
 
 def _rules_for(wishes: list[_Wish], depth: int, inherited: Entries | None) -> list[Rule]:

@@ -7,7 +7,8 @@ from jaxviz.placement import folding, globs
 from jaxviz.placement.records import Placement
 from jaxviz.placement.rows import LeafRow
 from jaxviz.placement.specs import Entries, Entry, axes_of, entry_of, padded
-from jaxviz.planning.assignment import assign, specs_by_leaf
+from jaxviz.planning.assignment import assign
+from jaxviz.planning.compression import with_specs
 from jaxviz.planning.plan import Plan
 
 ROW = "this row"
@@ -56,9 +57,13 @@ def with_spec(plan: Plan, paths: Sequence[str], spec: Entries, placement: Placem
     replaced = [plan.rule_list[n][0] for n in own_rules - shared_rules if n is not None]
     if len(replaced) == len(own_rules):
         return plan.replace(rules=rules | dict.fromkeys(replaced, spec))
-    kept = [(pattern, old) for pattern, old in rules.items() if pattern not in replaced]
-    added = [(pattern, spec) for pattern in _patterns_for(paths, placement)]
-    return _without_side_effects(plan, [*added, *kept], wanted, placement)
+    added = dict.fromkeys(_patterns_for(paths, placement), spec)
+    others = {p: old for p, old in rules.items() if p not in replaced and p not in added}
+    edited = plan.replace(rules=added | others)
+    # Rules that were idle before stay: they may be meant for another tree.
+    used = own_rules | shared_rules
+    idle = [pattern for n, (pattern, _) in enumerate(plan.rule_list) if n not in used]
+    return with_specs(edited, placement, wanted, kept=idle)
 
 
 def with_entry(spec: Entries, rank: int, dimension: int, entry: Entry) -> Entries:
@@ -80,45 +85,3 @@ def _patterns_for(paths: Sequence[str], placement: Placement) -> list[str]:
         if matched == set(paths) and tail == tail.strip():
             return [tail]
     return labels
-
-
-def _without_side_effects(
-    plan: Plan, rules: list[tuple[str, Entries]], wanted: dict[int, Entries], placement: Placement
-) -> Plan:
-    """Put rules in front for the leaves that a glob reaches by accident, until none is left.
-
-    The first try covers repeated layers with a glob. After that each leaf gets its own path.
-    """
-    guards: list[tuple[str, Entries]] = []
-    exact: dict[str, Entries] = {}
-    while True:
-        # A path also matches any longer one that ends with it, so longer ones go first.
-        own = [(folding.escape(p), exact[p]) for p in sorted(exact, key=len, reverse=True)]
-        first_uses: dict[str, Entries] = {}
-        for pattern, spec in (*own, *guards, *rules):
-            first_uses.setdefault(pattern, spec)
-        candidate = plan.replace(rules=first_uses)
-        got = specs_by_leaf(candidate, placement)
-        wrong = {placement.paths[i]: spec for i, spec in wanted.items() if got[i] != spec}
-        if not wrong:
-            return _without_idle_rules(candidate, plan, placement)
-        if wrong.keys() <= exact.keys():
-            raise ValueError(f"No rule singles out {next(iter(wrong))}. Edit it in the Rules tab.")
-        if guards:
-            exact |= wrong
-            continue
-        paths = tuple(wrong)
-        for members in folding.fold(paths, wrong.values()):
-            label = folding.label(tuple(paths[index] for index in members), exact=True)
-            guards.append((label, wrong[paths[members[0]]]))
-
-
-def _without_idle_rules(plan: Plan, before: Plan, placement: Placement) -> Plan:
-    """Rules that were idle before stay: they may be meant for another tree."""
-
-    def idle(given: Plan) -> set[str]:
-        used = {group.rule for group in assign(given, placement)}
-        return {pattern for n, (pattern, _) in enumerate(given.rule_list) if n not in used}
-
-    dropped = idle(plan) - idle(before)
-    return plan.replace(rules=[rule for rule in plan.rule_list if rule[0] not in dropped])
