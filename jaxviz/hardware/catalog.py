@@ -46,8 +46,14 @@ _AZURE = "Azure's ND A100 v4 documentation, a 200 Gb/s adapter for each GPU"
 _AS_H100 = {"efficiency": "assumed to be the H100's"}
 
 # At JAX's default precision, a GPU multiplies float32 as TensorFloat-32, and a TPU as bfloat16.
-_HOPPER = _teraflops(bfloat16=989.5, float32=494.7, float64=66.9, float8=1979, int8=1979)
-_HOPPER_EFFICIENCY = 0.6
+_HOPPER: dict[str, Any] = {
+    "memory_fraction": JAX_GPU_FRACTION,
+    "cache_bytes": 52_428_800,
+    "flops": _teraflops(bfloat16=989.5, float32=494.7, float64=66.9, float8=1979, int8=1979),
+    "efficiency": 0.6,
+    "link_bandwidth": 450e9,
+    "network_bandwidth": 50e9,
+}
 
 # PCIe cards of the same name have other links, so their `device_kind` matches nothing here.
 CATALOG = {
@@ -70,12 +76,7 @@ CATALOG = {
         name="H100",
         memory_bytes=84_978_434_048,
         memory_bandwidth=3352e9,
-        memory_fraction=JAX_GPU_FRACTION,
-        cache_bytes=52_428_800,
-        flops=_HOPPER,
-        efficiency=_HOPPER_EFFICIENCY,
-        link_bandwidth=450e9,
-        network_bandwidth=50e9,
+        **_HOPPER,
     ),
     "h200": _entry(
         r"\bH200(?! NVL)",
@@ -83,12 +84,7 @@ CATALOG = {
         name="H200",
         memory_bytes=151_397_597_184,
         memory_bandwidth=4800e9,
-        memory_fraction=JAX_GPU_FRACTION,
-        cache_bytes=52_428_800,
-        flops=_HOPPER,
-        efficiency=_HOPPER_EFFICIENCY,
-        link_bandwidth=450e9,
-        network_bandwidth=50e9,
+        **_HOPPER,
     ),
     "b200": _entry(
         r"\bB200",
@@ -101,7 +97,7 @@ CATALOG = {
         flops=_teraflops(
             bfloat16=2250, float32=1113, float64=37.2, float8=4500, int8=4500, float4=9000
         ),
-        efficiency=_HOPPER_EFFICIENCY,
+        efficiency=_HOPPER["efficiency"],
         link_bandwidth=900e9,
         network_bandwidth=50e9,
     ),
