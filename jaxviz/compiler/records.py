@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, overload
 
 from jaxviz.hardware.links import Price
+from jaxviz.hardware.timing import Matmuls
 from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf
 from jaxviz.placement.specs import Spec
@@ -221,7 +222,7 @@ class Moment:
 
 
 @dataclass(frozen=True)
-class Work(Where):
+class Work(Matmuls, Where):
     """The matmuls and convolutions of one place, on one device in one call of the step.
 
     Attributes:
@@ -237,16 +238,6 @@ class Work(Where):
         is_attention: Whether this is a fused attention kernel. Its tiles stay on the chip, so it
             has no bytes and no calls.
     """
-
-    flops: int
-    repeats: float = 1.0
-    axes: tuple[str, ...] = ()
-    dtype: str = ""
-    is_sure: bool = True
-    operand_bytes: int = 0
-    result_bytes: int = 0
-    calls: int = 0
-    is_attention: bool = False
 
 
 @dataclass(frozen=True)

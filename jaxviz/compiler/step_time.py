@@ -1,10 +1,10 @@
 """A dry run's records, handed to the time model."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from jaxviz.hardware import timing
-from jaxviz.hardware.timing import Constants, Matmuls, Timing, Traffic
+from jaxviz.hardware.timing import Constants, Timing, Traffic
 
 if TYPE_CHECKING:
     from jaxviz.compiler.result import DryRun
@@ -15,10 +15,9 @@ def of(run: "DryRun", constants: Constants | None = None) -> Timing | None:
     traffic = [Traffic(x.price, x.count, x.axes, x.is_blocking) for x in run.collectives if x.price]
     if run.hardware is None or len(traffic) < len(run.collectives):
         return None
-    names = [field.name for field in fields(Matmuls)]
     found = timing.estimate(
         run.hardware,
-        [Matmuls(**{name: getattr(work, name) for name in names}) for work in run.work],
+        run.work,
         traffic,
         touched_bytes=run.touched_bytes,
         argument_bytes=run.argument_bytes + run.constant_bytes,

@@ -41,21 +41,17 @@ _SECONDS_TO_START = 2 * 1.5e-6
 
 @dataclass(frozen=True)
 class Matmuls:
-    """Matmuls of one kind. All but `flops` is optional, and makes the estimate better.
+    """Matmuls of one kind, as `Work` describes them. More than `flops` makes a better estimate."""
 
-    Attributes:
-        repeats: How many devices do this same arithmetic.
-        is_sure: False if they may not run at all. They are then not in the floor.
-    """
-
-    flops: float
-    dtype: str = "bfloat16"
-    operand_bytes: float = 0
-    result_bytes: float = 0
+    flops: int
+    repeats: float = 1.0
+    axes: tuple[str, ...] = ()
+    dtype: str = ""
+    is_sure: bool = True
+    operand_bytes: int = 0
+    result_bytes: int = 0
     calls: int = 0
     is_attention: bool = False
-    repeats: float = 1.0
-    is_sure: bool = True
 
 
 @dataclass(frozen=True)

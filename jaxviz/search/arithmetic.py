@@ -1,6 +1,6 @@
 """A guess at the time and memory of a plan that has not been compiled."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -55,16 +55,19 @@ class Arithmetic:
         """A dry run in the same terms."""
         seconds = run.step_seconds
         if seconds is None:
-            matmuls = [Matmuls(work.flops, work.dtype) for work in run.work]
             sent = [
                 _Sent(x.kind, x.axes, x.total_bytes, x.count or 1, x.is_blocking)
                 for x in run.collectives
             ]
-            seconds = self._seconds(run.mesh.sizes, matmuls, sent, run.touched_bytes)
+            seconds = self._seconds(run.mesh.sizes, run.work, sent, run.touched_bytes)
         return Guess(seconds, run.argument_bytes, run.total_bytes - run.argument_bytes)
 
     def _seconds(
-        self, mesh: Mapping[str, int], matmuls: list[Matmuls], sent: Iterable[_Sent], touched: int
+        self,
+        mesh: Mapping[str, int],
+        matmuls: Sequence[Matmuls],
+        sent: Iterable[_Sent],
+        touched: int,
     ) -> float:
         traffic = []
         for kind, axes, nbytes, count, is_blocking in sent:
@@ -84,13 +87,14 @@ def _matmuls(trial: Trial, demands: Demands) -> list[Matmuls]:
     results = demands.whole_result_bytes / batch + demands.split_result_bytes * share
     passes = 3 if demands.is_training else 1
     products = Matmuls(
-        demands.flops * share,
-        demands.dtype,
-        operand_bytes=passes * weights + results,
-        result_bytes=results + (weights if demands.is_training else 0),
+        round(demands.flops * share),
+        dtype=demands.dtype,
+        operand_bytes=round(passes * weights + results),
+        result_bytes=round(results + (weights if demands.is_training else 0)),
         calls=passes * demands.matrices * trial.microbatches,
     )
-    return [products, Matmuls(demands.attention_flops * share, demands.dtype, is_attention=True)]
+    attention = round(demands.attention_flops * share)
+    return [products, Matmuls(attention, dtype=demands.dtype, is_attention=True)]
 
 
 def _of_weights(trial: Trial, demands: Demands) -> Iterator[_Sent]:
