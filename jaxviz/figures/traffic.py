@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable
 from itertools import chain
 
-from jaxviz.compiler.hlo.collectives import KINDS
 from jaxviz.compiler.records import Collective
 from jaxviz.compiler.result import DryRun
 from jaxviz.figures import theme
 from jaxviz.figures.bars import Bar, draw_bars
 from jaxviz.figures.facts import traffic
+from jaxviz.hardware.links import KINDS
 from jaxviz.text import count, duration, size
 
 COLOURS = dict(

@@ -19,7 +19,7 @@ _TORUS_HOP = 1e-6
 _START, _HOST_HOP, _RING_HOP, _TREE_HOP = 3.6e-6, 0.47e-6, 2.7e-6, 5e-6
 
 ALL_REDUCE, ALL_TO_ALL, PERMUTE = "all-reduce", "all-to-all", "collective-permute"
-_KINDS = ("all-gather", "reduce-scatter", ALL_REDUCE, ALL_TO_ALL, PERMUTE)
+KINDS = ("all-gather", ALL_REDUCE, "reduce-scatter", ALL_TO_ALL, PERMUTE)
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,6 @@ def price(
 
     `nbytes` is the larger of its input and output on one device, and `mesh` has each axis's size.
     """
-    if kind not in _KINDS:
-        raise ValueError(f"There is no collective {kind!r}. Choose from {', '.join(_KINDS)}.")
     return price_on(
         _route_along(tuple(axes), tuple(mesh.items()), hardware), kind, nbytes, hardware
     )

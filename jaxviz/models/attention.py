@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxviz.compiler.hlo.flops import FUSED_SCOPE
 from jaxviz.models.activations import Activations, Axes, spec
 
 # A kernel keeps what is made in this scope on the chip, so none of it is memory traffic.
-FUSED_SCOPE = "fused_attention"
 _TILE = 256
 _HIDDEN = -1e30  # Not infinite, so that a row with nothing visible makes no NaN.
 

@@ -8,10 +8,10 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
+from jaxviz.compiler.hlo.flops import FUSED_SCOPE
 from jaxviz.hardware import cuda_plugin
 from jaxviz.models import training
 from jaxviz.models.activations import UNCONSTRAINED
-from jaxviz.models.attention import FUSED_SCOPE
 from jaxviz.models.logical_axes import implied
 from jaxviz.models.options import Options
 

@@ -12,8 +12,8 @@ from jaxviz.compiler.hlo.groups import groups_of
 from jaxviz.compiler.hlo.module import Computation, Instruction, UnreadableError, expecting
 from jaxviz.compiler.hlo.program import Program
 from jaxviz.compiler.records import Array, Where
+from jaxviz.hardware.links import KINDS
 
-KINDS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 _COMMUNICATES = re.compile(r"\b(replica_groups|source_target_pairs|channel_id)=")
 
 

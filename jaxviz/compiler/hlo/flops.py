@@ -7,6 +7,7 @@ from jaxviz.compiler.hlo.flow import MATMULS
 from jaxviz.compiler.hlo.module import Computation, Instruction, integers
 
 STATED = "jaxviz_flops"  # Under this name, a stand-in says what the real kernel computes.
+FUSED_SCOPE = "fused_attention"  # The scope of `jv.training_step`'s tiles.
 _FOR_EACH_ELEMENT = re.compile(rf"{STATED}_(\d+)\)*/[^/]*\Z")
 _FOR_THE_CALL = re.compile(rf'(?:{STATED}=|"cost_estimate": ?\{{[^}}]*?"flops": ?)"?(\d+)')
 _LIBRARY_CALL = re.compile(r'custom_call_target="__(cublas\$|cudnn\$conv)')
@@ -51,7 +52,7 @@ def of(computation: Computation, instruction: Instruction) -> int:
 def is_attention(product: Instruction) -> bool:
     """Whether something that has FLOPs is a fused attention kernel, or a tile of one."""
     if product.opcode in MATMULS or _LIBRARY_CALL.search(product.rest):
-        return "fused_attention" in product.op_name  # The scope of `jv.training_step`'s tiles.
+        return FUSED_SCOPE in product.op_name
     return product.opcode == "multiply" or _ATTENTION.search(product.rest) is not None
 
 
