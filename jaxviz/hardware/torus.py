@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.experimental import mesh_utils
 
-Shape = tuple[int, ...]
+from jaxviz.placement.shapes import Shape, factorings
 
 
 class Torus(NamedTuple):
@@ -51,17 +51,8 @@ class Seats(NamedTuple):
 
 def most_even(number: int, factors: int) -> Shape:
     """Its sides rise, but those of 1 come last, as in Google's names: 2x4x4, but 2x2x1."""
-    shape = min(_factorings(number, factors), key=sum)
+    shape = min(factorings(number, factors), key=sum)
     return tuple(sorted(shape, key=lambda side: (side == 1, side)))
-
-
-def _factorings(number: int, factors: int) -> Iterator[Shape]:
-    if factors == 1:
-        yield (number,)
-        return
-    for first in range(1, math.isqrt(number) + 1):
-        if number % first == 0:
-            yield from ((first, *rest) for rest in _factorings(number // first, factors - 1))
 
 
 def crossing_order(names: tuple[str, ...]) -> list[int]:

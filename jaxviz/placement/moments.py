@@ -10,9 +10,9 @@ from typing import NamedTuple
 from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.placement.roles import OPTIMIZER
+from jaxviz.placement.shapes import Shape
 
 Owners = dict[str, list[Leaf]]
-Shape = tuple[int, ...]
 _MOST_OWNERS = 8  # A tail that more leaves share identifies none of them.
 
 

@@ -10,10 +10,9 @@ from jaxviz.compiler.result import DryRun
 from jaxviz.compiler.step import Step
 from jaxviz.display import Illustrated, Shown, pictures
 from jaxviz.hardware.accelerators import Hardware
+from jaxviz.placement.shapes import Shape
 from jaxviz.planning.plan import Plan
 from jaxviz.search import code
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True, repr=False)

@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
 from jaxviz import limits
+from jaxviz.placement.shapes import factorings
 from jaxviz.text import closest
 
 _MANY_AXES = 8
@@ -66,18 +67,3 @@ def pinned_shapes(
     limits.require(len(rests), limits.SWEPT_SHAPES, "or more shapes", fix)
     chosen = ({**fixed, **dict(zip(free, rest, strict=True))} for rest in rests)
     return [tuple(sizes[axis] for axis in axes) for sizes in chosen]
-
-
-def factorings(devices: int, axes: int) -> Iterator[tuple[int, ...]]:
-    """Every shape of that many axes and devices, the largest first axis first."""
-    if axes <= 1:
-        yield (devices,) * axes
-        return
-    for size in reversed(divisors(devices)):
-        for rest in factorings(devices // size, axes - 1):
-            yield (size, *rest)
-
-
-def divisors(number: int) -> list[int]:
-    low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*low, *(number // n for n in low)})

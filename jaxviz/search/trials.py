@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxviz.compiler.step import Step
+from jaxviz.placement.shapes import divisors
 from jaxviz.planning.plan import Plan
 from jaxviz.search.layouts import Layout
-from jaxviz.search.shapes import divisors
 
 _SEQUENCE_PARALLEL = "sequence parallel"
 

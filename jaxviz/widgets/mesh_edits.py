@@ -5,10 +5,10 @@ import math
 from collections.abc import Mapping
 
 from jaxviz.placement.records import Placement
+from jaxviz.placement.shapes import factorings
 from jaxviz.placement.specs import Entry, axes_of, entry_of, used_axes
 from jaxviz.planning import parsing, recovery
 from jaxviz.planning.plan import Plan
-from jaxviz.search.shapes import factorings
 
 _MOST_SHAPES = 300
 _FEW_AXES = 4

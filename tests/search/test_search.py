@@ -10,10 +10,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
+from jaxviz.placement.shapes import factorings
 from jaxviz.planning.presets import PRESETS
 from jaxviz.search import best as searching
 from jaxviz.search.axes import Axes, with_duties
-from jaxviz.search.shapes import factorings
 from jaxviz.search.space import Space
 from tests.helpers import output_of, python, struct
 
