@@ -11,6 +11,7 @@ import jax
 from jax.extend.core import Jaxpr
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from jaxviz.checks.function.replay import equations
 from jaxviz.compiler import stand_ins, tracing
 from jaxviz.compiler.arrangement import Arrangement, jax_mesh
 from jaxviz.compiler.call import Call
@@ -69,7 +70,7 @@ def lower(
                 error.add_note("Arguments are all traced. Fix static ones with functools.partial.")
             raise
         _require_planned_shape(lowered, where)
-        return Program(lowered, call, notes, _offloads(traced.jaxpr.jaxpr, set()))
+        return Program(lowered, call, notes, _offloads(traced.jaxpr.jaxpr))
     cause = textwrap.shorten(str(errors[0]), 250, placeholder=" …")
     raise ValueError(f"{_NAMES_A_MESH} JAX says: {cause}") from None
 
@@ -165,19 +166,10 @@ def _on_mesh(given: Any, where: Arrangement, devices: Sequence[Any] | None) -> N
     return NamedSharding(mesh, given.spec, memory_kind=kind)
 
 
-def _offloads(jaxpr: Jaxpr, seen: set[int]) -> bool:
+def _offloads(jaxpr: Jaxpr) -> bool:
     """Whether a value goes to host memory. Lowering for the CPU keeps no sign of that."""
-    seen.add(id(jaxpr))
-    for equation in jaxpr.eqns:
-        for value in equation.outvars:
-            if getattr(value.aval, "memory_space", None) == jax.memory.Space.Host:
-                return True
-        for parameter in equation.params.values():
-            for part in parameter if isinstance(parameter, tuple) else [parameter]:
-                inner = getattr(part, "jaxpr", part)
-                if isinstance(inner, Jaxpr) and id(inner) not in seen and _offloads(inner, seen):
-                    return True
-    return False
+    types = (value.aval for equation in equations(jaxpr) for value in equation.outvars)
+    return any(getattr(aval, "memory_space", None) == jax.memory.Space.Host for aval in types)
 
 
 def _require_planned_shape(lowered: jax.stages.Lowered, where: Arrangement) -> None:
