@@ -9,8 +9,9 @@ from jaxviz.figures import memory, theme
 from jaxviz.figures.bars import Bar, draw_bars
 from jaxviz.figures.candidate_facts import figures_text
 from jaxviz.figures.theme import escape
+from jaxviz.placement.shapes import Shape
 from jaxviz.search.ranking import all_timed
-from jaxviz.search.results import Candidate, Shape, Sweep
+from jaxviz.search.results import Candidate, Sweep
 from jaxviz.text import duration, shape_text, size
 
 _COMPUTE, _EXPOSED = "compute", "exposed traffic"

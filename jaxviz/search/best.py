@@ -15,9 +15,10 @@ from jaxviz.compiler.dry_run import as_compiler, compile_step
 from jaxviz.compiler.step import Step
 from jaxviz.compiler.stopping import Stopped
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
+from jaxviz.placement.shapes import Shape
 from jaxviz.search import ranking
 from jaxviz.search.chooser import Chooser
-from jaxviz.search.results import Candidate, Search, Shape
+from jaxviz.search.results import Candidate, Search
 from jaxviz.search.shapes import as_devices
 from jaxviz.search.space import Space
 from jaxviz.search.trials import Trial

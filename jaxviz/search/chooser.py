@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from jaxviz.placement.shapes import Shape
 from jaxviz.search.arithmetic import Guess
-from jaxviz.search.results import Shape
 from jaxviz.search.trials import Trial, distance
 
 # Trials are guessed at a share of capacity: less of it after each miss, and more once one fits.

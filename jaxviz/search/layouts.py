@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from jaxviz.placement.records import Placement
 from jaxviz.placement.roles import INPUT, PARAMETER
+from jaxviz.placement.shapes import Shape
 from jaxviz.placement.specs import axes_of, used_axes, ways
 from jaxviz.planning import assignment
 from jaxviz.planning.plan import Plan
 from jaxviz.search.axes import Axes
-from jaxviz.search.results import Shape
 
 _BOTH, _FSDP, _TENSOR = "fsdp + tensor parallel", "fsdp", "tensor parallel"
 

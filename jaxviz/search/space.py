@@ -11,11 +11,11 @@ from jaxviz.compiler.step import PerMesh, Step
 from jaxviz.compiler.workload import OPTIONS
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.records import Placement
+from jaxviz.placement.shapes import Shape
 from jaxviz.planning.parts import as_mesh
 from jaxviz.search import axes, demands, layouts
 from jaxviz.search.arithmetic import Arithmetic, Guess
 from jaxviz.search.chooser import Chooser, Outcome
-from jaxviz.search.results import Shape
 from jaxviz.search.shapes import as_fixed, pinned_shapes
 from jaxviz.search.trials import Trial, trials_of
 
