@@ -58,6 +58,7 @@ def seeded_weights(step):
     return jax.tree.map_with_path(weight, step.arguments["state"]["params"])
 
 
+@pytest.mark.once
 @pytest.mark.slow
 @pytest.mark.parametrize("family", RECORDED)
 def test_the_model_has_the_parameters_and_the_loss_of_transformers(family):

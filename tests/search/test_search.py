@@ -68,6 +68,7 @@ def language_model():
     return jv.Step(step, params, struct(64, 512, dtype="int32"), donate_argnums=0)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("step", "devices"), [(mlp(), 16), (mlp(16), 2), (mlp(2**18), 2), (language_model(), 4)]
 )
@@ -225,6 +226,7 @@ def test_hardware_without_rates_is_searched_without_times():
     assert "estimated" not in f"{found} {found.figure().layout.title.text}".lower()
 
 
+@pytest.mark.once
 def test_a_training_step_gets_the_remat_and_accumulation_that_make_it_fit():
     given = jv.training_step("transformer", batch=64, length=256, remat="none")
     plan = jv.Plan.preset("fsdp", given, 2)
@@ -240,6 +242,7 @@ def test_a_training_step_gets_the_remat_and_accumulation_that_make_it_fit():
     assert pasted["TRAINING_OPTIONS"] == best.options
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(("model", "axis"), [("llama-3-70b", "tensor"), ("mixtral-8x7b", "expert")])
 def test_arithmetic_comes_close_to_the_compiler(model, axis):
     fixed = {"data": 1, "fsdp": 16, axis: 4, "remat": "qkv", "accumulation": 2}

@@ -255,12 +255,14 @@ def test_the_solution_passes(name):
     assert verdict.passed is True, verdict
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(("name", "answer"), ALSO_RIGHT)
 def test_another_right_answer_passes(name, answer):
     verdict = load(name).check(*answer)
     assert verdict.passed is True, verdict
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(("name", "answer", "hint"), WRONG)
 def test_a_wrong_answer_gets_its_own_hint_and_a_picture(name, answer, hint):
     verdict = load(name).check(*answer)

@@ -53,7 +53,7 @@ def test_the_table_covers_what_users_write():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "row",
-    [row if str(row) in SPREAD else pytest.param(row, marks=pytest.mark.lab) for row in TABLE],
+    [row if str(row) in SPREAD else pytest.param(row, marks=pytest.mark.once) for row in TABLE],
     ids=str,
 )
 def test_no_false_alarm_and_no_miss(row, quick_compiler):
