@@ -77,26 +77,39 @@ def draw_bars(
         frame["shapes"].append(theme.box((at, at), (0, 1), type="line", yref="paper", line=line))
         place = {"xanchor": "left" if at < longest / 2 else "right", "yanchor": "top"}
         frame["annotations"].append(theme.note(escape(limit.label), at, 0, yref="paper", **place))
-    if selected is not None:
-        span, line = (selected - 0.48, selected + 0.48), {"color": theme.SELECTED, "width": 2}
-        frame["shapes"].append(theme.box((0, 1), span, xref="paper", line=line))
-    traces = [
-        {
-            "type": "bar",
-            "orientation": "h",
-            "name": name,
-            "y": list(range(len(bars))),
-            "x": [bar.parts.get(name, 0) for bar in bars],
-            "width": [_THICKNESS[bar.level] for bar in bars],
-            "marker": {"color": colour, "line": {"width": 0}},
-            "customdata": [
-                f"{escape(bar.label)}<br>{name}: {describe(bar.parts.get(name, 0))}" for bar in bars
-            ],
-            "hovertemplate": "%{customdata}<extra></extra>",
-        }
-        for name, colour in used.items()
-    ]
+    frame["shapes"] += outline(selected)
+    traces = []
+    for name, colour in used.items():
+        trace = stacked_part(name, colour, bars, describe)
+        widths = [_THICKNESS[bar.level] for bar in bars]
+        traces.append(trace | {"y": list(range(len(bars))), "width": widths})
     return {"data": traces, "layout": frame}
+
+
+def stacked_part(
+    name: str, colour: str, bars: Sequence[Bar], describe: Callable[[float], str]
+) -> theme.Drawing:
+    amounts = [bar.parts.get(name, 0) for bar in bars]
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "name": name,
+        "x": amounts,
+        "marker": {"color": colour, "line": {"width": 0}},
+        "customdata": [
+            f"{escape(bar.label)}<br>{name}: {describe(x)}"
+            for bar, x in zip(bars, amounts, strict=True)
+        ],
+        "hovertemplate": "%{customdata}<extra></extra>",
+    }
+
+
+def outline(row: int | None) -> list[theme.Drawing]:
+    """The shapes that mark a row as selected."""
+    if row is None:
+        return []
+    line = {"color": theme.SELECTED, "width": 2}
+    return [theme.box((0, 1), (row - 0.48, row + 0.48), xref="paper", line=line)]
 
 
 def _markup(bar: Bar, text: str, is_faulty: bool = False) -> str:

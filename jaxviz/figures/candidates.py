@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxviz.figures import memory, theme
-from jaxviz.figures.bars import Bar, draw_bars
+from jaxviz.figures.bars import Bar, draw_bars, outline, stacked_part
 from jaxviz.figures.candidate_facts import figures_text
 from jaxviz.figures.theme import escape
 from jaxviz.placement.shapes import Shape
@@ -114,9 +114,7 @@ def _draw_compiled(
         frame["annotations"] += _notes(panel, f"x{suffix}")
         frame["shapes"] += _marks(panel, f"x{suffix}")
         traces += _bars(panel, f"x{suffix}", shown)
-    if selected is not None:
-        span, line = (selected - 0.48, selected + 0.48), {"color": theme.SELECTED, "width": 2}
-        frame["shapes"].append(theme.box((0, 1), span, xref="paper", line=line))
+    frame["shapes"] += outline(selected)
     return {"data": traces, "layout": frame}
 
 
@@ -187,28 +185,12 @@ def _ordered(names: set[str]) -> list[str]:
 
 
 def _bars(panel: _Panel, axis: str, shown: Sequence[Candidate]) -> list[theme.Drawing]:
-    traces = []
-    for name in _ordered({name for parts in panel.parts for name in parts}):
-        amounts = [parts.get(name, 0) for parts in panel.parts]
-        hovers = [
-            f"{escape(candidate.label)}<br>{name}: {panel.describe(amount)}"
-            for candidate, amount in zip(shown, amounts, strict=True)
-        ]
-        traces.append(
-            {
-                "type": "bar",
-                "orientation": "h",
-                "name": name,
-                "xaxis": axis,
-                "y": [row + _BAR_AT for row in range(len(shown))],
-                "x": amounts,
-                "width": _BAR,
-                "marker": {"color": _COLOURS.get(name, theme.PLUM), "line": {"width": 0}},
-                "customdata": hovers,
-                "hovertemplate": "%{customdata}<extra></extra>",
-            }
-        )
-    return traces
+    bars = [Bar(x.label, parts, "") for x, parts in zip(shown, panel.parts, strict=True)]
+    place = {"xaxis": axis, "y": [row + _BAR_AT for row in range(len(shown))], "width": _BAR}
+    names = _ordered({name for parts in panel.parts for name in parts})
+    return [
+        stacked_part(n, _COLOURS.get(n, theme.PLUM), bars, panel.describe) | place for n in names
+    ]
 
 
 def _notes(panel: _Panel, axis: str) -> list[theme.Drawing]:
