@@ -9,6 +9,7 @@ from jaxviz.search.results import Candidate, Search, Sweep
 from jaxviz.text import count, duration, shape_text, size
 
 _MOST_LISTED = 12
+_ROOMIER = 0.9  # Of the best's memory.
 NO_STEP = (
     "By the memory of the arrays alone. That is no ranking: activations and time are unknown "
     "without a step. Pass a jv.Step to have each shape compiled."
@@ -76,6 +77,8 @@ def _outcome(sweep: Sweep) -> Facts:
         for finding in run.findings:
             if finding.severity != "note" and finding not in sweep.warnings:
                 yield "Warning", f"{finding.message} Fix: {finding.fix}"
+        if roomier := _roomier(sweep):
+            yield "More room", f"{roomier.label}: {figures_text(roomier)}."
     elif first.run:
         yield "None fits", f"{first.label}. {first.reason}"
     if isinstance(sweep, Search) and sweep.shortfall:
@@ -83,6 +86,15 @@ def _outcome(sweep: Sweep) -> Facts:
     is_timed = all_timed(sweep.candidates)
     yield "Order", "By estimated step time. Nothing was measured." if is_timed else _UNTIMED
     yield "Compiler", trust(run)
+
+
+def _roomier(sweep: Sweep) -> Candidate | None:
+    """If the best needs more than JAX's share of a device, the next that takes clearly less."""
+    best, *others = sweep.candidates
+    if sweep.hardware is None or best.total_bytes <= sweep.hardware.usable_bytes:
+        return None
+    most = _ROOMIER * best.total_bytes
+    return next((x for x in others if x.run and x.fits and x.total_bytes <= most), None)
 
 
 def _devices(sweep: Sweep) -> str:

@@ -52,6 +52,19 @@ def found():
     return search(mlp(), 16)
 
 
+def test_a_best_plan_that_is_tight_names_the_next_with_more_room(found):
+    assert "More room" not in str(found)
+    best, close, roomy, *_ = found.candidates
+
+    def taking(candidate, share):
+        total = round(share * H100.memory_bytes)
+        temporaries = candidate.run.temp_bytes + total - candidate.total_bytes
+        return replace(candidate, run=replace(candidate.run, temp_bytes=temporaries))
+
+    tight = replace(found, candidates=(taking(best, 0.95), taking(close, 0.9), taking(roomy, 0.8)))
+    assert f"More room: {roomy.label}: an estimated" in str(tight)
+
+
 def language_model():
     """With FSDP along the width, XLA sums its logits over all devices."""
 
