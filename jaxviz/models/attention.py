@@ -16,7 +16,6 @@ from jax import Array, lax
 from jaxviz.compiler.hlo.flops import FUSED_SCOPE
 from jaxviz.models.activations import Activations, Axes, spec
 
-# A kernel keeps what is made in this scope on the chip, so none of it is memory traffic.
 _TILE = 256
 _HIDDEN = -1e30  # Not infinite, so that a row with nothing visible makes no NaN.
 

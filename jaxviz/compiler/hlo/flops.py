@@ -7,7 +7,8 @@ from jaxviz.compiler.hlo.flow import MATMULS
 from jaxviz.compiler.hlo.module import Computation, Instruction, integers
 
 STATED = "jaxviz_flops"  # Under this name, a stand-in says what the real kernel computes.
-FUSED_SCOPE = "fused_attention"  # The scope of `jv.training_step`'s tiles.
+# A kernel keeps what is made in this scope on the chip, so none of it is memory traffic.
+FUSED_SCOPE = "fused_attention"
 _FOR_EACH_ELEMENT = re.compile(rf"{STATED}_(\d+)\)*/[^/]*\Z")
 _FOR_THE_CALL = re.compile(rf'(?:{STATED}=|"cost_estimate": ?\{{[^}}]*?"flops": ?)"?(\d+)')
 _LIBRARY_CALL = re.compile(r'custom_call_target="__(cublas\$|cudnn\$conv)')
