@@ -10,16 +10,17 @@ from jaxviz.placement.info import LeafInfo
 
 ROLES = PARAMETER, OPTIMIZER, INPUT, OTHER = "parameter", "optimizer state", "input", "other"
 
+# These search a path with a slash put before it, as a literal start makes a search much faster.
 # A state restored as plain dicts has lost optax's types, but not its names.
-_OPTIMIZER_PATH = re.compile(r"(\A|/)(opt|optim|optimizer|opt_state|optimizer_state)/")
-_INPUT_PATH = re.compile(r"(\A(inputs?|labels?|targets?|x|y)|(\A|/)batch)(/|\Z)")
+_OPTIMIZER_PATH = re.compile(r"/(opt|optim|optimizer|opt_state|optimizer_state)/")
+_INPUT_PATH = re.compile(r"/((?<=\A/)(inputs?|labels?|targets?|x|y)|batch)(/|\Z)")
 _WEIGHT_PATH = re.compile(r"/(kernel|bias|weight|scale|embedding)\Z")
-_OTHER_PATH = re.compile(r"(\A|/)(batch_stats|(\w+_)?cache|cached_\w+|grads|ema\w*)(/|\Z)")
+_OTHER_PATH = re.compile(r"/(batch_stats|(\w+_)?cache|cached_\w+|grads|ema\w*)(/|\Z)")
 _OTHER_DTYPE = re.compile(r"u?int(32|64)|bool|key<.*")
 
 
 def names_optimizer(path: str) -> bool:
-    return _OPTIMIZER_PATH.search(path) is not None
+    return _OPTIMIZER_PATH.search(f"/{path}") is not None
 
 
 def names_weight(path: str) -> bool:
@@ -64,6 +65,6 @@ def _named_roles(paths: tuple[str, ...]) -> list[str]:
 
 
 def _named_role(path: str) -> str:
-    if _INPUT_PATH.search(path) and not names_weight(path):
+    if _INPUT_PATH.search(f"/{path}") and not names_weight(path):
         return INPUT
-    return OTHER if _OTHER_PATH.search(path) else PARAMETER
+    return OTHER if _OTHER_PATH.search(f"/{path}") else PARAMETER

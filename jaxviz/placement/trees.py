@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -38,12 +38,11 @@ def flatten(tree: Any) -> tuple[list[Item], Callable[[Sequence[Any]], Any]]:
     """The leaves of `tree`, and a function that builds a like container around new values."""
     # nnx objects may share parts or form cycles, which JAX cannot flatten. So their state stands
     # in for them. They are split together, to keep the ties between them.
-    kinds = graph_types()
     outer, outer_structure = shallow_flatten(tree)
     if any(isinstance(node, Placement) for node in outer):  # Such as a checkpoint beside a batch.
         by_path = (x.by_path if isinstance(x, Placement) else x for x in outer)
         return flatten(outer_structure.unflatten(by_path))
-    graphs = {i: node for i, node in enumerate(outer) if isinstance(node, kinds)}
+    graphs = {i: node for i, node in enumerate(outer) if _is_graph(type(node))}
     if graphs:
         nnx = sys.modules["flax.nnx"]
         try:
@@ -104,13 +103,12 @@ def shallow_flatten(tree: Any) -> tuple[list[Any], Any]:
     Call this before JAX walks a user's tree. When JAX's own walk overflows the stack, every later
     call in the process raises RecursionError too.
     """
-    kinds = graph_types()
     overflows = []
 
     def is_leaf(keys: tuple, node: Any) -> bool:
         if len(keys) > limits.DEPTH:
             overflows.append(keys)
-        return bool(overflows) or isinstance(node, kinds)
+        return bool(overflows) or _is_graph(type(node))
 
     leaves, structure = jax.tree.flatten_with_path(tree, is_leaf, is_leaf_takes_path=True)
     if overflows:
@@ -127,7 +125,13 @@ def _too_deep(where: str) -> ValueError:
 
 
 def _path_text(keys: tuple) -> str:
-    return jax.tree_util.keystr(keys, simple=True, separator="/") or LONE_LEAF
+    return "/".join(map(_key_text, keys)) or LONE_LEAF
+
+
+def _key_text(key: Any) -> str:
+    if type(key) is jax.tree_util.DictKey:  # Most keys are, and keystr takes three times as long.
+        return str(key.key)
+    return jax.tree_util.keystr((key,), simple=True)
 
 
 def _loaded(*names: tuple[str, str]) -> tuple[type, ...]:
@@ -140,6 +144,11 @@ def _loaded(*names: tuple[str, str]) -> tuple[type, ...]:
 def graph_types() -> tuple[type, ...]:
     """The classes of nnx objects, which are read through their state."""
     return _loaded(("flax.nnx", "Pytree"))
+
+
+@lru_cache(maxsize=256)  # Flax's metaclasses make isinstance slow.
+def _is_graph(kind: type) -> bool:
+    return issubclass(kind, graph_types())
 
 
 def box_types() -> tuple[type, ...]:
