@@ -297,6 +297,9 @@ def test_someone_with_no_code_finds_a_plan_and_copies_it(lab, expect):
         copied = notebook.page.evaluate("navigator.clipboard.readText()")
         assert "LOGICAL_AXES = [" in copied
         assert "TRAINING_OPTIONS" in copied
+        notebook.page.set_viewport_size({"width": 950, "height": 1100})  # Half a screen.
+        for name in ("options", "find", "place"):
+            expect(ui.part(name)).to_be_in_viewport(ratio=1)
 
 
 def test_a_figure_follows_the_window_and_keeps_its_height(lab, expect):
