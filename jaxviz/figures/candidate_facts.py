@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from jaxviz.figures.facts import Facts, facts, facts_text, trust
 from jaxviz.figures.hardware_text import utilisation_facts
+from jaxviz.hardware.hosts import slices_text
 from jaxviz.search.ranking import all_timed
 from jaxviz.search.results import Candidate, Search, Sweep
 from jaxviz.text import count, duration, shape_text, size
@@ -72,6 +73,8 @@ def _outcome(sweep: Sweep) -> Facts:
         is_whole &= not isinstance(sweep, Search) or sweep.is_complete
         yield "Best" if is_whole else "Best so far", f"{first.label}: {figures_text(first)}."
         yield "Why", first.reason
+        if run.hardware and (slices := slices_text(run.mesh, run.hardware)):
+            yield "Slices", slices
         if run.timing:
             yield from utilisation_facts(run.timing)
         for finding in run.findings:

@@ -292,3 +292,9 @@ def test_bad_input_is_named(options, words):
 def test_a_slice_gives_the_number_of_devices():
     found = jv.search(mlp(), hardware="v5p-8", compiles=1)
     assert found.best.run.mesh.size == 4
+
+
+def test_the_best_plan_says_how_many_slices_it_takes(found):
+    assert "Slices" not in str(found)
+    text = str(search(mlp(), 8, hardware="v5e-4", compiles=1, fixed={"fsdp": 1, "tensor": 1}))
+    assert "Slices: 2 slices of 2 × 2 chips, no wraparound. Crossing slices: 'data'." in text
