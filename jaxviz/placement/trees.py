@@ -42,7 +42,7 @@ def flatten(tree: Any) -> tuple[list[Item], Callable[[Sequence[Any]], Any]]:
     if any(isinstance(node, Placement) for node in outer):  # Such as a checkpoint beside a batch.
         by_path = (x.by_path if isinstance(x, Placement) else x for x in outer)
         return flatten(outer_structure.unflatten(by_path))
-    graphs = {i: node for i, node in enumerate(outer) if _is_graph(type(node))}
+    graphs = {i: node for i, node in enumerate(outer) if _is_graph(node.__class__)}
     if graphs:
         nnx = sys.modules["flax.nnx"]
         try:
@@ -108,7 +108,7 @@ def shallow_flatten(tree: Any) -> tuple[list[Any], Any]:
     def is_leaf(keys: tuple, node: Any) -> bool:
         if len(keys) > limits.DEPTH:
             overflows.append(keys)
-        return bool(overflows) or _is_graph(type(node))
+        return bool(overflows) or _is_graph(node.__class__)
 
     leaves, structure = jax.tree.flatten_with_path(tree, is_leaf, is_leaf_takes_path=True)
     if overflows:
