@@ -10,12 +10,14 @@ from jaxviz.placement.info import LeafInfo
 
 ROLES = PARAMETER, OPTIMIZER, INPUT, OTHER = "parameter", "optimizer state", "input", "other"
 
-# These search a path with a slash put before it, as a literal start makes a search much faster.
+# These three search a path with a slash put before it, since a literal start is faster to find.
 # A state restored as plain dicts has lost optax's types, but not its names.
 _OPTIMIZER_PATH = re.compile(r"/(opt|optim|optimizer|opt_state|optimizer_state)/")
+# "batch" counts at any depth, and the other names only at the top.
 _INPUT_PATH = re.compile(r"/((?<=\A/)(inputs?|labels?|targets?|x|y)|batch)(/|\Z)")
-_WEIGHT_PATH = re.compile(r"/(kernel|bias|weight|scale|embedding)\Z")
 _OTHER_PATH = re.compile(r"/(batch_stats|(\w+_)?cache|cached_\w+|grads|ema\w*)(/|\Z)")
+
+_WEIGHT_PATH = re.compile(r"/(kernel|bias|weight|scale|embedding)\Z")
 _OTHER_DTYPE = re.compile(r"u?int(32|64)|bool|key<.*")
 
 
