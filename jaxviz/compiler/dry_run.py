@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import jax
@@ -87,20 +88,16 @@ def compile_step(
     """Setting `stop` from another thread makes this raise `stopping.Stopped`."""
     chosen = as_compiler(compiler)
     with worker.borrowed() as process:  # A new one starts while the step is traced.
-        with stopping.interruptible(stop):
-            step = step.on(None if plan is None else require_plan(plan).device_mesh, hardware)
-            if plan is None:
-                where = arrangement.as_they_are(step.arrays, step.jit.sharding_of)
-            else:
-                where = arrangement.as_planned(step.arrays, plan)
-            where = step.arranged(where)
+        step, where = stopping.unless_stopped(partial(_arranged, step, plan, hardware), stop)
         platforms = {device.platform for device in step.arrays.devices}
         is_for_gpus = hardware.platform == "gpu" if hardware else "gpu" in platforms
 
         def using(name: str, note: str) -> DryRun:
-            with stopping.interruptible(stop):
-                program = lowering.lower(step, where, hardware, name, is_for_gpus or name == CUDA)
-                job = jobs.job_for(program.lowered, name, step.jit.compiler_options)
+            lower = partial(
+                lowering.lower, step, where, hardware, name, is_for_gpus or name == CUDA
+            )
+            program = stopping.unless_stopped(lower, stop)
+            job = jobs.job_for(program.lowered, name, step.jit.compiler_options)
             dump, outcome = compiling.run(job, process, stop)
             call = program.call
             context = Context(
@@ -116,10 +113,19 @@ def compile_step(
                 successors=_successors(step, program, where, outcome),
             )
             context = compiling.with_caveats(context, outcome, program.notes, program.offloads)
-            with stopping.interruptible(stop):
-                return reading.read(dump, context)
+            return stopping.unless_stopped(partial(reading.read, dump, context), stop)
 
         return compiling.with_best_compiler(using, chosen, is_for_gpus)
+
+
+def _arranged(step: Step, plan: Plan | None, hardware: Hardware | None) -> tuple[Step, Arrangement]:
+    """The step for the plan's mesh, and where its arguments go."""
+    step = step.on(None if plan is None else require_plan(plan).device_mesh, hardware)
+    if plan is None:
+        where = arrangement.as_they_are(step.arrays, step.jit.sharding_of)
+    else:
+        where = arrangement.as_planned(step.arrays, plan)
+    return step, step.arranged(where)
 
 
 def as_compiler(given: str | None) -> str | None:

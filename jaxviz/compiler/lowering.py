@@ -2,7 +2,6 @@
 
 import re
 import textwrap
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from jax.extend.core import Jaxpr
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxviz.checks.function.replay import equations
-from jaxviz.compiler import stand_ins, tracing
+from jaxviz.compiler import stand_ins, stopping, tracing
 from jaxviz.compiler.arrangement import Arrangement, jax_mesh
 from jaxviz.compiler.call import Call
 from jaxviz.compiler.own_jit import donated_inside
@@ -57,9 +56,8 @@ def lower(
         try:
             with tracing.isolated(where.logical_axes, hardware), _under(setting, where):
                 traced, call = _trace(step, where, setting.devices)
-                with warnings.catch_warnings():  # A finding says so, with the cause.
-                    warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-                    lowered, notes = stand_ins.lower(traced, platform, is_for_gpus)
+                stopping.end_if_abandoned()
+                lowered, notes = stand_ins.lower(traced, platform, is_for_gpus)
         except (TypeError, ValueError, RuntimeError) as error:
             if _MESHES_DIFFER.search(str(error)):
                 errors.append(error)

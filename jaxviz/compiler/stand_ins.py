@@ -1,19 +1,22 @@
 """What is compiled in place of kernels that need a real accelerator. It is never run."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax._src.interpreters import mlir as mlir_internals
 from jax.extend.core.primitives import ragged_all_to_all_p
 from jax.interpreters import mlir
 
+from jaxviz import hooks
 from jaxviz.compiler.backends import OPAQUE
 from jaxviz.compiler.hlo import flops
 
@@ -37,13 +40,25 @@ _CUDNN_VERSION = 91200
 
 @contextmanager
 def cudnn_assumed() -> Iterator[None]:
-    """JAX asks for a GPU and its cuDNN as soon as it traces cuDNN attention."""
-    answers = {
-        "check_cudnn_version": lambda: _CUDNN_VERSION,
-        "check_compute_capability": lambda capability: float(capability) <= 9,
-    }
-    with mock.patch.multiple(cudnn, **answers):  # type: ignore[call-overload]
+    """In this thread, answer as an H100 with a recent cuDNN would.
+
+    JAX asks for a GPU and its cuDNN as soon as it traces cuDNN attention, and raises without
+    them. A real call in another thread must still get that refusal.
+    """
+
+    def has_capability(capability: str) -> bool:
+        return float(capability) <= 9
+
+    with (
+        hooks.replaced(cudnn, "check_cudnn_version", lambda _: lambda: _CUDNN_VERSION),
+        hooks.replaced(cudnn, "check_compute_capability", lambda _: has_capability),
+    ):
         yield
+
+
+def _warn_unless_of_donation(message: Any, category: Any = None, stacklevel: int = 1) -> None:
+    if not str(message).startswith("Some donated buffers were not usable"):
+        warnings.warn(message, category, stacklevel=stacklevel + 1)
 
 
 def lower(traced: Any, platform: str, is_for_gpus: bool) -> tuple[jax.stages.Lowered, list[str]]:
@@ -70,7 +85,11 @@ def lower(traced: Any, platform: str, is_for_gpus: bool) -> tuple[jax.stages.Low
         rules[jax._src.lax.lax.ragged_dot_general_p] = noting(_RAGGED_DOT, _ragged_dot)  # noqa: SLF001
     overrides: Any = tuple(rules.items())
     parameters = mlir.LoweringParameters(override_lowering_rules=overrides)
-    lowered = traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
+    # JAX warns of a donation that it cannot use, which a finding reports with its cause. Warning
+    # filters hold for the whole process, so the warning is dropped where JAX gives it.
+    quiet = SimpleNamespace(warn=_warn_unless_of_donation)
+    with hooks.replaced(mlir_internals, "warnings", lambda _: quiet):
+        lowered = traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
     return lowered, list(notes)
 
 

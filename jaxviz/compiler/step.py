@@ -4,7 +4,6 @@ import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ from jaxviz.compiler.arrangement import Arrangement
 from jaxviz.compiler.call import Call
 from jaxviz.compiler.own_jit import own_jit
 from jaxviz.compiler.posing import able_to_pose
+from jaxviz.compiler.stopping import cached_property
 from jaxviz.compiler.workload import Training
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware

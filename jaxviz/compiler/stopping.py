@@ -1,11 +1,24 @@
-"""Ending a dry run from another thread."""
+"""Stopping a dry run from another thread.
 
-import ctypes
+Python has no safe way to end a thread, and a trace runs the user's code. So work that can be
+stopped gets a thread of its own, and Stop abandons it: it runs on, and its result is dropped.
+Such work must hold no lock that later work needs.
+"""
+
+import contextvars
+import functools
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, Generic, TypeVar
 
 POLL_SECONDS = 0.1
+
+T = TypeVar("T")
+_IS_ABANDONED: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar(
+    "is_abandoned", default=None
+)
+_abandoned = 0
 
 
 class Stopped(Exception):
@@ -17,26 +30,48 @@ def check(stop: threading.Event | None) -> None:
         raise Stopped
 
 
-@contextmanager
-def interruptible(stop: threading.Event | None) -> Iterator[None]:
-    """Raise `Stopped` in this thread once `stop` is set, as Ctrl+C would. A trace can be long."""
+def unless_stopped(work: Callable[[], T], stop: threading.Event | None) -> T:
+    """The result of `work()`. Once `stop` is set, this abandons it and raises `Stopped`."""
+    global _abandoned
     if stop is None:
-        yield
-        return
+        return work()
     check(stop)
-    thread, is_over, lock = threading.get_ident(), threading.Event(), threading.Lock()
+    future: Future[T] = Future()
+    is_abandoned = threading.Event()  # The caller may clear `stop`, to use it again.
 
-    def watch() -> None:
-        while not is_over.wait(POLL_SECONDS):
-            with lock:
-                if stop.is_set() and not is_over.is_set():
-                    raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
-                    raise_in(ctypes.c_ulong(thread), ctypes.py_object(Stopped))
-                    return
+    def run() -> None:
+        _IS_ABANDONED.set(is_abandoned)
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
 
-    threading.Thread(target=watch, daemon=True).start()
+    # A daemon, unlike an executor's thread, does not keep Python from exiting.
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
     try:
-        yield
-    finally:
-        with lock:
-            is_over.set()
+        while not wait([future], POLL_SECONDS).done:
+            check(stop)
+    except BaseException:
+        is_abandoned.set()
+        _abandoned += 1
+        raise
+    return future.result()
+
+
+def end_if_abandoned() -> None:
+    """For long work to call between its stages."""
+    check(_IS_ABANDONED.get())
+
+
+def times_abandoned() -> int:
+    """How often work has been abandoned in this process."""
+    return _abandoned
+
+
+class cached_property(functools.cached_property[T], Generic[T]):
+    """For a property that traces. In Python 3.11, all instances share one lock while it runs."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        return vars(instance).setdefault(self.attrname, self.func(instance))

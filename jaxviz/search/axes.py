@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from jaxviz.compiler import arrangement, lowering, stopping
@@ -43,10 +44,7 @@ def named_by(step: Step, hardware: Hardware, stop: threading.Event | None) -> li
     while True:
         plan = Plan(dict.fromkeys(names or [_UNNAMED], 1), {"*": ()})
         try:
-            with stopping.interruptible(stop):
-                built = step.on(plan.device_mesh, hardware)
-                where = arrangement.as_planned(built.arrays, plan)
-                lowering.lower(built, where, hardware, CPU, hardware.platform == "gpu")
+            stopping.unless_stopped(partial(_lower, step, plan, hardware), stop)
         except stopping.Stopped:
             raise
         except Exception as error:  # Any other fault is raised when the step is compiled.
@@ -55,6 +53,12 @@ def named_by(step: Step, hardware: Hardware, stop: threading.Event | None) -> li
                 names.append(name)
                 continue
         return names
+
+
+def _lower(step: Step, plan: Plan, hardware: Hardware) -> None:
+    built = step.on(plan.device_mesh, hardware)
+    where = arrangement.as_planned(built.arrays, plan)
+    lowering.lower(built, where, hardware, CPU, hardware.platform == "gpu")
 
 
 def with_duties(named: Sequence[str]) -> Axes:

@@ -37,8 +37,9 @@ class Space:
         self._hardware, self._stop = hardware, stop
         named = axes.named_by(step, hardware, stop)
         self.axes = axes.with_duties(named)
-        with stopping.interruptible(stop):
-            self.placement = _arguments(step, devices, self.axes, hardware)
+        self.placement = stopping.unless_stopped(
+            lambda: _arguments(step, devices, self.axes, hardware), stop
+        )
         if not (self.axes.expert in named or layouts.has_experts(self.placement, self.axes)):
             self.axes = self.axes._replace(expert="")
         self._fixed = as_fixed(fixed, self.axes.names, OPTIONS if step.training else ())
@@ -62,9 +63,12 @@ class Space:
     def chooser(self, devices: int, known: Sequence[Outcome] = ()) -> Chooser:
         """`known` are the outcomes on other numbers of devices."""
         shapes, is_ours = self.shapes(devices), self._step.training is not None
-        with stopping.interruptible(self._stop):
+
+        def all_trials() -> list[Trial]:
             found = layouts.layouts_on(shapes, self.placement, self.axes, is_constrained=is_ours)
-            trials = trials_of(self._step, list(found), self._fixed)
+            return trials_of(self._step, list(found), self._fixed)
+
+        trials = stopping.unless_stopped(all_trials, self._stop)
         doubt = _DOUBT_IN_TRAINING if is_ours else _DOUBT
         return Chooser(trials, self.guess, self._hardware.memory_bytes, doubt, known)
 
@@ -91,11 +95,10 @@ def _arguments(step: Step, devices: int, named: axes.Axes, hardware: Hardware) -
         return step.placement
     errors = []
     for shape in pinned_shapes(devices, named.names, dict.fromkeys(named.idle, 1)):
+        stopping.end_if_abandoned()
         try:
             mesh = as_mesh(dict(zip(named.names, shape, strict=True)))
             return step.on(mesh, hardware).placement
-        except stopping.Stopped:
-            raise
         except Exception as error:
             errors.append(error)
     raise errors[0]

@@ -4,8 +4,8 @@ The mistakes and JAX's errors serve released copies of the notebook, which do no
 """
 
 import io
+import sys
 from collections.abc import Collection
-from contextlib import redirect_stdout
 from typing import Any
 
 import jax
@@ -14,6 +14,8 @@ from flax import linen as nn
 from flax.core import FrozenDict
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+
+from jaxviz import hooks
 
 MISTAKES = ("structure", "shape-tuple", "rank", "indivisible")
 OPTIMIZER = optax.sgd(0.01, momentum=0.9)
@@ -89,7 +91,8 @@ def jax_error(state: Any, specs: Any, mesh: Mesh) -> str | None:
     """
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
     try:
-        with redirect_stdout(io.StringIO()):  # JAX 0.12 prints a stray line before it raises.
+        # JAX 0.12 prints a stray line before it raises.
+        with hooks.replaced(sys, "stdout", lambda _: io.StringIO()):
             jax.jit(lambda state: state, out_shardings=shardings).lower(state)
     except ValueError as error:
         return " ".join(str(error).split())

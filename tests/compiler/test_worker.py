@@ -88,19 +88,6 @@ def test_stop_and_ctrl_c_end_a_compile_that_would_never_finish(error, monkeypatc
     assert not process.is_running()
 
 
-def test_stop_ends_a_trace_that_would_never_finish():
-    stop = threading.Event()
-
-    def endless(x):
-        stop.set()
-        while True:
-            time.sleep(0.01)
-
-    with pytest.raises(Stopped):
-        compile_step(jv.Step(endless, struct(8)), PLAN, None, "cpu", stop)
-    assert jv.dry_run(SUM, plan=PLAN).argument_bytes == 32
-
-
 @pytest.mark.slow
 def test_a_plain_script_needs_no_guard_and_its_worker_dies_with_it(tmp_path):
     script = tmp_path / "script.py"

@@ -1,16 +1,18 @@
 """Calling and tracing a user's function, always on copies of its arguments."""
 
-import contextlib
-import gc
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxviz.checks.function import outside_state
 from jaxviz.checks.values import on_host
 from jaxviz.hardware import machine
 from jaxviz.placement import trees
@@ -75,15 +77,65 @@ class Arguments:
 
     def pass_to(self, fn: Function, arrays: dict[int, Any]) -> tuple[Any, dict[str, Any]]:
         """Call `fn` with other `arrays`. Returns its result, and what it updated in place."""
+        if isinstance(fn, _ClosingOverRefs):
+            return fn.on_copies(partial(self.pass_to, fn.fn), arrays)
         leaves = list(self._leaves)
         for slot, array in arrays.items():
             leaves[slot] = jax.new_ref(array) if isinstance(leaves[slot], jax.Ref) else array
-        args = self._rebuild(leaves)
-        before = _numbers("args", args)
-        result = fn(*args)
+        with outside_state.objects_kept(), outside_state.variables_kept():
+            args = self._rebuild(leaves)
+            before = _numbers("args", args)
+            result = fn(*args)
         trees.shallow_flatten(result)
         after = _numbers("args", args)
         return result, {path: x for path, x in after.items() if x is not before.get(path)}
+
+
+class _ClosingOverRefs:
+    """A function that reaches refs which are not among its arguments, and may update them.
+
+    Other threads may update them too, so every call gets copies of what they held at first.
+    """
+
+    def __init__(self, fn: Function, refs: Sequence[Any]) -> None:
+        self.fn, self._refs = fn, refs  # Holding the refs keeps their ids from being used again.
+        with machine.under_mesh(None):
+            self._initial = {id(ref): _uncommitted(ref[...]) for ref in refs}
+
+    def __call__(self, *args: Any) -> Any:
+        return self.fn(*args)
+
+    def on_copies(self, run: Function, arrays: dict[int, Any]) -> Any:
+        """`run(arrays)`, through its jaxpr, where the refs are constants that can be swapped."""
+        leaves: list[Any] = []
+        structures: list[Any] = []
+
+        def flat(arrays: dict[int, Any]) -> list[Any]:
+            found, structure = jax.tree.flatten(run(arrays))
+            leaves[:] = map(_read, found)
+            structures.append(structure)
+            return [x for x in leaves if isinstance(x, jax.core.Tracer)]
+
+        traced = jax.make_jaxpr(flat)(arrays)
+        consts = [self._copy(x) if isinstance(x, jax.Ref) else x for x in traced.consts]
+        values = iter(jax.core.eval_jaxpr(traced.jaxpr, consts, *jax.tree.leaves(arrays)))
+        return structures[0].unflatten(
+            next(values) if isinstance(x, jax.core.Tracer) else x for x in leaves
+        )
+
+    def _copy(self, ref: Any) -> Any:
+        value = self._initial[id(ref)] if id(ref) in self._initial else ref[...]
+        return jax.new_ref(jnp.array(value))
+
+
+def _uncommitted(array: Any) -> Any:
+    """Reading a ref ties the value to its device. One that is not sharded must suit any mesh."""
+    if len(array.sharding.device_set) > 1:
+        return array
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        data = jnp.asarray(np.array(jax.random.key_data(array)))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    return np.array(array)
 
 
 def by_path(result: Any, updates: dict[str, Any]) -> dict[str, Any]:
@@ -133,64 +185,31 @@ def trace(call: Call) -> Trace:
                 constants[path] = value
         return [values[path] for path in paths]
 
-    with machine.under_mesh(call.mesh), _nnx_objects_kept():
+    with machine.under_mesh(call.mesh):
         return Trace(jax.make_jaxpr(flat)(call.arguments.arrays), paths, constants)
 
 
-@contextlib.contextmanager
-def _nnx_objects_kept() -> Iterator[None]:
-    """Under a trace, nnx.jit empties an object from outside and then raises. This refills it.
-
-    A function can reach such an object in any way, so the garbage collector finds them all.
-    """
-    saved = []
-    for kind in trees.graph_types():
-        saved += [(x, dict(vars(x))) for x in gc.get_objects() if kind in type(x).__mro__]
+def with_trace(call: Call) -> Call:
+    """The call with its trace, or without one if it updates state outside its arguments."""
+    flax_errors = sys.modules.get("flax.errors")
     try:
-        yield
-    except Exception:
-        for node, attributes in saved:
-            if attributes.keys() - vars(node).keys():
-                vars(node).update(attributes)
+        traced = trace(call)
+    except Exception as error:
+        if flax_errors and isinstance(error, flax_errors.TraceContextError):
+            return call
         raise
+    if refs := [const for const in traced.jaxpr.consts if isinstance(const, jax.Ref)]:
+        return replace(call, fn=_ClosingOverRefs(call.fn, refs))
+    return replace(call, trace=traced)
 
 
 def prepare(fn: Function, arguments: Arguments, out_specs: Any) -> Call:
     """`fn` with the first mesh under which it can be traced, or without a trace."""
     candidates = _meshes_to_try(arguments, out_specs)
-    flax_errors = sys.modules.get("flax.errors")
     for mesh in candidates:
-        try:
-            traced = trace(Call(fn, arguments, mesh))
-        except Exception as error:  # If the fault is in fn, running it as placed raises it again.
-            if flax_errors and isinstance(error, flax_errors.TraceContextError):
-                variable = sys.modules["flax.nnx"].Variable
-                reachable = [x for x in gc.get_objects() if variable in type(x).__mro__]
-                return Call(_leaving_unchanged(fn, reachable), arguments, mesh)
-            continue
-        if refs := [const for const in traced.jaxpr.consts if isinstance(const, jax.Ref)]:
-            return Call(_leaving_unchanged(fn, refs), arguments, mesh)
-        return Call(fn, arguments, mesh, traced)
+        with suppress(Exception):  # If the fault is in fn, running it as placed raises it again.
+            return with_trace(Call(fn, arguments, mesh))
     return Call(fn, arguments, candidates[0])
-
-
-def _leaving_unchanged(fn: Function, holders: list[Any]) -> Function:
-    """`fn` reaches refs or nnx variables that are not among its arguments, and may update them."""
-    with machine.under_mesh(None):
-        values = [x[...] if isinstance(x, jax.Ref) else x.get_raw_value() for x in holders]
-
-    def restoring(*args: Any) -> Any:
-        try:
-            return fn(*args)
-        finally:
-            for holder, value in zip(holders, values, strict=True):
-                if isinstance(holder, jax.Ref):
-                    with machine.under_mesh(None):
-                        holder[...] = value
-                elif holder.get_raw_value() is not value:
-                    holder.set_raw_value(value)
-
-    return restoring
 
 
 def _meshes_to_try(arguments: Arguments, out_specs: Any) -> list[Mesh | None]:

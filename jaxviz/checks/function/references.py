@@ -87,7 +87,7 @@ def _with_reference(
 ) -> Outcome:
     other = replace(call, fn=reference, trace=None)
     with contextlib.suppress(Exception):  # It is then called, which raises a real fault again.
-        other = replace(other, trace=calls.trace(other))
+        other = calls.with_trace(other)
     rerun = _on_one_device(other, "reference")
     noise = _with_own_noise(rerun, call, Changes())
     updates = [path for path in got if calls.is_update(path)]

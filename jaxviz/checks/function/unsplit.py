@@ -8,9 +8,8 @@ function, so this module, and no other, uses its private primitive.
 import contextlib
 import math
 import sys
-import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,13 +20,13 @@ from jax.extend import linear_util
 from jax.extend.core import Literal, primitives
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxviz import hooks
 from jaxviz.checks.function import calls, replay
 from jaxviz.checks.function.calls import Function
 from jaxviz.checks.function.replay import SHARD_SUMS, Scaling, equations, scaling, shard_maps
 
 # Part of every jit's cache key, so the user's own calls never meet a trace made here.
 _UNSPLIT = jax.make_user_context(False)
-_LOCK = threading.RLock()
 _DRAWS = {"random_bits", "random_gamma", "rng_bit_generator"}
 _REARRANGEMENTS = {"convert_element_type", "pvary", "broadcast_in_dim", "reshape", "transpose"}
 
@@ -51,7 +50,6 @@ def trace(call: calls.Call) -> calls.Trace:
     from jax._src.shard_map import shard_map_p
 
     with (
-        _LOCK,
         _replaced(shard_map_p, _shard_map),
         _replaced(primitives.all_to_all_p, _all_to_all),
         _replaced(primitives.axis_index_p, _axis_index),
@@ -60,19 +58,13 @@ def trace(call: calls.Call) -> calls.Trace:
         return calls.trace(call)
 
 
-@contextlib.contextmanager
-def _replaced(primitive: Any, replacement: Function) -> Iterator[None]:
+def _replaced(primitive: Any, replacement: Function) -> contextlib.AbstractContextManager[None]:
     """Have `replacement(original, args, params)` bind a primitive, in this thread alone."""
-    original = primitive.bind
 
-    def bind(*args: Any, **params: Any) -> Any:
-        return replacement(original, args, params) if _UNSPLIT.value else original(*args, **params)
+    def replacing(original: Function) -> Function:
+        return lambda *args, **params: replacement(original, args, params)
 
-    primitive.bind = bind
-    try:
-        yield
-    finally:
-        del primitive.bind
+    return hooks.replaced(primitive, "bind", replacing)
 
 
 def _all_to_all(original: Function, args: Sequence[Any], params: dict[str, Any]) -> Any:
@@ -92,7 +84,8 @@ def _shard_map(original: Function, args: Sequence[Any], params: dict[str, Any]) 
     if is_new_jax:
         is_users_call = getattr(params["subfuns"][0], "__name__", "") == "f_wrapped"
     else:
-        is_users_call = sys._getframe(2).f_code.co_name == "wrapped"  # noqa: SLF001
+        # Between here and the caller of `bind` lie the lambda of `_replaced`, and the hook.
+        is_users_call = sys._getframe(3).f_code.co_name == "wrapped"  # noqa: SLF001
     if not is_users_call:
         return original(*args, **params)  # JAX is binding a finished jaxpr, or its transpose.
     params |= {"in_specs": _whole(params["in_specs"]), "check_vma": False}
