@@ -65,6 +65,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     opened.add_argument("--html", metavar="FILE", help="write one page that opens offline instead")
     opened.add_argument("--hardware", metavar="NAME", help="a preset to hold a dump against")
     opened.add_argument("--module", metavar="NAME", help="which of a dump's programs to read")
+    opened.add_argument(
+        "--sources", metavar="DIR", help="the folder to read a dump's source from (default: none)"
+    )
     arguments, passed_on = parser.parse_known_args(argv)
     if arguments.command == "lab":
         if any("=" not in option for option in passed_on) and str(arguments.folder).isdigit():
@@ -78,7 +81,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _show(arguments: argparse.Namespace) -> None:
     try:
-        text = show.shown(arguments.path, arguments.html, arguments.hardware, arguments.module)
+        options = {name: getattr(arguments, name) for name in ("hardware", "module", "sources")}
+        text = show.shown(arguments.path, arguments.html, **options)
     except (ValueError, OSError, ModuleNotFoundError) as error:
         sys.exit(printable(f"jaxviz show: {error}"))
     # A terminal may lack some of the characters, and `head` may stop reading.
@@ -91,8 +95,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
     try:
         text, ok = doctor.examine(set(arguments.skip), arguments.json)
     except (ValueError, RuntimeError) as error:
-        sys.exit(f"jaxviz doctor could not finish: {error}")
-    print(text)
+        sys.exit(printable(f"jaxviz doctor could not finish: {error}"))
+    print(printable(text))
     return 0 if ok else 1
 
 
@@ -102,7 +106,8 @@ def _prepare() -> int:
     try:
         wrong_results.run_isolated(str(_BUNDLED / "02_wrong_values.py"))
     except RuntimeError as error:
-        sys.exit(f"Could not run {release}. This step needs a network and the [lab] extra. {error}")
+        needs = "This step needs a network and the [lab] extra."
+        sys.exit(printable(f"Could not run {release}. {needs} {error}"))
     print("Ready: the notebooks now run without a network.")
     return 0
 
@@ -116,7 +121,8 @@ def _lab(folder: Path, options: Sequence[str]) -> None:
     try:
         _copy_notebooks(folder)
     except OSError as error:
-        sys.exit(f"Cannot put the notebooks in {folder}: {error.strerror}. Choose another folder.")
+        cause = f"Cannot put the notebooks in {folder}: {error.strerror}."
+        sys.exit(printable(f"{cause} Choose another folder."))
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder}"]
     command.append(f"--LabApp.default_url=/lab/tree/{TOUR}")
     given = {option.partition("=")[0] for option in options}  # JupyterLab refuses a repeat.

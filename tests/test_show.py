@@ -1,6 +1,8 @@
 """`jaxviz show`."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,6 +14,7 @@ from tests.compiler.scripts import SAVED_RUN, edited
 from tests.helpers import output_of, put, python
 
 SNAPSHOT, PLAN = (SAVED_RUN.with_name(f"jaxviz-{x}-v1.json") for x in ("placement", "plan"))
+TESTS = Path(__file__).parent
 ATTACK = "</script><img src=x onerror=alert(1)>\x1b]0;title\x07"
 
 
@@ -62,7 +65,9 @@ def test_a_dump_prints_as_a_run(show, tmp_path):
 
     options = {"xla_dump_to": str(tmp_path), "xla_dump_hlo_pass_re": "spmd-partitioning"}
     jax.jit(total).lower(put((8, 4), "data")).compile(options)
-    text = show(tmp_path, "--hardware", "tpu-v5e", "--module", "total")
+    text = show(tmp_path, "--hardware", "tpu-v5e", "--module", "total", "--sources", TESTS)
+    assert "return (x * x)" not in show(tmp_path)
+    assert "--sources" in show(tmp_path)
     assert "TPU v5e" in text
     assert "return (x * x).sum()\n" in text
     assert "P('data', None); " in text
@@ -95,6 +100,9 @@ def test_it_starts_no_backend_and_prints_to_a_terminal_without_unicode():
         (["."], "holds no checkpoint"),
         (["cut.json"], "cut.json.*cut short"),
         (["run.json", "--html", "run.json"], "would overwrite"),
+        (["run.json", "--html", "cut.json"], "would overwrite cut.json"),
+        (["run.json", "--html", "mine.html"], "would overwrite mine.html"),
+        (["run.json", "--sources", "."], "dump"),
         (["run.json", "--html", "absent/page.html"], "does not exist"),
         (["run.json", "--hardware", "h100"], "dump"),
     ],
@@ -102,6 +110,7 @@ def test_it_starts_no_backend_and_prints_to_a_terminal_without_unicode():
 def test_a_mistake_is_named_and_changes_nothing(show, arguments, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     contents = {"run.json": SAVED_RUN.read_text(), "cut.json": SAVED_RUN.read_text()[:500]}
+    contents["mine.html"] = "<!DOCTYPE html>\n<html></html>"
     for name, text in contents.items():
         (tmp_path / name).write_text(text)
     with pytest.raises(SystemExit, match=cause):
@@ -114,6 +123,17 @@ def test_a_mistake_is_named_and_changes_nothing(show, arguments, cause, tmp_path
 def test_every_kind_has_a_page(show, path, tmp_path):
     show(path, "--html", tmp_path / "page.html")
     assert (tmp_path / "page.html").read_text("utf-8").count('class="plotly-graph-div"') == 1
+
+
+@pytest.mark.slow
+def test_a_page_replaces_an_earlier_one_and_holds_only_the_steps_lines(show, tmp_path):
+    old = SAVED_RUN.read_text().replace("named_scope", "SECRET")
+    (tmp_path / "run.json").write_text(old)
+    for path in (PLAN, tmp_path / "run.json"):
+        show(path, "--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert "jnp.tanh(h)" in page
+    assert not re.search(r"SECRET|(/|u002f)team", page)
 
 
 @pytest.mark.lab

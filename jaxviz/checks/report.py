@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, get_args
 
 from jaxviz.display import Illustrated, pictures
 from jaxviz.placement import folding, globs
-from jaxviz.text import count, listed
+from jaxviz.text import count, listed, printable
 
 Severity = Literal["error", "warning", "note"]
 
@@ -48,7 +48,7 @@ class Finding:
         return f"{self.severity}  {self.code}  {self.where}".rstrip()
 
     def __str__(self) -> str:
-        return f"{self.heading}\n{self.message}\nFix: {self.fix}"
+        return printable(f"{self.heading}\n{self.message}\nFix: {self.fix}")
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:

@@ -13,7 +13,7 @@ from jaxviz.compiler import growth
 from jaxviz.compiler.code import Code
 from jaxviz.compiler.growth import Growth, Item
 from jaxviz.placement.info import type_text
-from jaxviz.text import count, size
+from jaxviz.text import count, listed, size
 
 if TYPE_CHECKING:
     from jaxviz.compiler.result import DryRun
@@ -24,10 +24,10 @@ _ACCEPT = "if that is meant, save this run as the new baseline."
 
 
 class Change(NamedTuple):
-    """One figure of a device, in the baseline and in the run."""
+    """One figure of a device, in the baseline and in the run. None where it could not be read."""
 
-    before: int
-    after: int
+    before: int | None
+    after: int | None
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -72,12 +72,15 @@ def _computed(run: "DryRun") -> Iterator[Item]:
 
 class Measure(NamedTuple):
     title: str
-    total: Callable[["DryRun"], int]
+    total: Callable[["DryRun"], int | None]
     items: Callable[["DryRun"], Iterator[Item]]
     worded: Callable[[float], str]
 
     def describe(self, change: Change) -> str:
         before, after = change
+        if before is None or after is None:
+            old, new = ("unknown" if x is None else self.worded(x) for x in change)
+            return f"not compared: {old} before, and {new} now"
         if before == after:
             return f"{self.worded(after)}, as before"
         share = ""
@@ -92,9 +95,13 @@ def _flops(number: float) -> str:
     return humanize.metric(number, "FLOP") if number else "0 FLOP"
 
 
+def _memory(run: "DryRun") -> int | None:
+    return None if "memory" in run.unknown else run.total_bytes
+
+
 _KINDS = {"saved": "saved activation"}
 MEASURES = {
-    "memory": Measure("Memory", lambda run: run.total_bytes, _held, size),
+    "memory": Measure("Memory", _memory, _held, size),
     "traffic": Measure("Traffic", lambda run: run.traffic_bytes, _sent, size),
     "flops": Measure("FLOPs", lambda run: run.flops, _computed, _flops),
 }
@@ -106,22 +113,31 @@ def compare(run: "DryRun", baseline: "DryRun", tolerance: float) -> Comparison:
     changes, findings = {}, list(_caveats(run, baseline))
     for name, measure in MEASURES.items():
         change = changes[name] = Change(measure.total(baseline), measure.total(run))
-        if change.after - change.before > change.before * tolerance:
+        if change.before is None or change.after is None:
+            findings.append(_not_compared(name, run if change.after is None else baseline, run))
+        elif (gain := change.after - change.before) > change.before * tolerance:
             lines = [f"{measure.title} of a device grew {measure.describe(change)}."]
             if name == "memory" and not (run.timeline and baseline.timeline):
                 lines.append("One of the runs lacks XLA's buffers, so no line can be named.")
             else:
-                lines += _causes(measure, run, baseline, change)
+                lines += _causes(measure, run, baseline, gain)
             fix = f"{_ACCEPT} If not, undo the change at the first place named, or what feeds it."
             findings.append(Finding("grew", "warning", (name,), "\n".join(lines), fix))
     return Comparison(findings, changes=changes)
 
 
-def _causes(measure: Measure, run: "DryRun", baseline: "DryRun", change: Change) -> Iterator[str]:
-    grown = growth.by_line(
-        measure.items(baseline), baseline.sources, measure.items(run), run.sources
-    )
-    code = Code(run.sources)
+def _not_compared(name: str, lacking: "DryRun", run: "DryRun") -> Finding:
+    """A warning, since "ok" would say that the figure did not grow."""
+    reason = lacking.unknown.get(name) or f"Could not read {listed(lacking.unread)}."
+    where = "this run" if lacking is run else "the baseline"
+    message = f"{MEASURES[name].title} cannot be compared: it is unknown in {where}. {reason}"
+    fix = f"check it by hand, and accept the gap with .ignoring('partly-checked', {name!r})."
+    return Finding("partly-checked", "warning", (name,), message, fix)
+
+
+def _causes(measure: Measure, run: "DryRun", baseline: "DryRun", gain: int) -> Iterator[str]:
+    code = run.code
+    grown = growth.by_line(measure.items(baseline), baseline.code, measure.items(run), code)
     named = [x for x in grown[:_MOST_NAMED] if x.amount >= _LEAST_NAMED * grown[0].amount]
     for cause in named:
         earlier = f"was {measure.worded(cause.before)}" if cause.before else "new"
@@ -129,7 +145,7 @@ def _causes(measure: Measure, run: "DryRun", baseline: "DryRun", change: Change)
     if rest := grown[len(named) :]:
         amount = measure.worded(sum(cause.amount for cause in rest))
         yield f"  +{amount} in {count(len(rest), 'other place')}"
-    if (fallen := sum(x.amount for x in grown) - (change.after - change.before)) > 0:
+    if (fallen := sum(x.amount for x in grown) - gain) > 0:
         yield f"  -{measure.worded(fallen)} elsewhere"
 
 

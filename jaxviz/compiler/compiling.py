@@ -1,6 +1,5 @@
 """Choosing a compiler and a process for a job, and saying where the result is not to be trusted."""
 
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -40,7 +39,7 @@ def with_best_compiler(
         return using(chosen or CPU, "")
     try:
         return using(CUDA, "")
-    except (Stopped, CompilerCrash):
+    except (Stopped, CompilerCrash, dump.TemporaryFolderError):
         raise
     except Exception as error:  # Some operations need a real GPU. A faulty step fails again below.
         reason = str(error).strip().partition("\n")[0][:200]
@@ -50,7 +49,7 @@ def with_best_compiler(
 def run(job: Job, worker: Worker, stop: threading.Event | None) -> tuple[dump.Dump, Outcome]:
     if _CALLS_BACK not in job.kernels:
         return worker.compile(job, stop)
-    with tempfile.TemporaryDirectory() as folder:
+    with dump.temporary_folder() as folder:
         outcome = backends.compile_job(job, folder)
         return read_result(folder, outcome), outcome
 

@@ -1,9 +1,10 @@
 """What is known of a step beyond the compiler's own texts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jaxviz.checks.report import Finding
+from jaxviz.compiler import code
 from jaxviz.compiler.workload import Training
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.devices import DeviceMesh
@@ -25,6 +26,7 @@ class Context:
         successors: By an argument's path, the result that replaces it in the next call, placed
             as the compiler returns it. Its dtype may differ from the argument's.
         fit_unknown: Why the temporaries say nothing of the hardware's, if they do not.
+        read_sources: Gives the text of those of the named files that may be read.
     """
 
     placement: Placement
@@ -39,3 +41,4 @@ class Context:
     unread: Sequence[str] = ()
     fit_unknown: str = ""
     training: Training | None = None
+    read_sources: Callable[[Collection[str]], dict[str, str]] = code.read_own

@@ -1,5 +1,8 @@
 """What one compile left behind: XLA's texts, and its totals of memory."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,6 +54,34 @@ class Dump:
     buffers: str = ""
     live_ranges: str = ""
     totals: Totals | None = None
+
+
+class TemporaryFolderError(OSError):
+    """The compiler's files could not be written. It says nothing of the step."""
+
+
+@contextmanager
+def temporary_folder() -> Iterator[str]:
+    """A folder for one compile. An `OSError` inside is put down to it."""
+    parent = tempfile.gettempdir()
+    try:
+        with tempfile.TemporaryDirectory(prefix="jaxviz-", ignore_cleanup_errors=True) as folder:
+            yield folder
+    except OSError as error:
+        raise TemporaryFolderError(
+            f"The compiler could not write its files in the temporary folder {parent}, which is "
+            f"most likely full ({error}). Free some space there, or start Python with TMPDIR set "
+            "to a folder that has room."
+        ) from error
+
+
+def require_whole(found: Dump) -> None:
+    """XLA carries on when it cannot write a file, and leaves it missing or cut short."""
+    for text in (found.whole, found.partitioned or found.whole, found.finished):
+        if "\n}" not in text.partition("\nENTRY ")[2]:
+            raise OSError("a program's text is missing or cut short")
+    if not found.buffers.endswith("\n") or "(peak)" not in (found.live_ranges or found.buffers):
+        raise OSError("the list of buffers is missing or cut short")
 
 
 def options(folder: str) -> dict[str, Any]:

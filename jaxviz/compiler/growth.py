@@ -63,15 +63,12 @@ _Groups = Mapping[Key, Sequence[Item]]
 
 
 def by_line(
-    old: Iterable[Item],
-    old_sources: Mapping[str, str],
-    new: Iterable[Item],
-    new_sources: Mapping[str, str],
+    old: Iterable[Item], old_code: Code, new: Iterable[Item], new_code: Code
 ) -> list[Growth]:
     """The lines that have more in `new`, with the greatest growth first."""
-    # A dump that was read away from its checkout has no text. Then line numbers must do.
-    has_text = bool(old_sources and new_sources)
-    old_code, new_code = (Code(x if has_text else {}) for x in (old_sources, new_sources))
+    # A dump that was read without its sources has no text. Then line numbers must do.
+    if not (old_code.sources and new_code.sources):
+        old_code = new_code = Code({})
 
     def split(pair: _Pair, key: Callable[[Code, Item], Key]) -> list[_Pair]:
         before = _grouped(pair.old, partial(key, old_code))

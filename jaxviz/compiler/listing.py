@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from jaxviz.compiler.code import Code, split
+from jaxviz.compiler.code import Code, Functions, split
 from jaxviz.compiler.records import Buffer, Collective, Value, Values
 from jaxviz.display import Shown
 from jaxviz.placement import folding
@@ -92,6 +92,12 @@ class Listing(Shown):
     sources: Mapping[str, str] = field(hash=False)
     unplaced_buffers: tuple[Buffer, ...] = ()  # Arguments, gaps, and what XLA kept no line for.
     unplaced_collectives: tuple[Collective, ...] = ()
+    functions: Functions | None = field(default=None, hash=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the text of its own lines, and not of those around them."""
+        sources, functions = Code(self.sources, self.functions).excerpts(x.source for x in self)
+        return vars(self) | {"sources": sources, "functions": functions}
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -118,7 +124,7 @@ class Listing(Shown):
 
 
 def list_lines(run: "DryRun") -> Listing:
-    code, values = Code(run.sources), _values_by_line(run.values)
+    code, values = run.code, _values_by_line(run.values)
     buffers, called_buffers = _by_line(run.peak)
     collectives, called_collectives = _by_line(run.collectives)
     sources = {source for stack in run.values.stacks for source in stack}
@@ -135,7 +141,8 @@ def list_lines(run: "DryRun") -> Listing:
         )
         for source in sorted(sources - {""}, key=_reading_order)
     ]
-    return Listing(tuple(lines), run.sources, tuple(buffers[""]), tuple(collectives[""]))
+    unplaced = tuple(buffers[""]), tuple(collectives[""])
+    return Listing(tuple(lines), run.sources, *unplaced, run.functions)
 
 
 def _reading_order(source: str) -> tuple[Sequence[object], int]:

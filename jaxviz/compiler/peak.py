@@ -45,7 +45,7 @@ class Holder:
 
 def holders(run: "DryRun") -> list[Holder]:
     """Every buffer of the peak in exactly one holder, largest first."""
-    code = Code(run.sources)
+    code = run.code
     roles = dict(zip(run.placement.paths, run.placement.roles, strict=True))
     named, located = defaultdict(list), []
     for buffer in run.peak:

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
 from jaxviz import limits
 from jaxviz.checks.report import Finding
-from jaxviz.compiler import dump, reading
+from jaxviz.compiler import code, dump, reading
 from jaxviz.compiler.backends import CPU, CUDA
 from jaxviz.compiler.context import Context
 from jaxviz.compiler.hlo import arguments, memory
@@ -24,7 +25,11 @@ _RIVALS_SHARE = 0.25
 
 
 def read_dump(
-    folder: str | PathLike[str], *, hardware: HardwareLike = None, module: str | None = None
+    folder: str | PathLike[str],
+    *,
+    hardware: HardwareLike = None,
+    module: str | None = None,
+    sources: str | PathLike[str] | None = None,
 ) -> DryRun:
     """Read what XLA dumped while a real job compiled its step. Nothing is compiled or executed.
 
@@ -36,6 +41,8 @@ def read_dump(
         hardware: A preset's name or a `Hardware`. Needed for `fits` and for times.
         module: The jitted function's name, such as "train_step", or its number in the file names.
             By default, the largest program. Of several with one name, the last compiled.
+        sources: The folder of the job's code, such as ".". Source text is read only from under
+            it. A dump can name any file, so by default none is read.
 
     Returns:
         The `Report` that `jv.dry_run` gives.
@@ -47,6 +54,9 @@ def read_dump(
         256
     """
     held = as_hardware(hardware)
+    root = None if sources is None else Path(sources).expanduser()
+    if root and not root.is_dir():
+        raise NotADirectoryError(f"sources is {root}, which is no folder. Give that of the code.")
     file, notes = _chosen(Path(folder).expanduser(), module)
     fix = "Scan over the layers, or dump without large constants."
     limits.require(file.stat().st_size, limits.DUMP_BYTES, "bytes of one program", fix)
@@ -58,7 +68,14 @@ def read_dump(
             f"{file} and the files beside it cannot be read as an XLA dump: {error}. If the job "
             "was stopped while it compiled, or the copy is incomplete, dump or copy it again."
         ) from None
-    return reading.read(texts, replace(context, findings=[*notes, *context.findings]))
+    read_sources = partial(code.read_under, root)
+    context = replace(context, findings=[*notes, *context.findings], read_sources=read_sources)
+    run = reading.read(texts, context)
+    if run.sources:
+        return run
+    cause = "None of its source files is in the given folder" if root else "No source was read"
+    fix = "give the folder of the job's code as sources= or --sources"
+    return replace(run, note=f"{run.note} {cause}: to see the text of each line, {fix}.")
 
 
 def _chosen(folder: Path, module: str | int | None) -> tuple[Path, list[Finding]]:
@@ -116,13 +133,11 @@ def _opened(file: Path, hardware: Hardware | None) -> tuple[dump.Dump, Context]:
     found = arguments.read(given, propagated, finished, mesh)
     compiler = {"cpu": CPU, "gpu": CUDA}.get(backend.rpartition("_")[2], "other")
     fit_unknown = ""
-    if not texts.buffers:
-        fit_unknown = "The dump has no buffer assignment, so the temporaries are left out."
-    elif compiler == "other":
+    if not texts.buffers:  # Without it, the temporaries would count as zero.
+        raise UnreadableError("the buffer assignment is missing")
+    if compiler == "other":
         fit_unknown = "Only the memory of the CPU and CUDA compilers is known to be read right."
-    totals = (
-        memory.checked_totals(texts.buffers, texts.live_ranges) if texts.buffers else found.totals
-    )
+    totals = memory.checked_totals(texts.buffers, texts.live_ranges)
     context = Context(
         placement=with_step_roles(found.placement, found.donated or found.successors),
         mesh=mesh,

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from jaxviz.compiler import footprint
+from jaxviz.compiler import footprint, redaction
+from jaxviz.compiler.code import Code, split
 from jaxviz.compiler.context import Context
 from jaxviz.compiler.dump import Dump, Totals
 from jaxviz.compiler.evidence import Evidence
@@ -27,6 +29,7 @@ from jaxviz.compiler.hlo import (
 from jaxviz.compiler.hlo.flow import Spot
 from jaxviz.compiler.hlo.module import UnreadableError, expecting
 from jaxviz.compiler.hlo.program import Program
+from jaxviz.compiler.hlo.sources import is_library
 from jaxviz.compiler.result import DryRun
 
 
@@ -41,6 +44,7 @@ class _Reading:
     def __init__(self, dump: Dump, context: Context) -> None:
         self.dump, self.context = dump, context
         self.files: dict[str, str] = {}
+        self.unknown: dict[str, str] = {}
         self.evidence = Evidence(
             has_remat="rematted_computation" in dump.finished,
             has_loop=bool(re.search(r"transpose\([^\"]*/while", dump.finished)),
@@ -52,12 +56,15 @@ class _Reading:
         self.fields: dict[str, Any] = {"collectives": (), "unread": ("the module as a whole",)}
 
     @contextmanager
-    def _part(self, name: str) -> Iterator[None]:
+    def _part(self, name: str, total: str = "") -> Iterator[None]:
+        """`total` is the figure that is unknown without this part."""
         try:
             with expecting("its text is not consistent"):
                 yield
         except UnreadableError as error:
             self.evidence.skipped.append(f"{name} ({error})")
+            if total:
+                self.unknown[total] = f"Could not read {name} ({error})."
 
     def result(self) -> DryRun:
         context, mesh = self.context, self.context.mesh
@@ -66,11 +73,14 @@ class _Reading:
         if self.whole:
             with self._part("the values"):
                 self._read_values()
-        with self._part("the FLOPs"):
-            whole = self.whole if self.partitioned else Program("", {})
+        whole = self.whole if self.partitioned else Program("", {})
+        with self._part("the FLOPs", "flops"):
+            if not self.local or self.local.module.unparsed:
+                raise UnreadableError("not all of the program is HLO of a known form")
             self.fields["work"] = tuple(work.read(self.local, whole, mesh))
+        with self._part("the scans"):
             self.evidence.scanned_axes = work.scanned_axes(whole, mesh)
-        with self._part("the bytes that pass through memory"):
+        with self._part("the bytes that pass through memory", "touched_bytes"):
             self.fields["touched_bytes"] = touched.read(self.local)
         if context.donated or context.successors:
             with self._part("the donations"):
@@ -85,11 +95,22 @@ class _Reading:
             target=context.target,
             note=context.note,
             training=context.training,
-            fit_unknown=context.fit_unknown,
-            sources=self.files,
+            fit_unknown=context.fit_unknown or self.unknown.get("memory", ""),
+            unknown=self.unknown,
             **self.fields,
         )
-        return replace(run, findings=judge(run, context, self.evidence))
+        run = self._with_text(run)
+        run = replace(run, findings=judge(run, context, self.evidence))
+        return redaction.with_relative_names(run, self.files)
+
+    def _with_text(self, run: DryRun) -> DryRun:
+        """Only the user's files that some record names are opened."""
+        named = {split(line)[0] for stack in redaction.stacks(run) for line in stack}
+        files = {x: self.files[x] for x in sorted(named) if not is_library(Path(self.files[x]))}
+        texts = self.context.read_sources(files.values())
+        code = Code({label: texts[file] for label, file in files.items() if texts.get(file)})
+        sent = tuple(replace(x, code=code.text(x.source).strip()) for x in run.collectives)
+        return replace(run, sources=dict(code.sources), functions={}, collectives=sent)
 
     def _read_traffic(self) -> None:
         context, devices = self.context, self.context.mesh.size
@@ -103,7 +124,7 @@ class _Reading:
         if unpaired:
             awaited |= waiting.between_matmuls(self.finished.module)
         found = traffic.described(
-            twins, self.whole, context.mesh, context.hardware, self.files, awaited, is_cpu=is_cpu
+            twins, self.whole, context.mesh, context.hardware, awaited, is_cpu=is_cpu
         )
         self.fields.update(collectives=tuple(found.values()), unread=(*unread, *context.unread))
         self.evidence.gathers = list(gathers.read(found, self.whole, context.mesh, self._paths))
@@ -144,7 +165,7 @@ class _Reading:
         dump, placement = self.dump, self.context.placement
         totals = dump.totals or Totals(0, 0, 0)
         constants, hoisted = [], []
-        with self._part("the constants"):
+        with self._part("the constants", "memory"):
             hoisted = [footprint.constant(self.local, x, x.array) for x in self._hoisted]
             constants = [*hoisted, *footprint.constants(self.finished)]
         if self.evidence.closed_over is not None:

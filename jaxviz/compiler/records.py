@@ -11,6 +11,7 @@ from jaxviz.hardware.timing import Matmuls
 from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf
 from jaxviz.placement.specs import Spec
+from jaxviz.text import printable
 
 BufferKind = Literal["argument", "result", "constant", "saved", "temporary", "gap"]
 _DTYPE_WORDS = {"bf": "bfloat", "f": "float", "s": "int", "u": "uint", "c": "complex"}
@@ -124,7 +125,7 @@ class Value(Where):
 
     def __repr__(self) -> str:
         parts = (self.leaf.path, self.info.type_text, self.info.place_text, self.scope, self.phase)
-        return "  ".join(filter(None, parts))
+        return printable("  ".join(filter(None, parts)))
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,7 +7,8 @@ from os import PathLike
 from typing import Any, Literal, TypeVar, get_args
 
 from jaxviz.checks.report import Report
-from jaxviz.compiler import run_file, step_time
+from jaxviz.compiler import redaction, run_file, step_time
+from jaxviz.compiler.code import Code, Functions
 from jaxviz.compiler.comparison import Comparison, compare
 from jaxviz.compiler.listing import Listing, list_lines
 from jaxviz.compiler.records import Buffer, Collective, Moment, Values, Work
@@ -38,7 +39,9 @@ class DryRun(Report):
         output_bytes: The results, less those that reuse a donated argument.
         temp_bytes: Activations, gradients and all else that the step makes on the way.
         collectives: A `Collective` for each operation that communicates.
-        unread: Operations that communicate but could not be read. They are in no total.
+        unread: Operations that communicate but could not be read. With any, `traffic_bytes` and
+            the times are None.
+        unknown: Why "flops", "touched_bytes" or all of the "memory" could not be read, if so.
         fit_unknown: Why `temp_bytes` says nothing of the hardware, if it does not.
         training: The model and options, if the step came from `jv.training_step`.
         constant_bytes: Arrays that are part of the program, such as those the step closes over.
@@ -49,6 +52,8 @@ class DryRun(Report):
         work: The FLOPs of each place that multiplies matrices.
         touched_bytes: A lower bound on what one call reads from and writes to device memory.
         sources: The text of each of the user's files that a `stack` names, as it was compiled.
+            In a saved run, the lines that no `stack` names are blank.
+        functions: For a saved run, the functions around its lines. None in a version 1 file.
 
     Example:
         >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
@@ -76,7 +81,18 @@ class DryRun(Report):
     timeline: tuple[Moment, ...] = ()
     work: tuple[Work, ...] = ()
     touched_bytes: int = 0
-    sources: dict[str, str] = field(default_factory=dict, hash=False)
+    unknown: dict[str, str] = field(default_factory=dict, hash=False)
+    sources: dict[str, str] = field(default_factory=dict, compare=False)
+    functions: Functions | None = field(default=None, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds no more of the source than a saved run does."""
+        return vars(redaction.for_export(self))
+
+    @property
+    def code(self) -> Code:
+        """Looks up the text and the function of a "file:line"."""
+        return Code(self.sources, self.functions)
 
     @property
     def total_bytes(self) -> int:
@@ -84,9 +100,9 @@ class DryRun(Report):
         return self.argument_bytes + self.output_bytes + self.temp_bytes + self.constant_bytes
 
     @property
-    def flops(self) -> int:
-        """Those of matmuls and convolutions on one device in one call, loops multiplied out."""
-        return sum(work.flops for work in self.work)
+    def flops(self) -> int | None:
+        """Those of matmuls and convolutions on one device in one call. None if `unknown`."""
+        return None if "flops" in self.unknown else sum(work.flops for work in self.work)
 
     @property
     def fits(self) -> bool | None:
@@ -99,14 +115,14 @@ class DryRun(Report):
 
     @property
     def seconds(self) -> float | None:
-        """A lower-bound estimate of one call's communication; None without the link speeds."""
-        if self.hardware is None or any(c.seconds is None for c in self.collectives):
+        """A lower-bound estimate of one call's communication. None if a part has no time."""
+        if self.hardware is None or self.unread or any(c.seconds is None for c in self.collectives):
             return None
         return sum(collective.total_seconds for collective in self.collectives)
 
     @property
     def timing(self) -> Timing | None:
-        """An estimate of the step's time, and what limits it. None without the hardware's rates."""
+        """An estimate of the step's time, and what limits it. None if any input is unknown."""
         return step_time.of(self)
 
     @property
@@ -153,7 +169,7 @@ class DryRun(Report):
         return list_lines(self)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the whole run, with the text of its source files, for `jv.load` to open anywhere.
+        """Write the run for `jv.load` to open anywhere. Of the source, it holds the step's lines.
 
         Args:
             path: The JSON file to write or replace.
@@ -165,7 +181,7 @@ class DryRun(Report):
             >>> jv.load("run.json") == run
             True
         """
-        run_file.write(path, self)
+        run_file.write(path, redaction.for_export(self))
 
     def compare(self, baseline: "DryRun", *, tolerance: float = 0.01) -> Comparison:
         """Find out whether memory, traffic or FLOPs grew since an earlier run, and at which line.
@@ -192,9 +208,9 @@ class DryRun(Report):
         return compare(self, baseline, tolerance)
 
     @property
-    def traffic_bytes(self) -> int:
-        """The bytes of all collectives in one call."""
-        return sum(collective.total_bytes for collective in self.collectives)
+    def traffic_bytes(self) -> int | None:
+        """The bytes of all collectives in one call. None if any is `unread`."""
+        return None if self.unread else sum(x.total_bytes for x in self.collectives)
 
     @property
     def is_partial(self) -> bool:

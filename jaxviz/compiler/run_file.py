@@ -1,10 +1,11 @@
 """The format of a saved dry run. It follows the fields of `DryRun` and of the records in it.
 
-So a field that is added later needs a default, which older files then get.
+So a field that is added later needs a default, which older files then get. Version 2
+added `functions` and `unknown`, and its `sources` have only the step's lines.
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from os import PathLike
 from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
@@ -72,6 +73,18 @@ def write(path: str | PathLike[str], run: "DryRun") -> None:
     files.write(path, files.RUN, body)
 
 
+def _unknown_in_version_1(run: "DryRun") -> dict[str, str]:
+    """Version 1 has zero for a figure that could not be read, and says so only in a finding."""
+    said = " ".join(x.message for x in (*run.findings, *run.ignored) if x.code == "partly-checked")
+    signs = {
+        "flops": ("the FLOPs (", "the module as a whole"),
+        "touched_bytes": ("the bytes that pass through memory (",),
+        "memory": ("the constants (", "no buffer assignment"),
+    }
+    reason = "It could not be read when the run was made."
+    return {total: reason for total, phrases in signs.items() if any(x in said for x in phrases)}
+
+
 def read(document: dict[str, Any], kind: type["DryRun"]) -> "DryRun":
     hints = get_type_hints(kind) | {name: saved for name, (saved, _, _) in _PACKED.items()}
     expected = []
@@ -85,7 +98,8 @@ def read(document: dict[str, Any], kind: type["DryRun"]) -> "DryRun":
     for name, (_, _, unpack) in _PACKED.items():
         if name in given:
             given[name] = unpack(given[name])
-    return kind(**given)
+    run = kind(**given)
+    return run if "unknown" in given else replace(run, unknown=_unknown_in_version_1(run))
 
 
 def _require_understood(written: Any, read: Any, path: str) -> None:

@@ -27,6 +27,7 @@ from jaxviz.placement.roles import INPUT
 from jaxviz.placement.step_roles import with_step_roles
 from jaxviz.planning import execution
 from jaxviz.planning.parts import as_mesh
+from jaxviz.text import printable
 
 
 class Step:
@@ -213,7 +214,9 @@ class Step:
             self.donated = [names[number] for number in sorted(numbers)]
 
     def __repr__(self) -> str:
-        return f"<jv.Step {getattr(self.fn, '__name__', 'step')}({', '.join(self._all)})>"
+        return printable(
+            f"<jv.Step {getattr(self.fn, '__name__', 'step')}({', '.join(self._all)})>"
+        )
 
 
 class PerMesh(Step):

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 
 
 def of(run: "DryRun", constants: Constants | None = None) -> Timing | None:
-    """None if a rate or a link speed is not known."""
+    """None if a rate or a link speed is not known, or a part of the step could not be read."""
+    if run.unread or run.unknown:
+        return None
     traffic = [Traffic(x.price, x.count, x.axes, x.is_blocking) for x in run.collectives if x.price]
     if run.hardware is None or len(traffic) < len(run.collectives):
         return None

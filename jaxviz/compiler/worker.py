@@ -14,10 +14,9 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -33,6 +32,7 @@ _JOB, _ANSWER = "job.pickle", "answer.pickle"
 _MOST_IDLE_BYTES = 2 * 2**30
 _FATAL = re.compile(r"F\d{4} [^\]]*?(\S+)\] (.*)")
 _THROWN = re.compile(r"what\(\): +(?:Bad StatusOr access: )?(.*)")
+_NOT_WRITTEN = re.compile(r"Could not write|No space left on device|Disk quota exceeded")
 _DUMP_FLAG = re.compile(r"""--xla_dump\w*(=("[^"]*"|'[^']*'|\S*))?\s*""")
 _START = "import sys; sys.path[:] = sys.argv[1:]; from jaxviz.compiler.worker import serve; serve()"
 _ENVIRONMENT = {"JAX_PLATFORMS": "cpu", cuda_plugin.SKIP_CHECK: "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -45,6 +45,7 @@ class CompilerCrash(RuntimeError):
 def read_result(folder: str, outcome: Outcome) -> dump.Dump:
     """What a compile left in `folder`, with the dtypes that the user wrote."""
     found = dump.read_folder(folder, outcome.totals)
+    dump.require_whole(found)
     return halves.restored(found) if outcome.is_disguised else found
 
 
@@ -68,7 +69,7 @@ class Worker:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def compile(self, job: Job, stop: threading.Event | None) -> tuple[dump.Dump, Outcome]:
-        with tempfile.TemporaryDirectory(prefix="jaxviz-") as folder:
+        with dump.temporary_folder() as folder:
             Path(folder, _JOB).write_bytes(pickle.dumps(job))
             self._log.clear()
             self.is_busy = True
@@ -76,12 +77,16 @@ class Worker:
                 with suppress(BrokenPipeError):  # Its log will say why.
                     self.process.stdin.write(f"{json.dumps(folder)}\n".encode())  # type: ignore[union-attr]
                 self._wait(stop)
-            except BaseException:
+            except BaseException as error:
                 self.end()
+                if isinstance(error, CompilerCrash):
+                    _require_written(self._log)
                 raise
             self.is_busy = False
+            _require_written(self._log)
             answer = pickle.loads(Path(folder, _ANSWER).read_bytes())
             if isinstance(answer, Exception):
+                _require_written([str(answer)])
                 raise answer
             return read_result(folder, answer), answer
 
@@ -123,6 +128,13 @@ class Worker:
         if re.search("overflow", reason, re.IGNORECASE):
             reason += " An array is too large to count: look for a broadcast that was not meant."
         return f"{reason} It ran in a process of its own, so nothing here is lost."
+
+
+def _require_written(messages: Iterable[str]) -> None:
+    """A failed write shows as a line in the log, as an abort or as an error of the compile."""
+    for message in list(messages):
+        if found := _NOT_WRITTEN.search(message):
+            raise OSError(message[found.start() :][:300])
 
 
 _WORKERS: set[Worker] = set()
@@ -185,12 +197,19 @@ def serve() -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     folders: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.stack_size(64 * 2**20)  # XLA recurses over long chains of operations.
+    threading.excepthook = _exit_with
     threading.Thread(target=_work, args=[folders], daemon=True).start()
     folder = ""
     for line in sys.stdin:
         folders.put(folder := json.loads(line))
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
+
+
+def _exit_with(failure: threading.ExceptHookArgs) -> None:
+    """The parent waits for an answer or for the process's end, so no thread may die alone."""
+    print(f"{failure.exc_type.__name__}: {failure.exc_value}", flush=True)
+    os._exit(1)
 
 
 def _work(folders: queue.SimpleQueue[str]) -> None:
@@ -205,5 +224,8 @@ def _work(folders: queue.SimpleQueue[str]) -> None:
             answer = error
         except Exception as error:  # Not every exception can be pickled.
             answer = RuntimeError(f"{type(error).__name__}: {error}")
-        Path(folder, _ANSWER).write_bytes(pickle.dumps(answer))
+        try:
+            Path(folder, _ANSWER).write_bytes(pickle.dumps(answer))
+        except OSError as error:
+            print(f"Could not write the answer: {error}")
         print(_DONE, flush=True)

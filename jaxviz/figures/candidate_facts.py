@@ -19,7 +19,7 @@ _UNCONSTRAINED = (
     "XLA placed those that the step does not constrain. Holding them to the batch's spec with "
     "jax.lax.with_sharding_constraint can make another plan faster."
 )
-_UNTIMED = "By FLOPs on a device and then by traffic, since the hardware's rates are not all known."
+_UNTIMED = "By FLOPs on a device and then by traffic, since not every step's time is known."
 
 
 @facts.register
@@ -110,6 +110,8 @@ def figures_text(candidate: Candidate) -> str:
     memory, run = size(candidate.total_bytes), candidate.run
     if run is None:
         return f"{memory} of arrays{', too large' if candidate.fits is False else ''}"
+    if run.traffic_bytes is None:
+        return f"unknown traffic, {memory} a device"
     if run.step_seconds is None:
         text = f"{size(run.traffic_bytes)} of traffic, {memory} a device"
     else:

@@ -17,7 +17,7 @@ from jaxviz.hardware.machine import Machine
 from jaxviz.hardware.timing import Timing
 from jaxviz.models.step import TrainingStep
 from jaxviz.placement.devices import Roster
-from jaxviz.text import count, duration, size
+from jaxviz.text import count, duration, listed, size
 
 
 @singledispatch
@@ -58,6 +58,8 @@ def _dry_run(run: DryRun) -> Facts:
         f"{size(run.total_bytes)} a device: {size(run.argument_bytes)} of arguments, "
         f"{size(run.output_bytes)} of results, {size(run.temp_bytes)} of temporaries."
     )
+    if "memory" in run.unknown:
+        memory = f"At least {memory}"
     if run.hardware:
         verdict = {True: "Fits", False: "Does not fit", None: "It is not known whether it fits"}
         memory += f" {verdict[run.fits]} in {run.hardware.capacity}."
@@ -65,10 +67,15 @@ def _dry_run(run: DryRun) -> Facts:
     sent = "No collective that could be read." if run.unread else "No collective."
     if run.collectives:
         number = count(len(run.collectives), "collective")
-        sent = f"{number}. In one call, each device moves {traffic(run, run.collectives)}."
+        least = "at least " if run.unread else ""
+        sent = f"{number}. In one call, each device moves {least}{traffic(run, run.collectives)}."
+    if run.unread:
+        sent += f" The total and the step's time are unknown: could not read {listed(run.unread)}."
     if run.seconds:
         sent += " Times are lower-bound estimates from link speeds, not measurements."
     yield "Traffic", sent
+    for reason in dict.fromkeys(run.unknown.values()):
+        yield "Unknown", f"{reason} So there is no estimate of the step's time."
     if timing := run.timing:
         yield from timing_facts(timing)
         if run.is_partial or not all(work.is_sure for work in run.work):

@@ -7,6 +7,7 @@ import plotly.io as pio
 from plotly.offline import get_plotlyjs
 
 from jaxviz.checks.tree import check
+from jaxviz.compiler.redaction import for_export
 from jaxviz.compiler.result import DryRun
 from jaxviz.display import pictures
 from jaxviz.figures import cards, theme
@@ -20,6 +21,11 @@ from jaxviz.text import printable
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 )
+# Every page starts so, which tells an earlier one from a file that must not be replaced.
+START = (
+    '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
+    f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
+)
 _CSS = f"""
 :root {{ color-scheme: light dark; --jp-content-font-color1: CanvasText; --listing-height: none; }}
 body {{ max-width: 1040px; margin: 16px auto; padding: 0 16px; font-family: {theme.SANS}; }}
@@ -32,9 +38,7 @@ def page(record: DryRun | Placement | Plan, title: str) -> str:
     name = html.escape(printable(title))
     body = "\n".join(f"<section>{part}</section>" for part in _parts(record))
     return (
-        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
-        f"<title>{name}</title>{cards.STYLE}<style>{_CSS}</style>\n"
+        f"{START}<title>{name}</title>{cards.STYLE}<style>{_CSS}</style>\n"
         f"<script>{get_plotlyjs()}</script></head>\n"
         f"<body><h1>{name}</h1>\n{body}</body></html>\n"
     )
@@ -49,6 +53,7 @@ def _parts(record: DryRun | Placement | Plan) -> Iterator[str]:
             yield cards.report_card(check(record))
         yield _plot(draw_device_map(record))
     else:
+        record = for_export(record)
         yield cards.dry_run_card(record)
         yield from (_plot(x.to_dict()) for x in pictures(record, "memory", "timeline", "peak"))
         yield source_html(record.listing())

@@ -38,7 +38,7 @@ class Section(NamedTuple):
 
 def sections(listing: Listing, most: int = MOST_LINES) -> list[Section]:
     """One for each function. If they need scrolling, the one with the heaviest line is first."""
-    code, weights = Code(listing.sources), _weights(listing.lines)
+    code, weights = Code(listing.sources, listing.functions), _weights(listing.lines)
     kept = sorted(range(len(listing)), key=lambda index: -weights[index])[:most]
     groups = defaultdict(list)
     for index in sorted(kept):
@@ -148,7 +148,7 @@ def footnotes(listing: Listing, most: int = MOST_LINES) -> list[str]:
     if len(listing) > most:
         notes.append(f"{count(len(listing) - most, 'lighter line')} not shown; see .lines.")
     if listing.lines and not any(line.code for line in listing):
-        notes.append("The text of the source was not found.")
+        notes.append("The text of the source was not found. A dump needs sources= or --sources.")
     return notes
 
 

@@ -48,7 +48,7 @@ def draw_timeline(run: DryRun, height: int = 300) -> theme.Drawing:
         "shapes": [],
         "annotations": [theme.note(_ACROSS, span[1], 0, xanchor="right", **below)],
     }
-    code = Code(run.sources)
+    code = run.code
     peak = max(range(len(moments)), key=lambda index: moments[index].bytes)
     _mark_peak(frame, run, peak, code)
     _mark_phases(frame, moments)

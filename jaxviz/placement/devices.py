@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from jaxviz import limits
-from jaxviz.text import count
+from jaxviz.text import count, printable
 
 PLANNED, SAVED = "planned", "saved"
 _NOUNS = {PLANNED: "planned device", SAVED: "saved device", "cpu": "simulated CPU device"}
@@ -34,7 +34,7 @@ class Device(NamedTuple):
     process: int = 0
 
     def __str__(self) -> str:
-        return f"{self.platform}:{self.id}"
+        return printable(f"{self.platform}:{self.id}")
 
 
 def as_device(device: Any) -> Device:
@@ -89,7 +89,7 @@ class Roster:
             else:
                 phrases.append(count(len(ids), _NOUNS.get(platform, platform.upper())))
         hosts = f" in {self.host_count:,} hosts" if self.host_count > 1 else ""
-        return (" and ".join(phrases) or "no device") + hosts
+        return printable((" and ".join(phrases) or "no device") + hosts)
 
 
 @lru_cache(maxsize=4)
@@ -137,7 +137,8 @@ class DeviceMesh(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
 
     def __str__(self) -> str:
         axes = zip(self.axis_names, self.axis_sizes, self.axis_types, strict=True)
-        return ", ".join(f"{name}={size} ({kind})" for name, size, kind in axes) or "no axes"
+        text = ", ".join(f"{name}={size} ({kind})" for name, size, kind in axes)
+        return printable(text) or "no axes"
 
     def __repr__(self) -> str:
         return f"DeviceMesh({self} on {self.roster})"

@@ -15,7 +15,7 @@ from jaxviz import limits
 from jaxviz.placement.devices import Device, DeviceMesh
 
 SNAPSHOT, PLAN, RUN = "jaxviz-placement", "jaxviz-plan", "jaxviz-run"
-VERSIONS = {SNAPSHOT: 2, PLAN: 1, RUN: 1}
+VERSIONS = {SNAPSHOT: 2, PLAN: 1, RUN: 2}
 _T = TypeVar("_T")
 
 
@@ -67,7 +67,13 @@ def write(
 
 def write_text(path: str | PathLike[str], text: str) -> None:
     """Replace `path` in one step, so that a failure leaves the old file whole."""
-    target = Path(path).expanduser().resolve()
+    given = Path(path).expanduser()
+    if given.exists() and not (given.is_file() or given.is_dir()):
+        raise FileExistsError(
+            f"{given} is a pipe, a device or a socket, which saving would replace. "
+            "Give the name of an ordinary file."
+        )
+    target = given.resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"The folder {target.parent} does not exist. Create it first.")
     if target.is_dir():

@@ -17,7 +17,7 @@ from jaxviz.placement.devices import Device, DeviceMesh, Roster, as_device, disp
 from jaxviz.placement.info import LeafInfo, Status
 from jaxviz.placement.roles import as_role, roles_of, with_role
 from jaxviz.placement.specs import Spec
-from jaxviz.text import closest, count, size
+from jaxviz.text import closest, count, printable, size
 
 _PRINTED_ROWS = 60
 
@@ -117,7 +117,7 @@ class Leaf(Drawn):
     def __repr__(self) -> str:
         info, holder = self.info, self.info.holder
         detail = f"{size(self.shard_bytes)} each on {holder.roster}" if holder else self.note
-        return f"{self.path}  {info.type_text}  {info.place_text}  {detail}".rstrip()
+        return printable(f"{self.path}  {info.type_text}  {info.place_text}  {detail}".rstrip())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -303,4 +303,4 @@ class Placement(Drawn):
             lines.append(f"  {label}  {len(members)} × {info.type_text}  {info.place_text}  {held}")
         if len(groups) > _PRINTED_ROWS:
             lines.append(f"  and {count(len(groups) - _PRINTED_ROWS, 'more row')}; see .leaves")
-        return "\n".join(lines)
+        return printable("\n".join(lines))

@@ -23,6 +23,7 @@ from jaxviz.planning import assignment, execution, export, plan_file, presets, r
 from jaxviz.planning.parsing import parse_mesh
 from jaxviz.planning.parts import Rules, as_logical_axes, as_mesh, as_rules
 from jaxviz.planning.repair import repair
+from jaxviz.text import printable
 
 MeshLike = Mapping[str, int] | str | Mesh | AbstractMesh | DeviceMesh
 Pairs = Mapping[str, Any] | Iterable[tuple[str, Any]] | None
@@ -323,7 +324,7 @@ class Plan(Shown):
             pairs = pformat(list(self.logical_axes), compact=True).replace("\n", "\n" + " " * 17)
             lines.append(f"    logical_axes={pairs},")
         lines += [f"    axis_types={dict(self.axis_types)},", ")"]
-        return "\n".join(lines + [f"# {change}" for change in self.changes])
+        return printable("\n".join(lines + [f"# {change}" for change in self.changes]))
 
 
 def _with_changes(plan: Plan, changes: tuple[str, ...]) -> Plan:

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from jaxviz import limits
 from jaxviz.compiler.dry_run import as_compiler, compile_step
+from jaxviz.compiler.dump import TemporaryFolderError
 from jaxviz.compiler.step import Step
 from jaxviz.compiler.stopping import Stopped
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
@@ -156,7 +157,7 @@ class _Searcher:
         self.progress(self.found, line)
         try:
             run = compile_step(step, candidate.plan, self.hardware, self.compiler, self.stop)
-        except Stopped:
+        except (Stopped, TemporaryFolderError):  # No fault of this shape, which might be the best.
             raise
         except Exception as error:  # A step may suit one shape and not another.
             self.failures.setdefault(candidate.shape, error)

@@ -1,5 +1,6 @@
 """The order of candidates, and the reason for each one's place."""
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ def ranked(candidates: Collection[Candidate]) -> tuple[Candidate, ...]:
     """Compiled ones that fit, by time. Then those not compiled, and then those too large."""
     runs = [candidate.run for candidate in candidates if candidate.run]
     is_timed, has_links = all_timed(candidates), all(run.seconds is not None for run in runs)
-    fewest_flops = min((run.flops for run in runs), default=0) or 1
+    fewest_flops = min((run.flops for run in runs if run.flops is not None), default=0) or 1
 
     def rank(candidate: Candidate) -> tuple[float, ...]:
         run, is_over = candidate.run, candidate.fits is False
@@ -23,8 +24,10 @@ def ranked(candidates: Collection[Candidate]) -> tuple[Candidate, ...]:
         if run and not is_over and is_timed:
             cost = (run.step_seconds or 0,)
         elif run and not is_over:  # Within a tenth, arithmetic counts as equal.
-            traffic = (run.seconds or 0) if has_links else run.traffic_bytes
-            cost = (round(run.flops / fewest_flops, 1), traffic)
+            # What could not be read must not win as zero.
+            arithmetic = math.inf if run.flops is None else round(run.flops / fewest_flops, 1)
+            sent = sum(collective.total_bytes for collective in run.collectives)
+            cost = (arithmetic, bool(run.unread), (run.seconds or 0) if has_links else sent)
         return is_over, run is None, candidate.fits is None, *cost, candidate.total_bytes
 
     order = sorted(candidates, key=rank)
@@ -76,7 +79,8 @@ def _why_it_wins(run: DryRun, order: list[Candidate], is_timed: bool) -> str:
     elif is_timed:
         text = f"The fastest of {rivals} {kind}"
     else:
-        text = f"The least arithmetic, and then the least traffic, of {rivals} {kind}"
+        traffic = "traffic that could be read" if run.unread else "traffic"
+        text = f"The least arithmetic, and then the least {traffic}, of {rivals} {kind}"
     clauses = []
     if axes := _repeated_along(run):
         clauses.append(f"devices repeat work along {axes}")
@@ -107,15 +111,19 @@ def _why_slower(loser: Candidate, winner: Candidate) -> str:
 
 
 def _why_behind(run: DryRun, winner: DryRun) -> str:
+    if run.flops is None or winner.flops is None:
+        return "The arithmetic could not be read."
     if run.flops > _MOSTLY_REPEATED * winner.flops > 0:
         return f"More arithmetic: {_why_more_compute(run, winner)}."
+    if run.unread:
+        return "Not all of its traffic could be read."
     if run.traffic_bytes == winner.traffic_bytes and run.seconds == winner.seconds:
         return "As much arithmetic and traffic."
     return f"More traffic: {_most_grown(run, winner)}."
 
 
 def _why_more_compute(run: DryRun, winner: DryRun) -> str:
-    extra = run.flops / (winner.flops or 1)
+    extra = (run.flops or 0) / (winner.flops or 1)
     if extra > _MOSTLY_REPEATED and (axes := _repeated_along(run)):
         return f"devices repeat each other's work along {axes}"
     options, best = (x.training.options if x.training else {} for x in (run, winner))
@@ -131,7 +139,8 @@ def _why_more_compute(run: DryRun, winner: DryRun) -> str:
 
 def _repeated_along(run: DryRun) -> str:
     """The axes along which a good part of the arithmetic is done more than once."""
-    if run.flops <= _MOSTLY_REPEATED * sum(work.flops / work.repeats for work in run.work):
+    share = sum(work.flops / work.repeats for work in run.work)
+    if run.flops is None or run.flops <= _MOSTLY_REPEATED * share:
         return ""
     most = max(run.work, key=lambda work: work.flops - work.flops / work.repeats)
     return " and ".join(most.axes) or "the mesh"

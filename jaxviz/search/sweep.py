@@ -10,6 +10,7 @@ from msgspec import structs
 from tqdm.auto import tqdm
 
 from jaxviz.compiler.dry_run import as_compiler, compile_step
+from jaxviz.compiler.dump import TemporaryFolderError
 from jaxviz.compiler.step import PerMesh, Step
 from jaxviz.compiler.stopping import Stopped
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
@@ -131,6 +132,8 @@ def with_runs(
                 candidates[candidate.shape] = replace(candidate, fits=run.fits, run=run, step=step)
             except Stopped:
                 break
+            except TemporaryFolderError:  # No fault of this shape, which might be the best.
+                raise
             except Exception as error:  # A step may suit one shape and not another.
                 errors.append(error)
                 rejected[candidate.shape] = failure(error)

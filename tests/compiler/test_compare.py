@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxviz as jv
+from jaxviz.compiler.code import Code
 from jaxviz.compiler.growth import Item, by_line
 from tests.compiler.scripts import SAVED_RUN, SCRIPT, edited, run_of
 
@@ -35,8 +36,8 @@ def test_a_new_product_is_named_though_all_else_moved():
     run, baseline = run_of(script, "/ci/model.py"), run_of()
     report = run.compare(baseline)
     assert report.changes["flops"] == (baseline.flops, run.flops)
-    assert first_place(messages(report)["flops"]) == "/ci/model.py:17"
-    assert first_place(messages(report)["traffic"]) == "/ci/model.py:17"
+    assert first_place(messages(report)["flops"]) == "model.py:17"
+    assert first_place(messages(report)["traffic"]) == "model.py:17"
     assert "model.py:9" not in messages(report)["flops"]  # The line of `dense`, which only moved.
     assert 'h = h @ layer["down"] @ layer["up"]' in str(report)
     with pytest.raises(AssertionError, match="grew"):
@@ -49,7 +50,7 @@ def test_a_saved_activation_is_named_and_costs_only_memory():
     script = edited(TANH, TANH + "            h = jnp.sin(h) * jnp.exp(h)\n")
     report = run_of(script).compare(run_of())
     assert list(messages(report)) == ["memory"]
-    assert first_place(messages(report)["memory"]) == "/team/model.py:14"
+    assert first_place(messages(report)["memory"]) == "model.py:14"
     assert "layer_" in messages(report)["memory"]
     assert report.ignoring("grew", "memory").ok
     assert not report.ignoring("grew", "traffic").ok
@@ -115,7 +116,7 @@ def test_a_path_is_no_baseline():
 def program(file, lines):
     """Items and sources for a function whose lines are (code, amount)."""
     items = [Item(amount, "", (f"{file}:{n}",)) for n, (_, amount) in enumerate(lines, 2)]
-    return items, {file: "def f():\n" + "".join(f"    {code}\n" for code, _ in lines)}
+    return items, Code({file: "def f():\n" + "".join(f"    {code}\n" for code, _ in lines)})
 
 
 @given(data=st.data(), amounts=st.lists(st.integers(1, 10**9), min_size=2, max_size=8))
@@ -137,7 +138,7 @@ def test_a_shared_line_is_named_with_the_caller_that_grew():
     def items(up, down):
         return [Item(up, "", ("m.py:12", "m.py:6")), Item(down, "", ("m.py:14", "m.py:6"))]
 
-    [growth] = by_line(items(90, 10), {"m.py": SCRIPT}, items(90, 15), {"m.py": SCRIPT})
+    [growth] = by_line(items(90, 10), Code({"m.py": SCRIPT}), items(90, 15), Code({"m.py": SCRIPT}))
     assert (growth.amount, growth.item.stack[0], growth.is_shared) == (5, "m.py:14", True)
 
 
@@ -147,12 +148,12 @@ def test_an_edit_of_the_caller_does_not_make_all_that_it_sends_new():
         return [Item(1000, "all-reduce", stack), Item(gathered, "all-gather", stack)]
 
     wider = edited('layer["up"])', 'layer["up"] * 2)')
-    [growth] = by_line(items(10), {"m.py": SCRIPT}, items(20), {"m.py": wider})
+    [growth] = by_line(items(10), Code({"m.py": SCRIPT}), items(20), Code({"m.py": wider}))
     assert (growth.amount, growth.item.what, growth.is_all) == (10, "all-gather", True)
 
 
 def test_without_text_lines_are_matched_by_file_name_and_number():
     old, sources = program("/a/f.py", [("a = 1", 50), ("b = 2", 5)])
     new, _ = program("/b/f.py", [("a = 1", 50), ("b = 2", 7)])
-    [growth] = by_line(old, sources, new, {})
+    [growth] = by_line(old, sources, new, Code({}))
     assert (growth.amount, growth.item.stack) == (2, ("/b/f.py:3",))

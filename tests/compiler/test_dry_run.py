@@ -60,7 +60,7 @@ def test_the_textbook_matmuls(dry_run, a, b, c, expected):
     assert not run.unread
     assert run.compiler == dry_run.keywords["compiler"]
     assert run.compiler.upper() in str(run)
-    line = f"{__file__}:{inspect.getsourcelines(matmul)[1] + 1}"
+    line = f"test_dry_run.py:{inspect.getsourcelines(matmul)[1] + 1}"
     assert all(c.source == line and c.seconds is None for c in run.collectives)
 
 

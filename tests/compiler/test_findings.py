@@ -26,7 +26,7 @@ def only(run, code):
 
 def line_of(function, text):
     lines, first = inspect.getsourcelines(function)
-    return f"{__file__}:{first + next(n for n, line in enumerate(lines) if text in line)}"
+    return f"test_findings.py:{first + next(n for n, line in enumerate(lines) if text in line)}"
 
 
 def advised_spec(finding):

@@ -93,5 +93,7 @@ def test_a_healthy_step_has_no_finding(dry_run, mesh, options):
     rules = RULES | EXPERT_RULES if "mlp" in options else RULES
     run = dry_run(training(**options), plan=jv.Plan(mesh, rules), hardware="h100")
     assert "\n\n".join(map(str, run.findings)) == ""
+    assert run.step_seconds > run.seconds / 2 > 0
+    assert all(change.before == change.after > 0 for change in run.compare(run).changes.values())
     assert sum(buffer.bytes for buffer in run.peak) == run.total_bytes
     assert any(c.kind == "all-gather" and c.bytes > 2**23 for c in run.collectives)

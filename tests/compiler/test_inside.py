@@ -96,7 +96,7 @@ def gradient(weights, x):
 
 def line_of(function, text):
     lines, first = inspect.getsourcelines(function)
-    return f"{__file__}:{first + next(n for n, line in enumerate(lines) if text in line)}"
+    return f"test_inside.py:{first + next(n for n, line in enumerate(lines) if text in line)}"
 
 
 @pytest.mark.slow
@@ -116,7 +116,7 @@ def test_every_record_says_where_it_comes_from(dry_run):
     saved = next(buffer for buffer in run.peak if buffer.kind == "saved")
     assert (saved.shape, saved.dtype) == ((6, 512, 256), "float32")
     assert (saved.source, saved.scope, saved.phase) == (line_of(layer, "tanh"), "mlp", "forward")
-    assert run.sources[__file__] == inspect.getsource(inspect.getmodule(layer))
+    assert run.sources["test_inside.py"] == inspect.getsource(inspect.getmodule(layer))
 
 
 @pytest.mark.slow

@@ -155,6 +155,12 @@ def test_a_file_that_is_cut_short_is_refused(copy, ending, kept):
         jv.read_dump(copy)
 
 
+def test_a_dump_without_its_buffers_is_refused(copy):
+    next(copy.glob("*buffer-assignment.txt")).unlink()
+    with pytest.raises(ValueError, match=r"buffer assignment is missing.*copy it again"):
+        jv.read_dump(copy)
+
+
 def test_what_is_no_dump_is_refused(tmp_path, folder, monkeypatch):
     with pytest.raises(FileNotFoundError, match="no folder"):
         jv.read_dump(tmp_path / "absent")

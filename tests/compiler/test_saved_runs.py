@@ -94,7 +94,7 @@ def test_every_field_is_saved(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 2', "newer.*Upgrade"),
+        ('"version": 1', '"version": 3', "newer.*Upgrade"),
         ('"temp_bytes"', '"Temp_Bytes"', "missing required field `temp_bytes`"),
         ('"constant_bytes"', '"constants"', r"`\$.constants`.*does not know"),
         ('"flops"', '"flop": 1, "flops"', r"`\$.work\[0\].flop`.*does not know"),

@@ -26,11 +26,12 @@ def total(x):
     ],
 )
 def test_the_source_is_in_the_step_and_never_in_what_compiles_it(run):
-    assert run(total).collectives[0].source == f"{__file__}:{total.__code__.co_firstlineno + 1}"
+    assert (
+        run(total).collectives[0].source == f"test_sources.py:{total.__code__.co_firstlineno + 1}"
+    )
     # No line of this step is the user's. Neither the call above nor the dry run may stand in.
     source = run(jnp.sum).collectives[0].source
-    assert str(Path(jv.__file__).parent) not in source
-    assert __file__ not in source
+    assert not source.startswith(("jaxviz/", "test_sources.py"))
 
 
 def test_the_folders_are_those_of_the_step_and_the_package():
@@ -42,5 +43,5 @@ def test_the_folders_are_those_of_the_step_and_the_package():
 def test_installed_example_models_count_as_the_users_code(monkeypatch):
     installed = Path("/env/site-packages")
     monkeypatch.setattr(sources, "_PACKAGE", installed / "jaxviz")
-    assert not sources._is_library(installed / "jaxviz/models/transformer.py")
-    assert sources._is_library(installed / "flax/linen/linear.py")
+    assert not sources.is_library(installed / "jaxviz/models/transformer.py")
+    assert sources.is_library(installed / "flax/linen/linear.py")

@@ -97,7 +97,7 @@ def test_ragged_all_to_all_gets_a_result_that_says_what_it_lacks(dry_run):
     given = bf16(8 * 64, 128), struct(8, dtype="int32")
     run = dry_run(lambda x, n: per_device(exchange, P())(x, n), *given, plan=PLAN)
     assert run.output_bytes == 64 * 128 * 2
-    assert run.is_partial or "ragged-all-to-all" in [kind for kind, *_ in seen(run)]
+    assert run.traffic_bytes is None or "ragged-all-to-all" in [kind for kind, *_ in seen(run)]
 
 
 def test_a_foreign_function_that_is_not_registered_is_an_opaque_call(dry_run):

@@ -86,7 +86,7 @@ def test_a_pallas_kernel_counts_as_its_own_estimate_says(dry_run):
 
     [work] = dry_run(step, struct(32, 128), plan=PLAN).work
     assert (work.flops, work.repeats, work.scope) == (1000, 1, "mine")
-    assert work.source.startswith(__file__)
+    assert work.source.startswith("test_work.py:")
 
 
 def filled(w, x):

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -121,3 +122,13 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         file.truncate(2**30)
     with pytest.raises(ValueError, match="past the limit"):
         jv.load(tmp_path / "weights.bin")
+
+
+@pytest.mark.parametrize("kind", ["plan", "placement", "run"])
+@pytest.mark.parametrize("name", ["pipe", "link"])
+def test_saving_leaves_a_pipe_alone(kind, name, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "link").symlink_to("pipe")
+    with pytest.raises(FileExistsError, match="is a pipe"):
+        jv.load(FIXTURES / f"jaxviz-{kind}-v1.json").save(tmp_path / name)
+    assert [file.is_fifo() for file in tmp_path.iterdir()] == [True, True]

@@ -20,7 +20,7 @@ _MATMULS = ("dot_general", "conv_general_dilated")
 
 def repeated_work(run: DryRun, evidence: Evidence) -> Iterator[Finding]:
     wasted = sum(map(_waste, run.work))
-    if wasted < max(_FEWEST_FLOPS, run.flops * _NOTED_SHARE):
+    if run.flops is None or wasted < max(_FEWEST_FLOPS, run.flops * _NOTED_SHARE):
         return
     by_axes = defaultdict(list)
     for work in run.work:

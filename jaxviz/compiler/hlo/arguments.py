@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from jaxviz.compiler.dump import Totals
 from jaxviz.compiler.hlo import flow, shardings, signature
 from jaxviz.compiler.hlo.flow import Spot
 from jaxviz.compiler.hlo.module import Module
@@ -23,12 +22,9 @@ _HOST_MEMORY = "S(5)"
 
 
 class Arguments(NamedTuple):
-    """`totals` has no temporaries."""
-
     placement: Placement
     donated: frozenset[str]
     successors: dict[str, Leaf]
-    totals: Totals
 
 
 def mesh_of(module: Module) -> DeviceMesh:
@@ -56,14 +52,8 @@ def read(given: Module, propagated: Module | None, finished: Module, mesh: Devic
             paths[number] = path if path not in leaves else f"{path}/{number}"
             leaves[paths[number]] = Leaf(paths[number], _info(whole, sharding, mesh))
     placement = Placement(tuple(leaves.values()))
-    aliases = signature.aliases(finished)
     donated = frozenset(paths[number] for number in signature.donated(given) if number in paths)
     shards = [spot.array for spot in flow.results(finished)]
-    totals = Totals(
-        sum(leaf.shard_bytes for leaf in placement),
-        sum(array.nbytes for number, array in enumerate(shards) if number not in aliases),
-        0,
-    )
     results, successors = flow.results(named), {}
     for path, number in _replacing(placement, donated, [spot.array for spot in results]).items():
         before = placement[path].info
@@ -74,7 +64,7 @@ def read(given: Module, propagated: Module | None, finished: Module, mesh: Devic
         else:
             after = _by_shard(before, shards[number])
         successors[path] = Leaf(path, after)
-    return Arguments(placement, donated, successors, totals)
+    return Arguments(placement, donated, successors)
 
 
 def _path(label: str) -> str:

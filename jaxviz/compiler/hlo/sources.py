@@ -1,11 +1,13 @@
 """The place in the user's program that an instruction came from."""
 
-import linecache
+import re
 import sys
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Literal, NamedTuple
 
+from jaxviz.compiler.code import shared_callers
 from jaxviz.compiler.hlo import flow, scopes
 from jaxviz.compiler.hlo.flow import Spot, is_plumbing
 from jaxviz.compiler.hlo.module import Computation, Instruction, Module, integers, unquoted
@@ -14,13 +16,19 @@ from jaxviz.compiler.records import Where
 _COMPILER, _PACKAGE = Path(__file__).parents[1:3]
 _STEPS = 8
 _DEEPEST = 1000
+_JITTED = re.compile(r"\bjit\(([^()]*)\)")
 _HANDS_ON = flow.REDUCTIONS | {"fusion", "call", "tuple", "get-tuple-element", "parameter"}
 _HANDS_ON |= {"transpose", "bitcast", "async-start", "async-done", "all-reduce-done"}
-Line = tuple[str, int]
+
+
+class Frame(NamedTuple):
+    file: str
+    number: int
+    function: str
 
 
 class Sources:
-    """Locates one module's instructions. `files` gathers the text of the files that it names."""
+    """Locates one module's instructions. `files` gathers each file that it names, by its label."""
 
     def __init__(self, module: Module, files: dict[str, str]) -> None:
         self.module, self._files = module, files
@@ -33,7 +41,8 @@ class Sources:
         """From the instruction's own metadata."""
         path, frames = self._with_callers(computation, instruction)
         scope, phase = scopes.scope_and_phase(path.rpartition("/")[0])
-        return Where(stack=self._stack(frames), scope=scope, phase=phase)
+        inner_jits = frozenset(_JITTED.findall(path.partition("/")[2]))
+        return Where(stack=self._stack(frames, inner_jits), scope=scope, phase=phase)
 
     def name(self, computation: Computation, instruction: Instruction) -> str:
         """The instruction's `op_name`, after those of the calls around it."""
@@ -87,42 +96,73 @@ class Sources:
             return self._with_callers(computation, caller)
         return self._around(computation.name)
 
-    def _read_stack(self, frames: tuple[int, ...]) -> tuple[str, ...]:
-        lines = [line for frame in frames for line in reversed(list(self._lines(frame)))]
-        own = [line for line in lines if self._file(line[0])[1]] or lines[-1:]
-        labels = [f"{self._file(file)[0]}:{number}" for file, number in own]
+    def _read_stack(self, frames: tuple[int, ...], inner_jits: frozenset[str]) -> tuple[str, ...]:
+        lines = [line for frame in frames for line in self._inside_step(frame, inner_jits)]
+        own = [line for line in lines if self._file(line.file)[1]] or lines[-1:]
+        labels = [f"{self._file(line.file)[0]}:{line.number}" for line in own]
         # Each transformation repeats the frames around it.
         outer = [label for label in dict.fromkeys(labels) if label != labels[-1]]
         return (*outer, *labels[-1:])
 
-    def _lines(self, frame: int) -> Iterator[Line]:
-        """From the innermost call outwards, as far as the function that was compiled."""
-        for _ in range(_DEEPEST):
-            if frame not in self.module.tables["StackFrames"]:
-                return
-            line, frame = self._line(frame)
-            if line is None:
-                return
-            yield line
+    def _inside_step(self, frame: int, inner_jits: frozenset[str]) -> tuple[Frame, ...]:
+        """A call stack without the launcher: the lines that led to the step being traced.
 
-    def _read_line(self, frame: int) -> tuple[Line | None, int]:
-        """A frame's line and its parent. There is no line for the dry run's own call."""
+        XLA keeps the whole Python stack, and nothing in it marks where the step starts.
+        """
+        frames, start = self._frames(frame)
+        if start == "dry run":
+            return frames
+        # JAX 0.9 gives an inner jit the stack of its first trace, even one outside the step.
+        for names in ({self._step_name}, set(map(_plain, inner_jits))):
+            for depth, line in enumerate(frames):
+                if _plain(line.function.rpartition(".")[2]) in names:
+                    return frames[depth:]
+        if inner_jits and start == "script":  # One of JAX's own, such as jnp.where, has no frame.
+            return ()
+        return tuple(line for line in frames if line not in self._launcher)
+
+    @cached_property
+    def _step_name(self) -> str:
+        """JAX names a module after the jitted function."""
+        return _plain(self.module.header.partition(",")[0].partition("_")[2])
+
+    @cached_property
+    def _launcher(self) -> tuple[Frame, ...]:
+        """For a stack in which no function has the step's name, as with a callable object."""
+        frames = {x.frame for _, x in self.module if x.frame}
+        return shared_callers(self._frames(frame)[0] for frame in frames)
+
+    def _frames(self, frame: int) -> tuple[tuple[Frame, ...], Literal["dry run", "script", ""]]:
+        """Outermost first, and what they start below. That is "" if JAX cut the stack short."""
+        found: list[Frame] = []
+        while frame in self.module.tables["StackFrames"] and len(found) < _DEEPEST:
+            line, frame = self._line(frame)
+            if line.file.startswith(f"{_COMPILER}/"):
+                return tuple(reversed(found)), "dry run"
+            if line.function == "<module>":
+                return tuple(reversed(found)), "script"
+            found.append(line)
+        return tuple(reversed(found)), ""
+
+    def _read_line(self, frame: int) -> tuple[Frame, int]:
+        """A frame and its parent's id."""
         tables = self.module.tables
         location, parent = integers(tables["StackFrames"][frame])
-        file_id, _, number, *_ = integers(tables["FileLocations"][location])
-        file = unquoted(tables["FileNames"][file_id])
+        file_id, function_id, number, *_ = integers(tables["FileLocations"][location])
+        file, function = tables["FileNames"][file_id], tables["FunctionNames"][function_id]
         # The first frame has no parent. If XLA prints 1 for it, every parent's id is 1 too high.
         parent = min(parent - integers(tables["StackFrames"][1])[1], frame - 1)
-        return None if file.startswith(f"{_COMPILER}/") else (file, number), parent
+        return Frame(unquoted(file), number, unquoted(function)), parent
 
     def _read_file(self, file: str) -> tuple[str, bool]:
         """A file's label, and whether it is the user's."""
-        label, is_own = _readable(file), not _is_library(Path(file))
-        # A dump can name any file, so only Python source is opened.
-        is_source = file in linecache.cache or (file.endswith(".py") and Path(file).is_file())
-        if is_own and is_source:
-            self._files[label] = "".join(linecache.getlines(file))
-        return label, is_own
+        self._files[label := _readable(file)] = file
+        return label, not is_library(Path(file))
+
+
+def _plain(name: str) -> str:
+    """XLA makes "_lambda" of "<lambda>"."""
+    return re.sub(r"[\W_]", "", name)
 
 
 def _neighbours(computation: Computation, start: Instruction) -> Iterator[Instruction]:
@@ -144,7 +184,7 @@ def _neighbours(computation: Computation, start: Instruction) -> Iterator[Instru
     yield start
 
 
-def _is_library(file: Path) -> bool:
+def is_library(file: Path) -> bool:
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
     return is_installed and not file.is_relative_to(_PACKAGE)
 

@@ -6,7 +6,6 @@ The partitioned one still has each array's own line and, for the CPU compiler, i
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Hashable, Mapping
-from functools import cache
 
 from jaxviz.compiler.hlo import collectives
 from jaxviz.compiler.hlo.collectives import Transfer
@@ -60,7 +59,6 @@ def described(
     whole: Program,
     mesh: DeviceMesh,
     hardware: Hardware | None,
-    files: Mapping[str, str],
     awaited: Container[Instruction],
     *,
     is_cpu: bool,
@@ -71,7 +69,6 @@ def described(
     for transfer, twin in twins.items():
         arrays[transfer] = Array((twin if is_cpu else transfer).array.dtype, twin.array.shape)
         merged[transfer.instruction] += arrays[transfer].nbytes
-    lines = cache(lambda file: files.get(file, "").split("\n"))
     spans_of: dict[int, dict[str, int]] = {}
     routes: dict[int, links.Route] = {}
     found = {}
@@ -92,9 +89,7 @@ def described(
         # Code that permutes by hand does so to overlap it with a matmul, as ring attention does.
         is_blocking = twin.instruction in awaited and kind != links.PERMUTE
         where = twin.where
-        file, _, number = where.source.rpartition(":")
-        code = "".join(lines(file)[int(number) - 1 : int(number)]).strip() if number else ""
-        figures = (array.nbytes, transfer.count, seconds, where.source, code, (array,))
+        figures = (array.nbytes, transfer.count, seconds, where.source, "", (array,))
         found[twin] = Collective(
             kind, tuple(spans), *figures, price=price, is_blocking=is_blocking, **where.place()
         )

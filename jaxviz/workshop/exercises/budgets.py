@@ -74,6 +74,7 @@ def _judge(mesh: Any, rules: Any, activations: Any) -> Verdict:
     run = common.dry_run(
         step, state, batch, plan=plan, hardware=_H100, out_specs=out_specs, donate_argnums=0
     )
+    assert run.traffic_bytes is not None  # `common.dry_run` refuses such an answer.
     facts = (
         f"Estimated by the CPU compiler, for one device and step: {size(run.total_bytes)} of "
         f"memory (budget {size(_H100.memory_bytes)}) and {size(run.traffic_bytes)} of traffic "

@@ -42,7 +42,7 @@ def described(leaf: Leaf) -> Panel:
 def dry_run(fn: Any, *args: Any, **options: Any) -> DryRun:
     """Compile with the CPU compiler, which everyone has. Uncounted traffic fails the answer."""
     run = compiled.dry_run(fn, *args, compiler="cpu", **options)
-    if run.is_partial:
+    if run.is_partial or run.unknown:
         hint = "Not all of the traffic can be counted. Keep collectives out of while and cond."
         raise WrongAnswer(hint, run.figure("sources"))
     return run

@@ -9,6 +9,7 @@ from typing import Any
 from jaxviz.display import Illustrated, pictures
 from jaxviz.figures import cards
 from jaxviz.hardware import machine
+from jaxviz.text import printable
 
 _LABELS = {True: "✓ Right.", False: "✗ Not right yet.", None: "○ Not yet tried."}
 _STYLES = {True: "ok", False: "error", None: "note"}
@@ -36,7 +37,7 @@ class Verdict(Illustrated):
         return bool(self.passed)
 
     def __repr__(self) -> str:
-        return f"{_LABELS[self.passed]} {self.hint}".rstrip()
+        return printable(f"{_LABELS[self.passed]} {self.hint}".rstrip())
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         card = cards.STYLE + cards.notice(str(self), _STYLES[self.passed])

@@ -61,6 +61,8 @@ def _judge_parts(parts: Any) -> Verdict:
         raise WrongAnswer(f"Choose at most {_MOST_RECOMPUTED} parts, not {len(names)}.")
     # A share and not a size, since XLA's bytes differ between releases.
     before, run = _run(frozenset()), _run(names)
+    assert run.flops
+    assert before.flops
     share = run.total_bytes / before.total_bytes
     facts = (
         f"By the CPU compiler's estimate a device holds {size(run.total_bytes)}, which is "
@@ -134,7 +136,7 @@ def _judge_features(fn: Any) -> Verdict:
                 "sequence's positions so far."
             )
     run = _compiled(fn)
-    if run.collectives:
+    if run.traffic_bytes:
         hint = (
             f"The values are right, but a device still moves {size(run.traffic_bytes)}. "
             "On which line does the spec lose 'data'?"

@@ -80,6 +80,7 @@ def _judge_mlp(fn: Any) -> Verdict:
         return mapped(x, up, down)
 
     run = common.dry_run(step, *_mlp_inputs(0).values(), plan=Plan(common.MESH, _MLP_SPECS))
+    assert run.traffic_bytes is not None  # `common.dry_run` refuses such an answer.
     moved = f"a device moves {size(run.traffic_bytes)}, by the CPU compiler's count"
     picture = run.figure("sources")
     if gathers := [c for c in run.collectives if c.kind == "all-gather"]:
