@@ -1,6 +1,8 @@
 """A dry run's memory against a real run's."""
 
 import json
+import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,8 @@ ROOT = Path(__file__).parents[2]
 
 def measured(platforms, width, donate, shard_weights):
     code = f"from tests.gpu.peak import measure; measure({width}, {donate}, {shard_weights})"
-    output = output_of(python(code, JAX_PLATFORMS=platforms, PYTHONPATH=str(ROOT)))
+    path = os.pathsep.join([str(ROOT), *sys.path])
+    output = output_of(python(code, JAX_PLATFORMS=platforms, PYTHONPATH=path))
     [line] = [line for line in output.splitlines() if line.startswith('{"dry_run"')]
     return json.loads(line)
 
