@@ -19,10 +19,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.compiler import backends, worker
-from jaxviz.hardware import cuda_plugin
+from jaxviz._jax_internals import cuda_plugin
 from jaxviz.models import training
 from jaxviz.planning.execution import mesh_on
+from jaxviz.steps.compiling import backends, worker
 
 MODEL = "llama-3-70b"
 MOST_BYTES = 2e9

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.compiler import dump
+from jaxviz.steps.compiling import dump
 
 LAYERS = (20, 200)
 MOST_GROWTH = 12

@@ -19,12 +19,12 @@ from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
 from benchmarks.compiling import cpu_seconds, peak_bytes
-from jaxviz.compiler import worker
-from jaxviz.placement.shapes import factorings
+from jaxviz.placement.devices import factorings
 from jaxviz.placement.specs import axes_of
 from jaxviz.planning.presets import PRESETS
-from jaxviz.search.best import run_search
-from jaxviz.search.results import Search
+from jaxviz.steps.compiling import worker
+from jaxviz.steps.search.results import Search
+from jaxviz.steps.search.search import run_search
 
 HARDWARE = jv.Hardware.preset("h100")
 MOST_COMPILES, MOST_BEHIND, MOST_BYTES = 8, 1.02, 3e9

@@ -13,10 +13,10 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import jaxviz as jv
-from jaxviz.compiler import step_time
-from jaxviz.compiler.result import DryRun
-from jaxviz.hardware.timing import Constants
 from jaxviz.models import published
+from jaxviz.steps import cost
+from jaxviz.steps.cost import Constants
+from jaxviz.steps.run import DryRun
 
 TOLERANCE = 0.2
 # Passes and overlap. A few runs cannot tell them from efficiency, so the fit leans to a guess.
@@ -32,7 +32,7 @@ class Case:
     platform: str
 
     def error(self, constants: Constants | None = None) -> float:
-        timing = step_time.of(self.run, constants)
+        timing = cost.time_of_run(self.run, constants)
         assert timing is not None
         return timing.step_seconds / self.measured - 1
 

@@ -6,28 +6,27 @@ The names below are the public interface. Importing this package starts no JAX b
 from jaxviz.api import device_map, diff, explore, layout, mesh_map
 from jaxviz.checkpoints.locate import read_checkpoint
 from jaxviz.checks.function import check_function
-from jaxviz.checks.out_shardings import check_specs
 from jaxviz.checks.replicas import check_replicas
 from jaxviz.checks.report import Finding, Report
+from jaxviz.checks.specs import check_specs
 from jaxviz.checks.transfers import check_transfers
 from jaxviz.checks.tree import check
 from jaxviz.cluster.environment import local_device_ids
 from jaxviz.cluster.launch import check_launch
-from jaxviz.compiler.dry_run import dry_run
-from jaxviz.compiler.loading import load
-from jaxviz.compiler.read_dump import read_dump
-from jaxviz.compiler.records import Collective
-from jaxviz.compiler.step import Step
+from jaxviz.files import load
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.machine import setup
 from jaxviz.models.examples import example
-from jaxviz.models.step import training_step
+from jaxviz.models.training_step import training_step
 from jaxviz.placement.devices import Device
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning.plan import Plan
-from jaxviz.search.best import search
-from jaxviz.search.sweep import sweep
+from jaxviz.steps.dry_run import dry_run
+from jaxviz.steps.reading import read_dump
+from jaxviz.steps.records import Collective
+from jaxviz.steps.search.search import search, sweep
+from jaxviz.steps.step import Step
 
 __all__ = [
     "Collective",

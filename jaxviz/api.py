@@ -6,14 +6,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxviz.compiler.records import Value
-from jaxviz.compiler.step import Step
-from jaxviz.figures import hooks
-from jaxviz.figures.device_map import draw_device_map
-from jaxviz.figures.diff import diff_table
-from jaxviz.figures.layout import draw_layout
-from jaxviz.figures.mesh_map import draw_mesh_map
-from jaxviz.figures.table_plot import draw_table
+from jaxviz.figures import renderers
+from jaxviz.figures.device_map import diff_table, draw_device_map
+from jaxviz.figures.layout import draw_layout, draw_mesh_map
+from jaxviz.figures.table import draw_table
 from jaxviz.figures.theme import Figure
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import HardwareLike, as_hardware
@@ -21,13 +17,15 @@ from jaxviz.models import examples
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import inspect, read_mesh
 from jaxviz.planning.plan import Plan
-from jaxviz.planning.recovery import main_mesh
+from jaxviz.planning.rules import main_mesh
+from jaxviz.steps.records import Value
+from jaxviz.steps.step import Step
 from jaxviz.text import count
 
 if TYPE_CHECKING:
     from jaxviz.widgets.explorer import Explorer
 
-hooks.register()
+renderers.register()
 
 
 def device_map(
@@ -171,8 +169,7 @@ def explore(
     # A training job need not import IPython.
     from jaxviz.widgets.explorer import Explorer
     from jaxviz.widgets.forecast import Forecast
-    from jaxviz.widgets.session import Session
-    from jaxviz.widgets.subject import Subject
+    from jaxviz.widgets.session import Session, Subject
 
     if step is not None or isinstance(tree, Step):
         mesh = plan.device_mesh if isinstance(plan, Plan) else None

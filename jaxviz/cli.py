@@ -10,10 +10,76 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxviz import show
+from jaxviz.checkpoints import formats
+from jaxviz.checkpoints.locate import read_checkpoint
+from jaxviz.checks.tree import check
 from jaxviz.cluster import doctor
+from jaxviz.figures.listing import listing_text
+from jaxviz.figures.renderers import START, page
+from jaxviz.figures.step import peak_text
+from jaxviz.files import load
+from jaxviz.placement import documents
+from jaxviz.placement.records import Placement
+from jaxviz.planning.plan import Plan
+from jaxviz.steps.reading import read_dump
+from jaxviz.steps.run import DryRun
 from jaxviz.text import printable
 from jaxviz.workshop import wrong_results
+
+Record = DryRun | Placement | Plan
+_MOST_LINES = 40
+_DUMPED = "module_[0-9]*.txt"
+
+
+def shown(path: str, html: str | None, **dump_options: str | None) -> str:
+    """What to print. With `html`, the page is written and only its name is printed."""
+    record = _opened(path, dump_options)
+    if html is None:
+        return _described(record)
+    if _holds_other_content(Path(html).expanduser()):
+        raise FileExistsError(
+            f"--html would overwrite {html}, which is not a page that jaxviz wrote. "
+            "Give another name, or remove that file first."
+        )
+    documents.write_text(html, page(record, Path(path).name))
+    return f"Wrote {html}."
+
+
+def _holds_other_content(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return file.read(len(START)) not in ("", START)
+
+
+def _opened(given: str, dump_options: dict[str, str | None]) -> Record:
+    path = Path(given).expanduser()
+    if path.is_dir() and any(path.glob(_DUMPED)):
+        return read_dump(path, **dump_options)
+    if path.is_file() and path.match(_DUMPED):
+        raise ValueError(f"{given} is one file of an XLA dump. Give its folder, {path.parent}.")
+    if path.exists() and any(dump_options.values()):
+        raise ValueError(
+            f"--hardware, --module and --sources are for a folder of XLA's dump, not for {given}."
+        )
+    if path.is_file() and not _is_checkpoint_file(path):
+        return load(path)
+    # Only a name with hf:// goes to the hub, so that a mistyped path never does.
+    return read_checkpoint(given if "://" in given or not given else path)
+
+
+def _is_checkpoint_file(path: Path) -> bool:
+    return path.match(formats.INDEX) or path.suffix.lower() in formats.SUFFIXES - {".json"}
+
+
+def _described(record: Record) -> str:
+    parts = [str(record)]
+    if isinstance(record, DryRun):
+        parts += [peak_text(record), listing_text(record.listing(), _MOST_LINES)]
+    elif isinstance(record, Placement) and record.devices and not record.planned:
+        parts.append(str(check(record)))
+    return "\n\n".join(parts)
+
 
 TOUR = "00_tour.ipynb"
 # A wheel carries the notebooks inside the package; a checkout has them beside it.
@@ -82,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _show(arguments: argparse.Namespace) -> None:
     try:
         options = {name: getattr(arguments, name) for name in ("hardware", "module", "sources")}
-        text = show.shown(arguments.path, arguments.html, **options)
+        text = shown(arguments.path, arguments.html, **options)
     except (ValueError, OSError, ModuleNotFoundError) as error:
         sys.exit(printable(f"jaxviz show: {error}"))
     # A terminal may lack some of the characters, and `head` may stop reading.

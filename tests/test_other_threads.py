@@ -17,8 +17,8 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.compiler.dry_run import compile_step
-from jaxviz.compiler.stopping import Stopped, unless_stopped
+from jaxviz.steps.dry_run import compile_step
+from jaxviz.steps.stopping import Stopped, unless_stopped
 
 PATIENCE = 120  # Seconds. Only a failing test waits this long.
 X = jax.ShapeDtypeStruct((64,), "float32")

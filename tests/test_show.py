@@ -10,8 +10,8 @@ import pytest
 
 import jaxviz as jv
 from jaxviz.cli import main
-from tests.compiler.scripts import SAVED_RUN, edited
 from tests.helpers import output_of, put, python
+from tests.steps.scripts import SAVED_RUN, edited
 
 SNAPSHOT, PLAN = (SAVED_RUN.with_name(f"jaxviz-{x}-v1.json") for x in ("placement", "plan"))
 TESTS = Path(__file__).parent

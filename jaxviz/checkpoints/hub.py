@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
-from jaxviz.checkpoints.tensors import placement_of
+from jaxviz.checkpoints.formats import placement_of
 from jaxviz.placement.records import Placement
 
 _ABSENT = (errors.NotASafetensorsRepoError, errors.RepositoryNotFoundError)

@@ -8,8 +8,8 @@ from os import PathLike
 from pathlib import Path
 
 from jaxviz import limits
-from jaxviz.checkpoints import kinds
-from jaxviz.placement import folding
+from jaxviz.checkpoints import formats
+from jaxviz.placement import patterns
 from jaxviz.placement.records import Placement
 from jaxviz.text import closest, listed
 
@@ -56,7 +56,7 @@ def read_checkpoint(path: str | PathLike[str]) -> Placement:
     if not saved:
         raise ValueError(f"{path} holds no arrays. Choose the file or item that has the weights.")
     limits.require(len(saved), limits.LEAVES, "leaves", "Read one shard or item of it.")
-    leaves = sorted(saved, key=lambda leaf: folding.natural_order(leaf.path))
+    leaves = sorted(saved, key=lambda leaf: patterns.natural_order(leaf.path))
     return Placement(tuple(leaves), saved.outline)
 
 
@@ -75,27 +75,27 @@ def is_model_id(text: str) -> bool:
     """False for what looks like a mistyped path, so that it is never sent to the hub."""
     path = Path(text)
     return bool(_MODEL_ID.fullmatch(text)) and not (
-        path.parent.exists() or path.suffix in kinds.SUFFIXES or _STEP.fullmatch(path.name)
+        path.parent.exists() or path.suffix in formats.SUFFIXES or _STEP.fullmatch(path.name)
     )
 
 
 def _read_local(path: Path) -> Placement:
     if not path.exists():
         raise _absent(path)
-    if path.is_file() or any(path.glob(kinds.FILES)) or any(path.glob(kinds.INDEX)):
+    if path.is_file() or any(path.glob(formats.FILES)) or any(path.glob(formats.INDEX)):
         with needing_extra("checkpoints", "Reading safetensors"):
             from jaxviz.checkpoints import safetensors
         return safetensors.read(path)
-    if kinds.holds_orbax(path):
+    if formats.holds_orbax(path):
         with needing_extra("checkpoints", "Reading an Orbax checkpoint"):
             from jaxviz.checkpoints import orbax
         return orbax.read(path)
-    raise kinds.no_checkpoint(path)
+    raise formats.no_checkpoint(path)
 
 
 def _absent(path: Path) -> Exception:
-    if draft := next(path.parent.glob(f"{glob.escape(path.name)}{kinds.UNFINISHED}*"), None):
-        return kinds.unfinished(draft)
+    if draft := next(path.parent.glob(f"{glob.escape(path.name)}{formats.UNFINISHED}*"), None):
+        return formats.unfinished(draft)
     gap = next(part for part in (path, *path.parents) if part.parent.exists())
     names = sorted(entry.name for entry in gap.parent.glob("*"))
     if near := closest(gap.name, names[:2000]):

@@ -13,19 +13,19 @@ import orbax.checkpoint as ocp
 from etils import epath
 from msgspec.structs import replace
 
-from jaxviz.checkpoints import kinds
+from jaxviz.checkpoints import formats
 from jaxviz.placement import reader, trees
 from jaxviz.placement.devices import SAVED, Device, DeviceMesh
-from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf, Placement
+from jaxviz.placement.specs import LeafInfo
 
 
 def read(folder: Path) -> Placement:
     folder = folder.resolve()
     if not _is_save(folder):
         folder = _latest_step(folder)
-    if not _is_finished(folder) or kinds.UNFINISHED in folder.parent.name:
-        raise kinds.unfinished(folder)
+    if not _is_finished(folder) or formats.UNFINISHED in folder.parent.name:
+        raise formats.unfinished(folder)
     tree = _tree(folder) if _is_tree(folder) else _items(folder)
     distinct: dict[LeafInfo, LeafInfo] = {}
     items = trees.flatten(_unboxed(tree))[0]
@@ -36,24 +36,24 @@ def read(folder: Path) -> Placement:
 
 
 def _is_save(folder: Path) -> bool:
-    if (folder / kinds.TREE).exists() or (folder / kinds.SAVE).exists():
+    if (folder / formats.TREE).exists() or (folder / formats.SAVE).exists():
         return True
     # Older releases mark only the items of a step.
-    items = [file.parent for file in folder.glob(f"*/{kinds.TREE}")]
+    items = [file.parent for file in folder.glob(f"*/{formats.TREE}")]
     steps = _steps(folder)
-    stand_alone = any(item in steps or (item / kinds.SAVE).exists() for item in items)
-    return kinds.UNFINISHED in folder.name or (bool(items) and not stand_alone)
+    stand_alone = any(item in steps or (item / formats.SAVE).exists() for item in items)
+    return formats.UNFINISHED in folder.name or (bool(items) and not stand_alone)
 
 
 def _is_tree(folder: Path) -> bool:
     """A tree that has lost its metadata still counts, so that reading it reports the loss."""
-    return any((folder / mark).exists() for mark in (kinds.TREE, "_sharding", "manifest.ocdbt"))
+    return any((folder / mark).exists() for mark in (formats.TREE, "_sharding", "manifest.ocdbt"))
 
 
 def _is_finished(save: Path) -> bool:
-    if kinds.UNFINISHED in save.name:
+    if formats.UNFINISHED in save.name:
         return False
-    if (save / "commit_success.txt").exists() or not (save / kinds.SAVE).exists():
+    if (save / "commit_success.txt").exists() or not (save / formats.SAVE).exists():
         return True
     # A save to a bucket has its final name from the start.
     with _reading(save):
@@ -67,12 +67,12 @@ def _steps(root: Path) -> list[Path]:
 
 
 def _latest_step(root: Path) -> Path:
-    steps = list(filter(kinds.holds_orbax, _steps(root)))
+    steps = list(filter(formats.holds_orbax, _steps(root)))
     if len({step.name.rpartition("_")[0] for step in steps}) == 1:  # They share one prefix.
         latest = next(filter(_is_finished, steps), steps[0])
         if _is_save(latest):
             return latest
-    raise kinds.no_checkpoint(root)
+    raise formats.no_checkpoint(root)
 
 
 def _items(step: Path) -> Any:
@@ -87,7 +87,7 @@ def _is_v1(step: Path) -> bool:
     """A save by v1's `training.Checkpointer` lacks the mark, but names v1's handlers."""
     if (step / "orbax.checkpoint").exists():
         return True
-    if not (step / kinds.SAVE).exists():
+    if not (step / formats.SAVE).exists():
         return False
     with _reading(step):
         return ".v1." in str(ocp.metadata.get_step_metadata(step).item_handlers)

@@ -7,8 +7,8 @@ import msgspec
 from safetensors import SafetensorError, safe_open
 
 from jaxviz import limits
-from jaxviz.checkpoints import kinds
-from jaxviz.checkpoints.tensors import placement_of
+from jaxviz.checkpoints import formats
+from jaxviz.checkpoints.formats import placement_of
 from jaxviz.placement.records import Placement
 from jaxviz.text import count, listed
 
@@ -26,13 +26,13 @@ def read(path: Path) -> Placement:
 
 
 def _read_folder(folder: Path) -> Placement:
-    indexes = sorted(folder.glob(kinds.INDEX))
+    indexes = sorted(folder.glob(formats.INDEX))
     if len(indexes) > 1:
         names = listed([index.name for index in indexes])
         raise ValueError(f"{folder} holds several checkpoints: {names}. Choose one of these files.")
     if indexes:
         return _read_index(indexes[0])
-    files = sorted(folder.glob(kinds.FILES))
+    files = sorted(folder.glob(formats.FILES))
     sets = [match.groups() for file in files if (match := _SHARD.fullmatch(file.name))]
     for start, total, end in dict.fromkeys(sets):
         if (present := sets.count((start, total, end))) < int(total):
@@ -77,5 +77,5 @@ def _read_files(files: list[Path]) -> Placement:
                     header = opened.get_slice(name)
                     tensors.append((file.name, name, header.get_dtype(), header.get_shape()))
         except SafetensorError as error:
-            raise kinds.not_safetensors(file, error) from error
+            raise formats.not_safetensors(file, error) from error
     return placement_of(tensors)

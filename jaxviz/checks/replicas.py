@@ -8,16 +8,35 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.dtypes import issubdtype, prng_key
 from jax.experimental.multihost_utils import process_allgather
 
-from jaxviz.checks import coverage
+from jaxviz.checks import report
 from jaxviz.checks.report import Finding, Report, merged
-from jaxviz.checks.values import on_host, require_values
 from jaxviz.hardware import machine
 from jaxviz.placement import trees
 from jaxviz.placement.devices import as_device
-from jaxviz.placement.reader import inspect
+from jaxviz.placement.reader import inspect, read_items
+from jaxviz.placement.records import Leaf
 from jaxviz.text import listed
+
+
+def require_values(tree: Any, caller: str) -> None:
+    """Raise ValueError unless every array of the tree has values to read."""
+    items, _ = trees.flatten(tree)
+    for item, leaf in zip(items, read_items(items), strict=True):
+        if leaf.info.abstract or isinstance(item.value, Leaf):
+            raise ValueError(f"{caller} reads values, and this is abstract. Pass real arrays.")
+        if leaf.status == "deleted":
+            raise ValueError(f"{leaf.path} was donated or deleted. Give {caller} a live array.")
+
+
+def on_host(value: Any) -> np.ndarray:
+    """The value as NumPy has it; a PRNG key as its data."""
+    is_key = isinstance(value, jax.Array) and issubdtype(value.dtype, prng_key)
+    with machine.under_mesh(None):  # A single shard does not lie on the caller's mesh.
+        return np.asarray(jax.random.key_data(value) if is_key else value)
+
 
 Checksums = dict[Any, bytes]  # By device.
 _CHECKSUM_BYTES = 8
@@ -49,7 +68,7 @@ def check_replicas(tree: Any, *, across_processes: bool = False) -> Report:
     """
     require_values(tree, "check_replicas")
     placement, arrays = inspect(tree), _arrays(tree)
-    findings = [*replica_findings(arrays, across_processes), *coverage.findings(placement)]
+    findings = [*replica_findings(arrays, across_processes), *report.coverage_findings(placement)]
     if any(leaf.status != "not-array" for leaf in placement):
         findings += _uncompared(arrays, across_processes)
     return Report(findings)

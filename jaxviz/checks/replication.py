@@ -6,15 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxviz.checks.fit import nearest_spec
 from jaxviz.checks.report import Finding, Severity
-from jaxviz.placement import folding
+from jaxviz.checks.specs import nearest_spec
+from jaxviz.placement import patterns
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.moments import Owners
 from jaxviz.placement.records import Placement
 from jaxviz.placement.roles import INPUT
-from jaxviz.placement.specs import format_spec, used_axes
+from jaxviz.placement.specs import LeafInfo, format_spec, used_axes
 from jaxviz.text import size
 
 _LARGE, _HUGE = 2**20, 2**27
@@ -74,7 +73,7 @@ def _suspects(placement: Placement) -> Iterator[_Suspect]:
         for leaf, role in zip(placement, placement.roles, strict=True)
         if leaf.info in matrices and role != INPUT
     }
-    templates = dict(zip(infos, folding.templates(tuple(infos)), strict=True))
+    templates = dict(zip(infos, patterns.templates(tuple(infos)), strict=True))
     split_siblings = {(templates[p], x.shape) for p, x in infos.items() if is_split(x)}
     everywhere = Counter(infos.values())
     branches: defaultdict[str, Counter[LeafInfo]] = defaultdict(Counter)

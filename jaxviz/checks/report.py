@@ -1,12 +1,13 @@
-"""What a check returns."""
+"""What a check returns, and how it says what it could not see."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, get_args
 
 from jaxviz.display import Illustrated, pictures
-from jaxviz.placement import folding, globs
+from jaxviz.placement import patterns
+from jaxviz.placement.records import Placement
 from jaxviz.text import count, listed, printable
 
 Severity = Literal["error", "warning", "note"]
@@ -40,7 +41,7 @@ class Finding:
     def where(self) -> str:
         """The paths as short text, with repeated layers folded."""
         total = f" ({count(len(self.paths), 'leaf')})" if len(self.paths) > 1 else ""
-        return listed(folding.labels(self.paths)) + total
+        return listed(patterns.labels(self.paths)) + total
 
     @property
     def heading(self) -> str:
@@ -116,7 +117,7 @@ class Report(Illustrated):
             elif glob is None:
                 ignored.append(finding)
             else:
-                selected = globs.selected(glob, finding.paths)
+                selected = patterns.selected(glob, finding.paths)
                 matched = tuple(path for n, path in enumerate(finding.paths) if n in selected)
                 others = tuple(path for n, path in enumerate(finding.paths) if n not in selected)
                 if matched:
@@ -147,3 +148,30 @@ class Report(Illustrated):
             >>> figure = jv.check_transfers(jax.devices()[:2], progress=False).figure()
         """
         return next(iter(pictures(self)), None)
+
+
+_STAGES = {"Compiled", "Lowered", "Traced"}
+# Models keep such leaves beside their arrays, and none of them stands for an array.
+_SETTINGS = {"bool", "int", "float", "complex", "str", "bytes", "type", "_ScalarMeta"}
+_FUNCTIONS = {"function", "method", "partial", "PjitFunction", "custom_jvp", "custom_vjp", "ufunc"}
+_REVEAL = "pass the arrays that it holds, or register its class as a pytree."
+
+
+def coverage_findings(placement: Placement) -> Iterator[Finding]:
+    """A warning for a tree with no array, or a note of the objects that may hide some."""
+    others = [info for info in placement.alike if info.status == "not-array"]
+    kinds = list(dict.fromkeys(info.dtype for info in others))
+    opaque = [info for info in others if info.dtype not in _SETTINGS | _FUNCTIONS]
+    reasons = " ".join(dict.fromkeys(info.note for info in opaque))
+    if len(others) == len(placement.alike):
+        held = f"The tree holds only: {listed(kinds)}." if kinds else "The tree is empty."
+        fix = _REVEAL if opaque else "pass the arrays themselves, such as the training state."
+        if _STAGES.intersection(kinds):
+            reasons = "That is a program, not a tree of arrays."
+            fix = "pass the arrays that it takes or returns. jv.dry_run examines a program."
+        message = f"No array was found, so nothing was checked. {held} {reasons}".rstrip()
+        yield Finding("nothing-checked", "warning", (), message, fix)
+    elif opaque:
+        paths = tuple(path for info in opaque for path in placement.alike[info])
+        message = f"Not checked: {listed([info.dtype for info in opaque])}. {reasons}"
+        yield Finding("partly-checked", "note", paths, message, f"if it holds arrays, {_REVEAL}")

@@ -1,12 +1,15 @@
-"""How Slurm may lay a script's tasks and GPUs over nodes, and which GPUs each task then sees."""
+"""How Slurm lays tasks and GPUs over nodes, what it refuses, and which GPUs each process takes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from math import ceil
 from typing import NamedTuple
 
 from jaxviz import limits
+from jaxviz.cluster import environment
 from jaxviz.cluster.options import NODES, TASKS_OR_GPUS, TASKS_OR_GPUS_PER_NODE, Request
+from jaxviz.cluster.shell import Budget, Expander
 from jaxviz.text import count
 
 # Only chooses which spread is drawn when the node count is open. No count rests on it.
@@ -211,3 +214,133 @@ def require_possible(spread: Spread, hardware: int | None) -> None:
             f"The script needs {spread[0].gpus} GPUs on a node, but gpus_per_node={hardware}, "
             "so Slurm would refuse it. Ask for more nodes or fewer GPUs."
         )
+
+
+_EXCLUSIVE_PAIRS = (
+    ("ntasks-per-gpu", "ntasks-per-node"),
+    ("ntasks-per-gpu", "gpus-per-task"),
+)
+_GPU_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task")
+
+
+def require_accepted_job(job: Request) -> None:
+    _require_consistent("sbatch", job.counts, set(job.typed))
+    if {"cpus-per-gpu", "cpus-per-task"} <= job.counts.keys():
+        raise Refusal("sbatch refuses --cpus-per-gpu together with --cpus-per-task.")
+    asked = job.counts.get
+    tasks = asked("ntasks") or asked("nodes", 0) * asked("ntasks-per-node", 1)
+    gpus, per_task = asked("gpus"), asked("gpus-per-task")
+    fixed_size = job.most_nodes == asked("nodes")
+    if gpus and per_task and tasks and fixed_size and tasks * per_task != gpus:
+        raise Refusal(
+            f"sbatch refuses --gpus={gpus} with --gpus-per-task={per_task} and "
+            f"{count(tasks, 'task')}."
+        )
+    per_node, tasks_per_node = job.gpus_per_node, asked("ntasks-per-node")
+    if per_node and per_task and tasks_per_node and tasks_per_node * per_task != per_node:
+        raise Refusal(
+            f"sbatch refuses {count(per_node, 'GPU')} a node with --gpus-per-task={per_task} and "
+            f"--ntasks-per-node={tasks_per_node}."
+        )
+
+
+def require_accepted_step(spreads: list[Spread], job: Request, step: Request) -> None:
+    """srun inherits each option that it is not given, except --gres."""
+    inherited = job.counts.keys() - step.counts.keys() - {"gres"}
+    counts = {name: job.counts[name] for name in inherited} | step.counts
+    _require_consistent("srun", counts, set(step.typed) | (inherited & job.typed.keys()))
+    nodes = max(map(len, spreads))
+    if step.counts.get("nodes", 1) > nodes:
+        raise Refusal(f"srun asks for {step.counts['nodes']:,} nodes, and the job has {nodes:,}.")
+    asked = counts.get("gres", counts.get("gpus-per-node", 0))
+    held = max(spread[0].gpus for spread in spreads)
+    if asked > held and not job.exclusive:
+        raise Refusal(f"srun asks for {asked} GPUs on a node, and the job has {held}.")
+    held = max(map(gpus_in, spreads))
+    if step.counts.get("gpus", 0) > held and not job.exclusive:
+        raise Refusal(f"srun asks for {step.counts['gpus']:,} GPUs, and the job has {held:,}.")
+
+
+def require_gpus_for_tasks(placed: list[Spread], job: Request, step: Request) -> None:
+    """`placed` holds the step's own tasks."""
+    per_task = (job.counts | step.counts).get("gpus-per-task", 0)
+    tasks = min(map(tasks_in, placed))
+    held = max(map(gpus_in, placed))
+    if tasks * per_task > held and not job.exclusive:
+        raise Refusal(
+            f"srun asks for {count(tasks, 'task')} with --gpus-per-task={per_task}, and the job "
+            f"has {count(held, 'GPU')}."
+        )
+
+
+def _require_consistent(command: str, counts: dict[str, int], typed: set[str]) -> None:
+    source = " It inherits the directives' options." if command == "srun" else ""
+    for first, second in _EXCLUSIVE_PAIRS:
+        if first in counts and second in counts:
+            raise Refusal(f"{command} refuses --{first} together with --{second}.{source}")
+    plain = [name for name in _GPU_OPTIONS if counts.get(name) and name not in typed]
+    if typed and plain:
+        raise Refusal(
+            f"{command} refuses --{min(typed)}, which names a GPU model, together with "
+            f"--{plain[0]}, which does not.{source}"
+        )
+
+
+# What a program passes as local_device_ids: ids, a function of its variables, or nothing.
+Ids = Sequence[int] | Callable[[Mapping[str, str]], Sequence[int] | None] | None
+_PER_TASK = re.compile(r"(?:[\d,]|\$\{\w+\}|\$\(\((?:[\w+*/%-]|\([\w+*/%-]+\))+\)\))+")
+
+
+class Node(NamedTuple):
+    """One node of a job. Its tasks are numbered from 0.
+
+    Attributes:
+        tasks: How many tasks it runs.
+        owners: For each GPU, the tasks that take it.
+        stranded: The tasks that ask for a GPU that they cannot see.
+    """
+
+    tasks: int
+    owners: tuple[tuple[int, ...], ...]
+    stranded: tuple[int, ...] = ()
+
+    @property
+    def used(self) -> int:
+        """How many of its GPUs are taken."""
+        return sum(map(bool, self.owners))
+
+
+def ids_from(value: str) -> Ids:
+    """The ids in a script's JAX_LOCAL_DEVICE_IDS, which may be worked out from the local rank."""
+
+    def filled(local_rank: str) -> str:
+        values = dict.fromkeys(("SLURM_LOCALID", environment.OPEN_MPI_RANK), local_rank)
+        return Expander(values, False, Budget()).text(f'"{value}"')
+
+    if "$" not in value:
+        return environment.ids_in(value)
+    if len(value) > 500 or not _PER_TASK.fullmatch(value) or "$" in filled("0"):
+        raise OpenQuestion(f"{environment.IDS_VARIABLE} is known only when it runs.")
+    return lambda environ: environment.ids_in(filled(environ["SLURM_LOCALID"]))
+
+
+def nodes_of(spread: Spread, bind: str, ids: Ids) -> tuple[Node, ...]:
+    @cache  # Thousands of nodes are of a few kinds.
+    def node(share: Share) -> Node:
+        owners: list[list[int]] = [[] for _ in range(share.gpus)]
+        stranded = []
+        for task, seen in enumerate(visible(share, bind)):
+            environ = environment.task_variables(task, share.tasks, share.granted, seen)
+            try:
+                wanted = ids(environ) if callable(ids) else ids
+            except ValueError:  # No GPU is left for this task.
+                wanted = []
+            wanted = [task] if wanted is None else wanted
+            if not wanted or max(wanted) >= len(seen):
+                stranded.append(task)
+            for ordinal in wanted:
+                if ordinal < len(seen):
+                    owners[seen[ordinal]].append(task)
+        return Node(share.tasks, tuple(map(tuple, owners)), tuple(stranded))
+
+    return tuple(map(node, spread))

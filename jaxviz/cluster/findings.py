@@ -1,13 +1,13 @@
-"""What is wrong with a launch, and how to mend it, in words."""
+"""What is wrong with a launch, what its counts assume, and how to mend it."""
 
+import re
 from collections.abc import Sequence
 
 from jaxviz.checks.report import Finding
-from jaxviz.cluster.allocation import Spread, gpus_in, tasks_in
+from jaxviz.cluster.allocation import Ids, Node, Spread, gpus_in, nodes_of, tasks_in
 from jaxviz.cluster.environment import IDS_VARIABLE, local_device_ids
+from jaxviz.cluster.launchers import JobStep
 from jaxviz.cluster.options import Request
-from jaxviz.cluster.ownership import Ids, Node, nodes_of
-from jaxviz.cluster.steps import Step
 from jaxviz.text import count, ranges
 
 ADAPTIVE_CALL = "jax.distributed.initialize(local_device_ids=jv.local_device_ids())"
@@ -52,7 +52,7 @@ def fault(nodes: tuple[Node, ...], ids: Ids, bare: str = BARE) -> Finding | None
     return Finding("missing-gpu", "warning", (), " ".join(reasons), "") if shared else None
 
 
-def causes(spread: Spread, job: Request, step: Step, bind: str, ids: Ids) -> list[str]:
+def causes(spread: Spread, job: Request, step: JobStep, bind: str, ids: Ids) -> list[str]:
     """What in the script leads to a fault, or excuses it."""
     first, asked, sentences = spread[0], step.request.counts, []
     if hides_peers(spread, bind):
@@ -118,7 +118,7 @@ def hides_peers(spread: Spread, bind: str) -> bool:
     return bind != "none" and any(share.tasks > 1 and share.granted > 1 for share in spread)
 
 
-def lost_ids(step: Step) -> tuple[str, str]:
+def lost_ids(step: JobStep) -> tuple[str, str]:
     """Why the script's JAX_LOCAL_DEVICE_IDS does not arrive, and the remedy."""
     reasons, remedies = [], []
     if not step.exported:
@@ -164,3 +164,48 @@ def unclear(message: str, fix: str = "Nothing, if that is as meant.") -> Finding
 
 def assumed(message: str, fix: str = "Nothing, if that is so.") -> Finding:
     return Finding("launch-assumed", "note", (), message, fix)
+
+
+_LOADS_OPEN_MPI_5 = re.compile(r"^[ \t]*(module|ml) [^#\n]*openmpi[/-]5\b", re.I | re.M)
+
+
+def about_the_script(body: str, step: JobStep, without_defaults: JobStep) -> list[Finding]:
+    notes = list(map(unclear, step.assumptions))
+    if (step.request, step.ids) != (without_defaults.request, without_defaults.ids):
+        message = "The counts hold for the script's defaults, which arguments or variables replace."
+        notes.append(assumed(message))
+    if step.launcher != "mpirun":
+        return notes
+    if _LOADS_OPEN_MPI_5.search(body):
+        message = f"The script loads Open MPI 5. {OPEN_MPI_5}"
+        return [*notes, Finding("mpi-undetected", "warning", (), message, USE_MPI4PY)]
+    message = f"mpirun is taken to be Open MPI 4. {OPEN_MPI_5}"
+    return [*notes, assumed(message, "Run `mpirun jaxviz doctor` in the job to be sure.")]
+
+
+def about_the_site(
+    job: Request,
+    step: JobStep,
+    held: Spread,
+    placed: Spread,
+    hardware: int | None,
+    replacement: str,
+) -> list[Finding]:
+    """`held` is the job as the directives ask for it, and `placed` as the step lays it out."""
+    if job.exclusive and not hardware:
+        gpus = count(held[0].gpus, "GPU")
+        message = f"--exclusive holds every GPU of a node, and a node is taken to have {gpus}."
+        return [assumed(message, "If it has more, pass gpus_per_node=.")]
+    if job.exclusive or step.launcher != "srun" or job.overcommit or step.request.overcommit:
+        return []
+    each = job.counts.get("cpus-per-task", 1)
+    cpus = each * tasks_in(held)
+    cpus = max(cpus, job.counts.get("cpus-per-gpu", 0) * gpus_in(held))
+    needed = step.request.counts.get("cpus-per-task", each) * tasks_in(placed)
+    if needed <= cpus:
+        return []
+    message = (
+        f"srun needs {needed:,} CPUs and the directives ask for {cpus:,}. It is refused unless "
+        "the cluster gives more by itself, as one that allocates whole nodes does."
+    )
+    return [assumed(message, replacement)]

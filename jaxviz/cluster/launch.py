@@ -7,20 +7,9 @@ from dataclasses import dataclass, replace
 
 from jaxviz import limits
 from jaxviz.checks.report import Finding, Report
-from jaxviz.cluster import (
-    allocation,
-    assumptions,
-    environment,
-    findings,
-    mpirun,
-    ownership,
-    refusals,
-    sbatch,
-    steps,
-)
-from jaxviz.cluster.allocation import Spread, gpus_in, tasks_in
+from jaxviz.cluster import allocation, environment, findings, launchers, options
+from jaxviz.cluster.allocation import Ids, Node, Spread, gpus_in, nodes_of, tasks_in
 from jaxviz.cluster.options import TASKS_OR_GPUS_PER_NODE, Request
-from jaxviz.cluster.ownership import Ids, Node, nodes_of
 from jaxviz.text import count
 
 _ASK_THE_JOB = "Run `srun jaxviz doctor` in the job, to see what each task is given."
@@ -83,12 +72,12 @@ def check_launch(
     """
     _require_arguments(script_text, gpus_per_node)
     ids = local_device_ids if callable(local_device_ids) else _as_ids(local_device_ids)
-    script = sbatch.read_script(script_text)
+    script = options.read_script(script_text)
     report = _predict(script, gpus_per_node, ids)
     return replace(report, findings=[*report.findings, *map(findings.unclear, script.remarks)])
 
 
-def _predict(script: sbatch.Script, hardware: int | None, ids: Ids) -> LaunchReport:
+def _predict(script: options.Script, hardware: int | None, ids: Ids) -> LaunchReport:
     job = script.job
     try:
         spreads = allocation.job_spreads(job, hardware)
@@ -96,11 +85,11 @@ def _predict(script: sbatch.Script, hardware: int | None, ids: Ids) -> LaunchRep
         return _uncounted(script, str(question))
     allocated = _agreed(map(gpus_in, spreads))
     variables = _job_variables(job, spreads)
-    step = steps.find_step(script.body, variables, defaults=True)
+    step = launchers.find_step(script.body, variables, defaults=True)
     directives = findings.directives(spreads[0], job)
     replacement = findings.replacing(directives, step.launcher)
     try:
-        refusals.require_accepted_job(job)
+        allocation.require_accepted_job(job)
         placed = _place(spreads, job, step)
         if step.launcher:
             outcomes, notes = _judge(placed, job, step, ids, replacement)
@@ -115,24 +104,24 @@ def _predict(script: sbatch.Script, hardware: int | None, ids: Ids) -> LaunchRep
     used = _agreed(sum(node.used for node in nodes) for nodes in outcomes)
     if allocated is None or used is None:
         notes.append(findings.uneven(placed, outcomes, directives))
-    strict = steps.find_step(script.body, variables, defaults=False)
-    notes += assumptions.about_the_script(script.body, step, strict)
-    notes += assumptions.about_the_site(job, step, spreads[0], placed[0], hardware, replacement)
+    strict = launchers.find_step(script.body, variables, defaults=False)
+    notes += findings.about_the_script(script.body, step, strict)
+    notes += findings.about_the_site(job, step, spreads[0], placed[0], hardware, replacement)
     return LaunchReport(notes, allocated, used, outcomes[0], exact=len(placed) == 1)
 
 
-def _uncounted(script: sbatch.Script, reason: str) -> LaunchReport:
+def _uncounted(script: options.Script, reason: str) -> LaunchReport:
     """What can still be said of a job whose GPUs cannot be counted."""
     job = script.job
     if job.unknown:
         notes = [findings.unclear(reason, _ASK_THE_JOB)]
     else:
         try:
-            refusals.require_accepted_job(job)
+            allocation.require_accepted_job(job)
         except allocation.Refusal as refusal:
             return LaunchReport([findings.refused(str(refusal), "Remove one of them.")], used=0)
         notes = [findings.unclear(reason, "Write --gpus-per-node, or pass gpus_per_node=.")]
-    step = steps.find_step(script.body, {}, defaults=True)
+    step = launchers.find_step(script.body, {}, defaults=True)
     if not step.launcher and not step.request.unknown:
         tasks = job.counts.get("ntasks", job.counts.get("ntasks-per-node", 1))
         notes.append(findings.no_srun(job.counts.get("nodes", 1), tasks, None))
@@ -146,15 +135,15 @@ def _job_variables(job: Request, spreads: list[Spread]) -> dict[str, str]:
     if "ntasks-per-node" in job.counts:
         numbers["ntasks"] = _agreed(map(tasks_in, spreads))
     variables = {"SLURM_LOCALID": "0", "SLURM_PROCID": "0", "SLURM_EXPORT_ENV": job.export or "ALL"}
-    for option, names in steps.INHERITED.items():
+    for option, names in launchers.INHERITED.items():
         if numbers.get(option):
             variables |= dict.fromkeys(names, job.typed.get(option, str(numbers[option])))
     on_node = _agreed(spread[0].gpus for spread in spreads)
     variables["SLURM_GPUS_ON_NODE"] = str(on_node or "${SLURM_GPUS_ON_NODE}")
-    return variables | steps.assignments(job.export.split(","))
+    return variables | launchers.assignments(job.export.split(","))
 
 
-def _place(spreads: list[Spread], job: Request, step: steps.Step) -> list[Spread]:
+def _place(spreads: list[Spread], job: Request, step: launchers.JobStep) -> list[Spread]:
     """The spreads as the launcher's own options leave them."""
     request = step.request
     if request.unknown:
@@ -162,22 +151,24 @@ def _place(spreads: list[Spread], job: Request, step: steps.Step) -> list[Spread
     if step.background and request.counts.items() - job.counts.items():
         raise allocation.OpenQuestion("It runs in the background, so others may share the GPUs.")
     if step.launcher == "srun":
-        refusals.require_accepted_step(spreads, job, request)
+        allocation.require_accepted_step(spreads, job, request)
         spreads = allocation.step_spreads(spreads, job, request)
-        refusals.require_gpus_for_tasks(spreads, job, request)
+        allocation.require_gpus_for_tasks(spreads, job, request)
     elif step.launcher == "mpirun":
-        spreads = list(dict.fromkeys(mpirun.placed(spread, job, request) for spread in spreads))
+        spreads = list(
+            dict.fromkeys(launchers.placed_by_mpirun(spread, job, request) for spread in spreads)
+        )
         allocation.require_possible(spreads[0], None)
     return spreads
 
 
 def _judge(
-    spreads: list[Spread], job: Request, step: steps.Step, ids: Ids, replacement: str
+    spreads: list[Spread], job: Request, step: launchers.JobStep, ids: Ids, replacement: str
 ) -> tuple[list[tuple[Node, ...]], list[Finding]]:
     """Who takes which GPU in each spread, and what is wrong with that."""
     under_srun = step.launcher == "srun"
     bind = allocation.binding(job, step.request) if under_srun else "none"
-    ids = ownership.ids_from(step.ids) if ids is None else ids
+    ids = allocation.ids_from(step.ids) if ids is None else ids
     if under_srun and ids is not None:
         allocation.require_settled_binding(spreads[0], job, step.request)
     outcomes = [nodes_of(spread, bind, ids) for spread in spreads]

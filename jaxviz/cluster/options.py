@@ -1,10 +1,13 @@
 """The options of sbatch and srun that decide which task gets which GPU."""
 
 import re
+import shlex
+import textwrap
 from dataclasses import dataclass, field
 from math import prod
 
 from jaxviz import limits
+from jaxviz.cluster.shell import SCRIPT_CHARACTERS
 
 # docs/cluster.md states the same numbers.
 NODES = 32_768
@@ -161,3 +164,39 @@ def _hosts_in(nodelist: str) -> int:
 def _numbers_in(spans: str) -> int:
     ends = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", spans)
     return sum(abs(int(last or first) - int(first)) + 1 for first, last in ends)
+
+
+@dataclass(frozen=True)
+class Script:
+    """`body` is what the shell runs. `remarks` change no count."""
+
+    job: Request
+    body: str
+    remarks: tuple[str, ...]
+
+
+def read_script(text: str) -> Script:
+    limits.require(len(text), SCRIPT_CHARACTERS, "characters", "Pass the sbatch script alone.")
+    text = textwrap.dedent("\n".join(text.removeprefix("\ufeff").splitlines()))
+    job, remarks, started = Request(), [], False
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.lstrip().startswith("#SBATCH"):
+            started |= line.strip()[:1] not in ("", "#")
+            continue
+        try:
+            words = shlex.split(line.lstrip().removeprefix("#SBATCH"), comments=True)
+            found = parse(words, until_command=False)[0]
+            if started or line[0] != "#":
+                if found:
+                    why = "follows the first command" if started else "is indented"
+                    remarks.append(f"sbatch ignores line {number}, which {why}.")
+            elif words[:1] in (["hetjob"], ["packjob"]):
+                job.unknown.append("Heterogeneous jobs are not modelled.")
+            else:
+                for name, value in found:
+                    job.apply(name, value)
+                    if name == "wrap":
+                        text += f"\n{value}"
+        except ValueError as error:
+            raise ValueError(f"Line {number}, {line.strip()[:80]!r}: {error}") from None
+    return Script(job, text, tuple(remarks))

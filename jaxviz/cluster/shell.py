@@ -1,12 +1,218 @@
-"""The commands of a shell script and the variables that they get, found by reading it."""
+"""Reading a shell script into commands, words and variables. Nothing is executed."""
 
+import ast
+import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import chain, takewhile
 from typing import NamedTuple
 
-from jaxviz.cluster import words
-from jaxviz.cluster.expansion import Budget, Expander
+from jaxviz import limits
+
+# Splitting shell text into commands and words, as written. Nothing is executed.
+#
+# shlex alone ends a word at any "#", and knows neither $(...) nor here-documents.
+
+
+_CLOSERS = {"'": "'", '"': '"', "`": "`", "${": "}", "$(": ")", "(": ")"}
+_MARK_IN_QUOTES = re.compile(r"""\\.|\$[({]|["`]""", re.DOTALL)
+_MARK = re.compile(r"""\\.|\$[({]|["`'()}]|(?<=\s)\#[^\n}]*""", re.DOTALL)
+# A bracket that starts a value opens an array, and two open arithmetic.
+_PIECE = re.compile(
+    r"""
+      (?P<opener>['"`] | \$[({] | (?<![^=])\( | \((?=\())
+    | \\. | \$(?:[A-Za-z_]\w*|[\d@*\#?!$])? | [<>]& | &> | <<< | <(?!<)
+    | [^\s;&|()'"`\\<>$]+ | >
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_BETWEEN = re.compile(
+    r"""
+      \#[^\n]*
+    | <<(?!<)-?[ \t]*['"\\]?(?P<heredoc>[\w.-]+)['"]?
+    | (?P<end>&& | \|\| | ;; | &(?!>) | [;|)\n] | \((?!\())
+    """,
+    re.VERBOSE,
+)
+_IN_QUOTES = re.compile(r"(?P<opener>`|\$[({])|\\.|\$(?:[A-Za-z_]\w*|[\d@*])?|[^\\$`]+", re.DOTALL)
+
+
+class UnclosedError(Exception):
+    """A quote, bracket or here-document is opened and never closed."""
+
+
+def split_commands(text: str) -> Iterator[tuple[list[str], str]]:
+    """Each command's words, and the operator that ends it."""
+    text = f"{text}\n".replace("\\\n", " ") + "\n"
+    words: list[str] = []
+    position, heredoc = 0, None
+    while position < len(text):
+        if not (token := _BETWEEN.match(text, position)):
+            word = "".join(pieces(text, position))
+            position += len(word) or 1
+            if word:
+                words.append(word)
+            continue
+        position = token.end()
+        heredoc = token["heredoc"] or heredoc
+        if token["end"]:
+            yield words, token["end"]
+            words = []
+        if heredoc and token["end"] == "\n":
+            closing = re.compile(rf"^[ \t]*{re.escape(heredoc)}$", re.M).search(text, position)
+            if not closing:
+                raise UnclosedError(f"No line is exactly {heredoc[:30]!r}. Is there a space?")
+            position, heredoc = closing.end(), None
+
+
+def pieces(text: str, position: int = 0, *, quoted: bool = False) -> Iterator[str]:
+    """The parts of the word at `position`: quotes, expansions, escapes and plain text."""
+    while piece := (_IN_QUOTES if quoted else _PIECE).match(text, position):
+        position = _end(text, piece) if piece["opener"] else piece.end()
+        yield text[piece.start() : position]
+
+
+def _end(text: str, opener: re.Match[str]) -> int:
+    """Where the quote or bracket ends, past any that it holds."""
+    awaited, position = [_CLOSERS[opener[0]]], opener.end()
+    while awaited:
+        if awaited[-1] == "'":
+            mark = re.compile("'").search(text, position)
+        else:
+            mark = (_MARK_IN_QUOTES if awaited[-1] == '"' else _MARK).search(text, position)
+        if not mark:
+            raise UnclosedError(f"{text[opener.start() :][:30]!r} is never closed.")
+        position = mark.end()
+        if mark[0] == awaited[-1]:
+            awaited.pop()
+        elif mark[0] in _CLOSERS:
+            awaited.append(_CLOSERS[mark[0]])
+    return position
+
+
+# The value of a shell word, as far as text alone gives it.
+#
+# What cannot be known stays as written, so a dollar sign in a result marks it as unknown.
+
+
+# docs/cluster.md states the same number.
+SCRIPT_CHARACTERS = 200_000
+
+_DEEPEST = 12
+_BREAK = "\0"  # Parts the words that one word expands to.
+_PARAMETER = re.compile(r"\$\{?(\w+)(\[[@*]\])?(?:(:?[-=?])(.*))?\}|\$(\w+)", re.DOTALL)
+_SEQUENCE = re.compile(r"""seq -s ?['"]?,['"]? (\d{1,3}) (\d{1,3})""")
+_OPERATORS: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: lambda a, b: int(a / b),  # The shell rounds towards zero.
+    ast.Mod: lambda a, b: a - b * int(a / b),
+}
+
+
+@dataclass
+class Budget:
+    """Counts what variables expand to, which can double with every line."""
+
+    spent: int = 0
+
+    def spend(self, characters: int) -> None:
+        self.spent += characters
+        fix = "Shorten the script."
+        limits.require(self.spent, SCRIPT_CHARACTERS, "characters from variables", fix)
+
+
+@dataclass
+class Expander:
+    """With `defaults`, a variable that the script has not set counts as unset in ${NAME:-8}."""
+
+    values: dict[str, str]
+    defaults: bool
+    budget: Budget
+
+    def fields(self, word: str) -> list[str]:
+        """The arguments that a word becomes."""
+        return [field for field in self._word(word, False, 0).split(_BREAK) if field]
+
+    def text(self, word: str) -> str:
+        """The value that a word gives to a variable."""
+        return self._word(word, False, 0).replace(_BREAK, " ")
+
+    def _word(self, word: str, quoted: bool, depth: int) -> str:
+        if depth > _DEEPEST:
+            return "$…"
+        return "".join(self._piece(p, quoted, depth + 1) for p in pieces(word, quoted=quoted))
+
+    def _piece(self, piece: str, quoted: bool, depth: int) -> str:
+        if piece[0] == "\\":
+            return piece if quoted and piece[1] not in '$`"\\' else piece[1]
+        if piece[0] in "$`":
+            value = self._expansion(piece, depth)
+            return value if quoted and "[@]" not in piece else re.sub(r"\s+", _BREAK, value)
+        if quoted or piece[0] not in "'\"(" or piece.startswith("(("):
+            return piece
+        if piece[0] == "(":
+            return self._line(piece[1:-1], depth)
+        return piece[1:-1] if piece[0] == "'" else self._word(piece[1:-1], True, depth)
+
+    def _line(self, text: str, depth: int) -> str:
+        found = []
+        for command, _ in split_commands(text):
+            found += [self._word(word, False, depth) for word in command]
+        return " ".join(found)
+
+    def _expansion(self, piece: str, depth: int) -> str:
+        if piece.startswith("$(("):
+            return self._arithmetic(self._word(piece[3:-2], True, depth))
+        if piece.startswith(("$(", "`")):
+            command = piece[:-1].removeprefix("$(").removeprefix("`").strip()
+            if command[:4] == "seq " and (ends := _SEQUENCE.fullmatch(self._line(command, depth))):
+                return ",".join(map(str, range(int(ends[1]), int(ends[2]) + 1)))
+            return "$({}…)".format(re.split(r"[^\w/.-]", command)[0])
+        if not (match := _PARAMETER.fullmatch(piece)):
+            return "$…" if re.search(r"""[\s'"]""", piece) else piece
+        name, test = match[1] or match[5], match[3] or ""
+        value = self.values.get(name)
+        # Slurm sets more variables than are modelled, so one of its own may well have a value.
+        unset = value is None and self.defaults and not name.startswith("SLURM_")
+        if test.endswith(("-", "=")) and (unset or (value == "" and test[0] == ":")):
+            value = self._line(match[4], depth)
+            if test.endswith("="):
+                self.values[name] = value
+        if value is None:
+            return f"${{{name}}}"
+        self.budget.spend(len(value))
+        return value
+
+    def _arithmetic(self, expression: str) -> str:
+        def number(name: re.Match[str]) -> str:
+            value = self.values.get(name[1], "")
+            return value if re.fullmatch(r"\d{1,18}", value) else name[1]
+
+        expression = re.sub(r"(?:\$\{)?([A-Za-z_]\w*)\}?", number, "".join(expression.split()))
+        # Only short sums of digits reach Python's parser, and none is executed.
+        if re.fullmatch(r"[\d()+*/%-]{1,100}", expression):
+            try:
+                return str(_integer(ast.parse(expression).body[0]))
+            except (SyntaxError, ZeroDivisionError):
+                pass
+        return f"$(({expression}))"
+
+
+def _integer(node: ast.AST) -> int:
+    match node:
+        case ast.Expr(value):
+            return _integer(value)
+        case ast.Constant(int(value)):
+            return value
+        case ast.UnaryOp(ast.USub(), operand):
+            return -_integer(operand)
+        case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
+            return _OPERATORS[type(sign)](_integer(left), _integer(right))
+    raise SyntaxError
+
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _OPENS = {"if", "while", "until", "for", "case", "{"}
@@ -38,7 +244,7 @@ class Shell:
     def commands(self, text: str) -> Iterator[Command]:
         """Each command that is not the shell's own, with its variables filled in."""
         conditional = False
-        for raw, end in words.split(text):
+        for raw, end in split_commands(text):
             start = self._follow_keywords(raw)
             if conditional:
                 self._blocks.append({})

@@ -1,18 +1,23 @@
-"""Which devices hold which shard of one array.
-
-The last dimension runs across. All the others run down, nested in their own order.
-"""
+"""Which devices hold which shard of an array, and the device grid of a mesh."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxviz.figures import grid, theme
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.hardware.links import crossing, hosts_of
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf
+from jaxviz.placement.specs import LeafInfo
 from jaxviz.text import count, ranges, size
+
+# Which devices hold which shard of one array.
+#
+# The last dimension runs across. All the others run down, nested in their own order.
+
 
 _MOST_NAMED_DEVICES = 16  # In a compact figure.
 
@@ -188,3 +193,80 @@ def _panels(
     )
     axes = {"xaxis": theme.axis((0, per_row)), "yaxis": theme.axis((panel_rows, 0))}
     return {"data": [outlines], "layout": frame | axes | {"shapes": shapes, "annotations": labels}}
+
+
+# The shards of a few arrays in a row, each under a heading of the caller's choice.
+#
+# It writes no spec or size of its own, so that a picture can pose a question.
+
+
+_GAP = 0.09  # Of the width: room for the next panel's row labels.
+_HEIGHT = 176
+
+
+class Panel(NamedTuple):
+    """One array and its heading. The shards at the `marked` mesh positions get a cross."""
+
+    leaf: Leaf
+    title: str
+    fact: str = ""
+    marked: Sequence[int] = ()
+
+
+def draw_side_by_side(panels: Sequence[Panel], caption: str, title: str = "") -> theme.Drawing:
+    # A lone panel keeps its half, so that it stays put when a second one joins it.
+    slots = max(2, len(panels))
+    step = (1 + _GAP) / slots
+    headings = [theme.heading(panel.title, [panel.fact], 120 // slots) for panel in panels]
+    lines = theme.heading(title, [caption], 120)
+    top = theme.heading_height([*lines, *max(headings, key=len)])
+    drawings = [draw_tiles(panel.leaf, panel.marked) for panel in panels]
+    margins = [drawing["layout"]["margin"] for drawing in drawings]
+    bottom, left = max(40, *(margin["b"] for margin in margins)), max(50, margins[0]["l"])
+    frame = theme.base_frame(lines, _HEIGHT, t=top, b=bottom, l=left, r=6)
+    frame["annotations"] = []
+    data = []
+    for index, (drawing, heading) in enumerate(zip(drawings, headings, strict=True)):
+        own, suffix = drawing["layout"], str(index + 1) if index else ""
+        x, y = f"x{suffix}", f"y{suffix}"
+        domain = [index * step, min(1, (index + 1) * step - _GAP)]
+        data += [trace | {"xaxis": x, "yaxis": y} for trace in drawing["data"]]
+        frame[f"xaxis{suffix}"] = own["xaxis"] | {"domain": domain, "anchor": y}
+        frame[f"yaxis{suffix}"] = own["yaxis"] | {"anchor": x}
+        place = {"x": domain[0], "y": 1, "xref": "paper", "yref": "paper"}
+        anchors = {"xanchor": "left", "yanchor": "bottom", "align": "left", "showarrow": False}
+        frame["annotations"].append({"text": "<br>".join(heading), **place, **anchors})
+    return {"data": data, "layout": frame}
+
+
+def draw_mesh_map(
+    mesh: DeviceMesh, hardware: Hardware | None = None, *, compact: bool = False
+) -> theme.Drawing:
+    last = max((axis for axis, size in enumerate(mesh.axis_sizes) if size > 1), default=0)
+    rows, columns = math.prod(mesh.axis_sizes[:last]), math.prod(mesh.axis_sizes[last:])
+    processes = hosts_of(mesh, hardware)
+    hosts = {int(process): number for number, process in enumerate(np.unique(processes))}
+    has_hosts = hardware is not None or not mesh.planned
+    where = crossing(mesh, processes) if has_hosts else "Planned devices have no hosts."
+    facts = [f"Axes: {mesh}.", f"Colour shows the host. {where}" if len(hosts) > 1 else where]
+
+    def coordinates(row: int, column: int) -> list[str]:
+        indices = np.unravel_index(row * columns + column, mesh.axis_sizes) if mesh.sizes else ()
+        return [f"{name}={index}" for name, index in zip(mesh.axis_names, indices, strict=True)]
+
+    def cell(row: int, column: int) -> grid.Cell:
+        device = mesh.roster[row * columns + column]
+        process = int(processes.flat[row * columns + column])
+        host = [f"host {process}"] if has_hosts else []
+        text = str(device.id if mesh.planned or columns > (4 if compact else 12) else device)
+        if len(hosts) > 1 and columns <= 4 and not compact:
+            text += f" · {host[0]}"
+        hover = [str(device), *host, ", ".join(coordinates(row, column))]
+        return grid.Cell(hosts[process], text, hover)
+
+    down = grid.Side(rows, 16 if compact else 32, lambda row: ", ".join(coordinates(row, 0)[:last]))
+    across = grid.Side(
+        columns, 8 if compact else 32, lambda c: "".join(coordinates(0, c)[last : last + 1])
+    )
+    lines = theme.heading(f"A mesh of {mesh.roster}", facts, 50 if compact else 120)
+    return grid.draw_grid(lines, down, across, cell, compact)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.experimental import mesh_utils
 
-from jaxviz.placement.shapes import Shape, factorings
+from jaxviz.placement.devices import Shape, factorings
 
 
 class Torus(NamedTuple):

@@ -9,8 +9,8 @@ import jax
 from flax import linen
 from jax.sharding import PartitionSpec
 
-from jaxviz.compiler.workload import LOGICAL_NAMES
 from jaxviz.placement.specs import axes_of
+from jaxviz.steps.records import LOGICAL_NAMES
 
 Axes = tuple[str, ...]
 

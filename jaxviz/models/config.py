@@ -1,9 +1,14 @@
-"""What a decoder-only transformer is made of, and the example models in those terms."""
+"""What a transformer is made of, how its layers stack, and the options that it trains with."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from numbers import Real
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxviz import limits
 
 
 class Kind(NamedTuple):
@@ -145,3 +150,87 @@ def matching_name(name: str, known: Iterable[str]) -> str | None:
         return re.sub(r"[\W_]", "", text.lower())
 
     return next((choice for choice in known if letters(choice) == letters(name)), None)
+
+
+_LONGEST_PATTERN = 8
+
+
+class LayerRun(NamedTuple):
+    """A pattern of layers that repeats. Each place in the pattern has a stack of weights."""
+
+    stacks: dict[str, Kind]
+    repeats: int
+
+
+def layer_runs(config: Config) -> list[LayerRun]:
+    """Layers that are all alike make the stack "layers". Others are named by their first layer."""
+    kinds = config.kinds
+    if len(set(kinds)) == 1:
+        return [LayerRun({"layers": kinds[0]}, len(kinds))]
+    found, first = [], 0
+    while first < len(kinds):
+        period, repeats = _longest_repetition(kinds[first:])
+        found.append(
+            LayerRun({f"layers_{n}": kinds[n] for n in range(first, first + period)}, repeats)
+        )
+        first += period * repeats
+    return found
+
+
+def _longest_repetition(kinds: list[Kind]) -> tuple[int, int]:
+    """The length of the pattern that covers most from the start, and how often it stands there."""
+    best = (1, 1)
+    for period in range(1, _LONGEST_PATTERN + 1):
+        repeats = 1
+        while kinds[repeats * period : (repeats + 1) * period] == kinds[:period]:
+            repeats += 1
+        if repeats > 1 and period * repeats > best[0] * best[1]:
+            best = (period, repeats)
+    return best
+
+
+# The values that a layer saves for the backward pass, beside its input. "none" saves all.
+SAVED = {"minimal": ("qkv", "o", "mlp"), "qkv": ("qkv",), "full": ()}
+REMATS = ("none", *SAVED)
+DTYPES = {"float32": ("f32", "fp32"), "bfloat16": ("bf16",)}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `training_step` that do not depend on the batch's shape."""
+
+    remat: str = "full"
+    accumulation: int = 1
+    param_dtype: str = "float32"
+    moment_dtype: str = "float32"
+    compute_dtype: str = "bfloat16"
+    capacity_factor: float = 1.0
+
+    @classmethod
+    def read(cls, remat: Any, accumulation: Any, capacity_factor: Any, **dtypes: Any) -> "Options":
+        limits.require_positive(accumulation, "accumulation")
+        if not (isinstance(capacity_factor, Real) and float(capacity_factor) > 0):
+            raise ValueError(f"capacity_factor must be a number above 0, not {capacity_factor!r}.")
+        named = {option: _dtype_name(option, given) for option, given in dtypes.items()}
+        return cls(
+            _remat_name(remat), accumulation, capacity_factor=float(capacity_factor), **named
+        )
+
+
+def _remat_name(given: Any) -> str:
+    name = str(given).strip().lower()
+    name = {"true": "full", "false": "none", "save_qkv_proj": "qkv"}.get(name, name)
+    if name not in REMATS:
+        raise ValueError(
+            f"There is no remat {given!r}. Choose from {', '.join(map(repr, REMATS))}. "
+            "True means 'full', and False 'none'."
+        )
+    return name
+
+
+def _dtype_name(option: str, given: Any) -> str:
+    text = given.strip().lower() if isinstance(given, str) else None
+    for name, short in DTYPES.items():
+        if text in (name, *short) or (given is not None and given == getattr(jnp, name)):
+            return name
+    raise ValueError(f"{option} must be 'float32' or 'bfloat16', not {given!r}.")

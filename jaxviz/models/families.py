@@ -1,15 +1,99 @@
-"""From a Hugging Face config.json to a `Config`. An absent field has `transformers`' default."""
+"""From a name, a hub id or a config.json to a `Config`."""
 
+import json
+import re
+import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
+from os import PathLike
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 
 from jaxviz import limits
-from jaxviz.models import stacks
-from jaxviz.models.config import Config, Rope
-from jaxviz.models.fields import Fields, Positive, Size
+from jaxviz.checkpoints.locate import HUB, is_model_id, needing_extra
+from jaxviz.models.config import CONFIGS, Config, Rope, layer_runs, matching_name
+from jaxviz.placement.documents import without_repeats
+from jaxviz.text import closest
+
+Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+_REQUIRED: Any = object()
+
+# These concern tokenizers, generation, other heads, first values or the choice of a kernel.
+_HARMLESS = re.compile(
+    r"_.*|.*_(token_id|version|penalty)|summary_.*|id2label|label2id|task_specific_params"
+    r"|(torch_)?dtype|use_cache|initializer_range|pretraining_tp|max_position_embeddings|n_ctx"
+    r"|(max|min)_length|num_(beams|beam_groups|return_sequences)|temperature|(top|typical)_[kp]"
+    r"|do_sample|return_dict|output_(attentions|hidden_states|past)|tokenizer_class|is_decoder"
+    r"|attn_implementation|use_flash_attn.*|reorder_and_upcast_attn|gradient_checkpointing"
+    r"|router_aux_loss_coef|is_llama_config|transformers\.js_config"
+)
+_ABOUT_THE_MODEL = re.compile(
+    "act|alibi|att(n|ention)|auto_map|bias|clip|config|dim|emb|encoder|expert|gate|head|hidden"
+    "|layer|logit|lora|mlp|moe|multiplier|norm|position|qk|quant|rank|residual|rope|rotary|rout"
+    "|scal|size|spars|window"
+)
+# Other fields change nothing when they are false, zero or empty.
+_ASSUMED = {
+    "scale_attn_weights": True,
+    "is_causal": True,
+    "truncate": True,
+    "partial_rotary_factor": 1,
+    "position_embedding_type": "rope",
+}
+
+
+class Fields:
+    """Remembers what was read, so that nothing else goes unnoticed."""
+
+    def __init__(self, given: Mapping[str, Any], prefix: str = "") -> None:
+        self._given = {str(name): value for name, value in given.items()}
+        self._prefix = prefix
+        self._asked: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._given
+
+    def get(self, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        """A field that is null counts as absent."""
+        self._asked.add(name)
+        value = self._given.get(name)
+        if value is None and default is _REQUIRED:
+            near = closest(name, self._given.keys() - self._asked)
+            hint = f" Is {near!r} meant for it?" if near else " Add it."
+            raise ValueError(f"The config has no {self._prefix}{name}.{hint}")
+        if value is None:
+            return default
+        try:
+            plain = value.item() if isinstance(value, np.generic) else value
+            return msgspec.convert(plain, kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{self.quote(name)} is not valid. {error}.") from None
+
+    def quote(self, name: str) -> str:
+        return f"The config's {self._prefix}{name} = {reprlib.repr(self._given.get(name))}"
+
+    def unknown(self, family: str) -> list[str]:
+        """The fields that are set and were not read. Raise if one may change the model."""
+        found = []
+        for name, value in self._given.items():
+            if name in self._asked or value is None or _HARMLESS.fullmatch(name):
+                continue
+            if value == _ASSUMED[name] if name in _ASSUMED else not value:
+                continue
+            if name in _ASSUMED or _ABOUT_THE_MODEL.search(name.lower()):
+                near = closest(name, self._asked - self._given.keys())
+                hint = f" Did you mean {near}?" if near else ""
+                raise ValueError(
+                    f"{self.quote(name)} is not implemented for {family}, and may change the "
+                    f"model.{hint} To plan without it, pass the config as a dict that lacks it."
+                )
+            found.append(f"the unknown field {self._prefix}{name}")
+        return found
+
 
 # Each model_type, and its class that predicts the next token.
 _FAMILIES = {
@@ -57,14 +141,14 @@ def family_of(given: Mapping[str, Any]) -> str:
     return family
 
 
-def read(given: Mapping[str, Any]) -> Config:
+def read_config(given: Mapping[str, Any]) -> Config:
     family = family_of(given)
     fields = Fields({k: v for k, v in given.items() if k not in ("architectures", "model_type")})
     config = _gpt2(fields) if family == "gpt2" else _llama_like(fields, family)
     if family in ("mixtral", "qwen3_moe"):
         config = _with_experts(config, fields, family)
     fix = "Give the layers a pattern that repeats."
-    number = sum(len(run.stacks) for run in stacks.runs(config))
+    number = sum(len(run.stacks) for run in layer_runs(config))
     limits.require(number, _MOST_STACKS, "stacks of unlike layers", fix)
     left_out = [what for name, what in _LEFT_OUT.items() if fields.get(name, float | bool, 0)]
     return replace(config, left_out=(*dict.fromkeys(left_out), *fields.unknown(family)))
@@ -216,3 +300,69 @@ def _activation(fields: Fields, name: str, default: str) -> str:
 def _require_multiple(whole: int, name: str, part: int, part_name: str) -> None:
     if whole % part:
         raise ValueError(f"The config's {name}, {whole}, is no multiple of {part_name}, {part}.")
+
+
+_LARGEST_FILE = 2**20
+_HUB_PAGE = "https://huggingface.co/"
+
+
+def find_config(model: Any) -> tuple[str, Config]:
+    """A name to show, and the architecture."""
+    if isinstance(model, Mapping):
+        return f"a {family_of(model)} config", read_config(model)
+    if not isinstance(model, str | PathLike):
+        raise TypeError(
+            "The model must be an example's name, a hub id, the path of a config.json or its "
+            f"dict, not a {type(model).__name__}. For a step of your own, use jv.Step."
+        )
+    if isinstance(model, PathLike):
+        return str(model), _read_file(Path(model), str(model))
+    name = model.strip().strip("'\"")
+    limits.require(len(name), limits.TYPED_CHARACTERS, "characters", "Give a name, path or dict.")
+    is_bare = Path(name).name == name
+    if is_bare and (known := matching_name(name, CONFIGS)):
+        return known, CONFIGS[known]
+    if name.startswith((HUB, _HUB_PAGE)) or is_model_id(name):
+        name = name.removeprefix(HUB).removeprefix(_HUB_PAGE).rstrip("/")
+        return name, _read_file(_downloaded(name), name)
+    if not name or (is_bare and not name.endswith(".json") and not Path(name).exists()):
+        raise ValueError(
+            f"There is no example {name!r}.{_nearest_example(name)} Choose from "
+            f"{', '.join(CONFIGS)}. Or give a hub id such as 'Qwen/Qwen3-4B', or a config.json."
+        )
+    return name, _read_file(Path(name), name)
+
+
+def _downloaded(model: str) -> Path:
+    with needing_extra("hub", f"{model!r} is no local path, and reading it from the hub"):
+        from jaxviz.checkpoints import hub
+    try:
+        return hub.config_file(model)
+    except OSError as error:
+        raise type(error)(f"{error}{_nearest_example(model.partition('/')[2])}") from error
+
+
+def _nearest_example(name: str) -> str:
+    near = closest(name, CONFIGS)
+    return f" The nearest example's name is {near!r}." if near else ""
+
+
+def _read_file(path: Path, name: str) -> Config:
+    path = path.expanduser()
+    file = path / "config.json" if path.is_dir() else path
+    if not file.is_file():
+        raise FileNotFoundError(
+            f"There is no file {file.absolute()}. Give a config.json or its folder. For a model "
+            f"on the hub, write '{HUB}owner/name'."
+        )
+    limits.require(file.stat().st_size, _LARGEST_FILE, "bytes", "Give the model's config.json.")
+    try:
+        fields = json.loads(file.read_bytes(), object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise ValueError(f"{name} is no config.json: it does not hold one object of fields.")
+    try:
+        return read_config(fields)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None

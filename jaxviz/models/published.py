@@ -6,10 +6,10 @@ from functools import cached_property
 from importlib.resources import files
 from typing import Any
 
-from jaxviz.compiler.dry_run import dry_run
-from jaxviz.compiler.result import DryRun
-from jaxviz.models.step import TrainingStep, training_step
+from jaxviz.models.training_step import TrainingStep, training_step
 from jaxviz.planning.plan import Plan
+from jaxviz.steps.dry_run import dry_run
+from jaxviz.steps.run import DryRun
 
 
 @dataclass(frozen=True)

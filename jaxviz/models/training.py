@@ -14,10 +14,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.lax import optimization_barrier, stop_gradient
 from jax.sharding import PartitionSpec
 
-from jaxviz.models import stacks
 from jaxviz.models.activations import Activations
-from jaxviz.models.config import CONFIGS, Config, Kind, matching_name
-from jaxviz.models.options import SAVED, Options
+from jaxviz.models.config import CONFIGS, SAVED, Config, Kind, Options, layer_runs, matching_name
 from jaxviz.models.transformer import Block, Transformer, abstract, abstract_block
 
 State = dict[str, Any]
@@ -31,7 +29,7 @@ def new_state(config: Config, options: Options, key: Array) -> State:
         return nnx.to_pure_dict(nnx.state(Block(config, kind, nnx.Rngs(key))))
 
     params = nnx.to_pure_dict(nnx.state(Transformer(replace(config, layers=0), nnx.Rngs(key))))
-    for run in stacks.runs(config):
+    for run in layer_runs(config):
         for name, kind in run.stacks.items():
             key, own = jax.random.split(key)
             params[name] = jax.vmap(partial(block, kind))(jax.random.split(own, run.repeats))
@@ -54,7 +52,7 @@ def logits_of(
             x = apply(x, weights[name])
         return x, None
 
-    runs = stacks.runs(config)
+    runs = layer_runs(config)
     stacked = {name for run in runs for name in run.stacks}
     unstacked = {name: weights for name, weights in params.items() if name not in stacked}
     ends = abstract(replace(config, layers=0))

@@ -1,7 +1,7 @@
-"""Devices and meshes as records."""
+"""Devices and meshes as records, and the shapes that a mesh can take."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -11,6 +11,24 @@ import numpy as np
 
 from jaxviz import limits
 from jaxviz.text import count, printable
+
+Shape = tuple[int, ...]
+
+
+def factorings(devices: int, axes: int) -> Iterator[Shape]:
+    """Every shape of that many axes and devices, the largest first axis first."""
+    if axes <= 1:
+        yield (devices,) * axes
+        return
+    for size in reversed(divisors(devices)):
+        for rest in factorings(devices // size, axes - 1):
+            yield (size, *rest)
+
+
+def divisors(number: int) -> list[int]:
+    low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*low, *(number // n for n in low)})
+
 
 PLANNED, SAVED = "planned", "saved"
 _NOUNS = {PLANNED: "planned device", SAVED: "saved device", "cpu": "simulated CPU device"}

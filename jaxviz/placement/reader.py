@@ -14,9 +14,8 @@ from msgspec.structs import replace
 from jaxviz.display import Shown
 from jaxviz.placement import trees
 from jaxviz.placement.devices import DeviceMesh, as_device
-from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.records import Leaf, Placement
-from jaxviz.placement.specs import padded, partitions, problems
+from jaxviz.placement.specs import LeafInfo, padded, partitions, problems
 
 _NUMBERS = (bool, int, float, complex)
 

@@ -12,11 +12,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from jaxviz.display import Drawn
-from jaxviz.placement import folding, globs, snapshot
+from jaxviz.placement import patterns, snapshot
 from jaxviz.placement.devices import Device, DeviceMesh, Roster, as_device, display_order
-from jaxviz.placement.info import LeafInfo, Status
 from jaxviz.placement.roles import as_role, roles_of, with_role
-from jaxviz.placement.specs import Spec
+from jaxviz.placement.specs import LeafInfo, Spec, Status
 from jaxviz.text import closest, count, printable, size
 
 _PRINTED_ROWS = 60
@@ -218,7 +217,7 @@ class Placement(Drawn):
         if not isinstance(roles, Mapping) or not all(isinstance(glob, str) for glob in roles):
             raise TypeError("Give roles by glob, as in {'images': 'input'}.")
         wanted = {glob.strip(): as_role(role) for glob, role in roles.items()}
-        winners = globs.selecting(tuple(wanted), self.paths)
+        winners = patterns.selecting(tuple(wanted), self.paths)
         leaves = list(self.leaves)
         distinct: dict[LeafInfo, LeafInfo] = {}
         for index, glob in winners.items():
@@ -295,10 +294,10 @@ class Placement(Drawn):
         if self.devices:
             amount = f"at most {size(max(self.bytes_per_device.values()))} a device"
         lines = [f"{count(len(self), 'leaf')} on {self.roster}; {amount}"]
-        groups = folding.fold(self.paths, [leaf.info for leaf in self.leaves])
+        groups = patterns.fold(self.paths, [leaf.info for leaf in self.leaves])
         for members in groups[:_PRINTED_ROWS]:
             info = self.leaves[members[0]].info
-            label = folding.label(tuple(self.paths[member] for member in members))
+            label = patterns.label(tuple(self.paths[member] for member in members))
             held = size(len(members) * info.shard_bytes) if info.holder else info.note
             lines.append(f"  {label}  {len(members)} × {info.type_text}  {info.place_text}  {held}")
         if len(groups) > _PRINTED_ROWS:

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 
 from msgspec.structs import replace
 
-from jaxviz.placement.info import LeafInfo
+from jaxviz.placement.specs import LeafInfo
 
 ROLES = PARAMETER, OPTIMIZER, INPUT, OTHER = "parameter", "optimizer state", "input", "other"
 

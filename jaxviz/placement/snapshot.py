@@ -8,17 +8,16 @@ import msgspec
 from msgspec.structs import asdict
 
 from jaxviz import limits
-from jaxviz.placement import files
+from jaxviz.placement import documents
 from jaxviz.placement.devices import Device, DeviceMesh
-from jaxviz.placement.info import LeafInfo
-from jaxviz.placement.specs import problems
+from jaxviz.placement.specs import LeafInfo, problems
 
 LeafFields = tuple[str, LeafInfo, str | None]
 _Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
-class Mesh(files.Record):
-    axes: list[files.Axis]
+class Mesh(documents.Record):
+    axes: list[documents.Axis]
     devices: tuple[Device, ...] | None
 
 
@@ -28,7 +27,7 @@ class _Info(LeafInfo, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     mesh: _Natural | None = None  # type: ignore[assignment]
 
 
-class Layouts(files.Record):
+class Layouts(documents.Record):
     meshes: list[Mesh]
     infos: list[_Info] = msgspec.field(name="layouts")
 
@@ -41,7 +40,7 @@ def write(path: str | PathLike[str], leaves: Sequence[LeafFields]) -> None:
     saved = pack(leaves)
     # Version 2 only adds a field. So one reader serves both, and older releases open the rest.
     version = 2 if any(info.role for info in saved.infos) else 1
-    files.write(path, files.SNAPSHOT, saved, version=version)
+    documents.write(path, documents.SNAPSHOT, saved, version=version)
 
 
 def read(document: dict[str, Any]) -> list[LeafFields]:
@@ -60,9 +59,9 @@ def unpack(saved: Snapshot) -> list[LeafFields]:
     infos = unpack_layouts(saved)
     seen: dict[str, LeafFields] = {}
     for path, number, tie in saved.leaves:
-        info = files.numbered(infos, number, "layout")
-        files.require(path not in seen, f"two leaves have the path {path!r}")
-        files.require(
+        info = documents.numbered(infos, number, "layout")
+        documents.require(path not in seen, f"two leaves have the path {path!r}")
+        documents.require(
             tie is None or (tie in seen and seen[tie][1].mesh == info.mesh),
             f"{path!r} is tied to {tie!r}, which is no earlier leaf on the same mesh",
         )
@@ -84,23 +83,23 @@ def unpack_layouts(saved: Layouts, *, may_be_uneven: bool = False) -> list[LeafI
     meshes = list(map(unpack_mesh, saved.meshes))
     infos = []
     for info in saved.infos:
-        mesh = None if info.mesh is None else files.numbered(meshes, info.mesh, "mesh")
+        mesh = None if info.mesh is None else documents.numbered(meshes, info.mesh, "mesh")
         if info.status == "placed":
-            files.require(mesh is not None, "a placed leaf has no mesh")
+            documents.require(mesh is not None, "a placed leaf has no mesh")
             for fault in problems(info.shape, info.spec or (), mesh.sizes if mesh else {}):
                 is_allowed = may_be_uneven and fault.code == "indivisible"
-                files.require(is_allowed, fault.message.rstrip("."))
+                documents.require(is_allowed, fault.message.rstrip("."))
         infos.append(LeafInfo(**{**asdict(info), "mesh": mesh}))
     return infos
 
 
 def pack_mesh(mesh: DeviceMesh) -> Mesh:
-    return Mesh(files.axes_of_mesh(mesh), mesh.real_devices)
+    return Mesh(documents.axes_of_mesh(mesh), mesh.real_devices)
 
 
 def unpack_mesh(saved: Mesh) -> DeviceMesh:
-    mesh = files.mesh_of_axes(saved.axes, saved.devices)
-    files.require(
+    mesh = documents.mesh_of_axes(saved.axes, saved.devices)
+    documents.require(
         saved.devices is None or len(saved.devices) == mesh.size,
         f"a mesh of {mesh.size} devices lists another number of them",
     )

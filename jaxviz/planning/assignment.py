@@ -1,18 +1,34 @@
-"""Which spec a plan gives each leaf, and the placement that follows."""
+"""Which spec a plan gives each leaf, what a device then holds, and what is wrong with that."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
+import msgspec
 import numpy as np
-from msgspec.structs import replace
 
-from jaxviz.placement import globs
+from jaxviz.checks.report import Finding, Report, Severity, merged
+from jaxviz.checks.specs import spec_findings
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.placement import patterns
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.info import LeafInfo
 from jaxviz.placement.reader import item_bits
 from jaxviz.placement.records import Leaf, Placement
-from jaxviz.placement.specs import Entries, Entry, axes_of, entry_of, padded, problems, used_axes
+from jaxviz.placement.roles import ROLES
+from jaxviz.placement.specs import (
+    Entries,
+    Entry,
+    LeafInfo,
+    axes_of,
+    entry_of,
+    padded,
+    problems,
+    used_axes,
+)
+from jaxviz.text import closest, count, size
 
 if TYPE_CHECKING:
     from jaxviz.planning.plan import Plan
@@ -28,7 +44,7 @@ class Group(NamedTuple):
 
 
 def assign(plan: "Plan", placement: Placement) -> list[Group]:
-    winners = globs.first_matches(plan.patterns, placement.paths)
+    winners = patterns.first_matches(plan.patterns, placement.paths)
     members = defaultdict(list)
     for index, (leaf, rule) in enumerate(zip(placement.leaves, winners, strict=True)):
         members[leaf.info, rule].append(index)
@@ -91,14 +107,14 @@ def annotation_gaps(plan: "Plan", group: Group) -> list[tuple[int, str]]:
     return [key for key in named if key not in chosen]
 
 
-def preview(plan: "Plan", placement: Placement) -> Placement:
+def preview_of(plan: "Plan", placement: Placement) -> Placement:
     """The placement under `plan`. As in `jax.device_put`, an array at two paths becomes two."""
     leaves = list(placement.leaves)
     distinct: dict[LeafInfo, LeafInfo] = {}  # Equal infos that are one object compare at once.
     for group in assign(plan, placement):
         planned = _planned(group.info, plan.device_mesh, group.spec)
         if planned.eager and group.rule is not None:
-            planned = replace(planned, annotation=planned.spec)
+            planned = msgspec.structs.replace(planned, annotation=planned.spec)
         planned = distinct.setdefault(planned, planned)
         for index in group.members:
             leaves[index] = Leaf(leaves[index].path, planned)
@@ -108,9 +124,9 @@ def preview(plan: "Plan", placement: Placement) -> Placement:
 def _planned(info: LeafInfo, mesh: DeviceMesh, spec: Entries) -> LeafInfo:
     if info.status == "host":  # JAX narrows 64-bit values on their way to a device.
         dtype = jax.dtypes.canonicalize_dtype(np.dtype(info.dtype))
-        info = replace(info, dtype=str(dtype), item_bits=item_bits(dtype))
+        info = msgspec.structs.replace(info, dtype=str(dtype), item_bits=item_bits(dtype))
     note = " ".join(problem.message for problem in problems(info.shape, spec, mesh.sizes))
-    return replace(
+    return msgspec.structs.replace(
         info,
         status="invalid" if note else "placed",
         mesh=mesh,
@@ -120,3 +136,146 @@ def _planned(info: LeafInfo, mesh: DeviceMesh, spec: Entries) -> LeafInfo:
         memory="device",
         note=note,
     )
+
+
+# NCCL, cuBLAS and the CUDA context allocate outside JAX's share. NVIDIA's recipes stop about here.
+_HIGHEST_USUAL_FRACTION = 0.95
+_HEADROOM = 0.02  # The allocator cannot pack its share to the last byte.
+
+
+def by_role(preview: Placement) -> dict[str, int]:
+    """Bytes on each device of a placement that lies on one mesh."""
+    totals = dict.fromkeys(ROLES, 0)
+    for leaf, role in zip(preview, preview.roles, strict=True):
+        totals[role] += leaf.info.device_bytes
+    return totals
+
+
+def state_findings(preview: Placement, hardware: Hardware | None) -> list[Finding]:
+    if hardware is None or (held := sum(preview.bytes_per_mesh.values())) <= hardware.memory_bytes:
+        return []
+    infos = [leaf.info for leaf in preview.leaves]
+    groups = patterns.fold(preview.paths, infos)
+    largest = max(groups, key=lambda group: len(group) * infos[group[0]].device_bytes)
+    whole = preview.whole_bytes
+    fewest = -(-whole // hardware.memory_bytes)
+    if fewest > len(preview.roster):
+        fix = f"use more devices: split evenly, {size(whole)} takes {count(fewest, 'device')}."
+    else:
+        idle = Counter[str]()
+        for info in infos:
+            idle.update(dict.fromkeys(info.replica_axes, info.device_bytes))
+        axis = max(idle, key=idle.__getitem__, default="another axis")
+        fix = f"shard the largest leaves over {axis!r} too; the 'fsdp' preset does so."
+    paths = tuple(preview.paths[index] for index in largest)
+    what = f"The arrays alone take {size(held)} a device, before any activation"
+    return [over_memory(what, hardware, fix, paths=paths)]
+
+
+def fraction_findings(what: str, nbytes: int, hardware: Hardware | None) -> list[Finding]:
+    """`what` takes `nbytes`, which the device holds but JAX's share of it may not."""
+    if hardware is None or not hardware.usable_bytes < nbytes <= hardware.memory_bytes:
+        return []
+    needed, share = nbytes / hardware.memory_bytes, hardware.usable_bytes / hardware.memory_bytes
+    message = (
+        f"{what} {size(nbytes)} a device, {needed:.0%} of one {hardware.name}. JAX takes only "
+        f"{share:.0%}, {size(hardware.usable_bytes)}, so as it stands this runs out of memory."
+    )
+    wanted = max(needed, min(needed + _HEADROOM, _HIGHEST_USUAL_FRACTION))
+    fraction = math.ceil(round(100 * wanted, 6)) / 100
+    fix = f"set XLA_PYTHON_CLIENT_MEM_FRACTION={fraction:.2f} before JAX starts."
+    if fraction > _HIGHEST_USUAL_FRACTION:
+        fix += " That leaves little for CUDA's own libraries, so it is safer to save some memory."
+    return [Finding("memory-fraction", "warning", (), message, fix)]
+
+
+def over_memory(
+    what: str,
+    hardware: Hardware,
+    fix: str,
+    severity: Severity = "error",
+    paths: tuple[str, ...] = (),
+) -> Finding:
+    message = f"{what}; one {hardware.name} has {hardware.capacity}."
+    return Finding("over-memory", severity, paths, message, fix)
+
+
+# Explaining an unused rule takes a pass over the paths, so only so many get one.
+_EXPLAINED_RULES = 20
+
+
+def check_plan(plan: "Plan", placement: Placement, hardware: Hardware | None = None) -> Report:
+    groups, paths = assign(plan, placement), placement.paths
+    findings = []
+    for group in groups:
+        faults = spec_findings((), group.info.shape, group.spec, plan.device_mesh.sizes)
+        for finding in (*faults, *_annotation_findings(plan, group)):
+            findings.append(replace(finding, paths=tuple(paths[index] for index in group.members)))
+    unused = sorted(set(range(len(plan.rule_list))) - {group.rule for group in groups})
+    idle = [_explain_unused(plan, rule, paths) for rule in unused[:_EXPLAINED_RULES]]
+    idle += [_unused(plan.patterns[rule]) for rule in unused[_EXPLAINED_RULES:]]
+    excess = []
+    if hardware:
+        preview = preview_of(plan, placement)
+        held = sum(preview.bytes_per_mesh.values())
+        excess += state_findings(preview, hardware)
+        # A custom capacity may already be JAX's share, unless it comes with a fraction.
+        if hardware.memory_fraction:
+            excess += fraction_findings("The arrays alone take", held, hardware)
+    return Report([*merged(findings), *excess, *idle])
+
+
+def _annotation_findings(plan: "Plan", group: Group) -> Iterator[Finding]:
+    for dimension, name in annotation_gaps(plan, group):
+        targets = [target for logical, target in logical_rules(plan) if logical == name]
+        if not targets:
+            message = (
+                f"The annotation names {name!r}, which is neither a mesh axis nor in "
+                "logical_axes, so that dimension is replicated."
+            )
+            example = {name: plan.device_mesh.axis_names[-1]}
+            fix = f"map it, as in logical_axes={example}, or to None if that is meant."
+            yield Finding("unknown-axis", "warning", (), message, fix)
+            continue
+        chosen = choose_logical(plan, group.info.annotation or ())
+        wanted = set(axes_of(targets[0]))
+        (_, winner), axes = next(pair for pair in chosen.items() if wanted & set(axes_of(pair[1])))
+        message = (
+            f"{name!r} maps to {targets[0]!r}, but the rule {winner!r} → {axes!r} won that "
+            f"mesh axis, so dimension {dimension} is replicated."
+        )
+        fix = f"map {name!r} to another axis, or add ({name!r}, None) last in logical_axes."
+        yield Finding("repeated-axis", "warning", (), message, fix)
+
+
+def _unused(
+    pattern: str,
+    fault: str = "gives no array its spec",
+    fix: str = "remove it.",
+    paths: tuple[str, ...] = (),
+) -> Finding:
+    return Finding("unused-rule", "warning", paths, f"Rule {pattern!r} {fault}.", fix)
+
+
+def _explain_unused(plan: "Plan", rule: int, paths: tuple[str, ...]) -> Finding:
+    pattern = plan.patterns[rule]
+    matched = patterns.matching(pattern, paths)
+    if not matched:
+        return _unused(pattern, "matches no leaf", _correction(pattern, paths))
+    winner = plan.patterns[patterns.first_matches(plan.patterns, paths)[matched[0]] or 0]
+    if winner == pattern:
+        return _unused(pattern)
+    fault, fix = (
+        f"never applies: {winner!r} matches first",
+        f"move it above {winner!r}, or remove it.",
+    )
+    return _unused(pattern, fault, fix, tuple(paths[index] for index in matched))
+
+
+def _correction(pattern: str, paths: tuple[str, ...]) -> str:
+    labels = patterns.labels(paths[:2000])
+    if patterns.matching(f"{pattern.rstrip('/')}/*", tuple(labels)):
+        return f"a rule must reach the end of a path: write {pattern.rstrip('/') + '/*'!r}."
+    depth = len(pattern.replace(".", "/").split("/"))
+    near = closest(pattern, {"/".join(label.split("/")[-depth:]) for label in labels})
+    return f"did you mean {near!r}? Otherwise remove it." if near else "correct or remove it."

@@ -9,11 +9,11 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxviz.checks.report import Report
 from jaxviz.hardware import machine
-from jaxviz.placement import folding, trees
+from jaxviz.placement import patterns, trees
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import as_tree, dtype_named, read_items
 from jaxviz.placement.records import Leaf, Placement
-from jaxviz.planning import assignment, validation
+from jaxviz.planning import assignment
 from jaxviz.text import count, listed
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def place(plan: "Plan", tree: Any, devices: Sequence[Any] | None) -> Any:
     _require_values(placement)
     targets = _sharding_list(plan, placement, devices)
     mesh = jax_mesh(plan.device_mesh, devices)
-    planned = assignment.preview(plan, placement)
+    planned = assignment.preview_of(plan, placement)
     machine.require_memory(dict.fromkeys(mesh.devices.flat, sum(planned.bytes_per_mesh.values())))
     pairs = zip(items, targets, strict=True)
     with machine.under_mesh(mesh):  # Whatever mesh the caller has set may have other devices.
@@ -137,19 +137,19 @@ def _require_values(placement: Placement) -> None:
     if empty := [leaf.path for leaf in placement if leaf.info.abstract]:
         raise ValueError(
             f"The tree is abstract: there are no values to place for {count(len(empty), 'leaf')}"
-            f" ({listed(folding.labels(empty), 1)}). The preview is exact without them. "
+            f" ({listed(patterns.labels(empty), 1)}). The preview is exact without them. "
             "To create them already sharded, use jax.jit(init, out_shardings=plan.shardings(tree))."
         )
     if deleted := [leaf.path for leaf in placement if leaf.status == "deleted"]:
         raise ValueError(
-            f"Deleted or donated arrays cannot be placed: {listed(folding.labels(deleted))}. "
+            f"Deleted or donated arrays cannot be placed: {listed(patterns.labels(deleted))}. "
             "Pass the tree that the donating call returned."
         )
 
 
 def require_valid(plan: "Plan", placement: Placement) -> Report:
     """Raise on the plan's errors, and return its warnings."""
-    report = validation.check(plan, placement)
+    report = assignment.check_plan(plan, placement)
     errors = [finding for finding in report.findings if finding.severity == "error"]
     if errors:
         raise ValueError(

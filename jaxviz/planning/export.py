@@ -1,18 +1,59 @@
-"""A plan as source code that needs JAX alone. Users' text enters only through `repr`."""
+"""A plan as a file, and as source code that needs JAX alone."""
 
 import keyword
 from importlib.resources import files
+from os import PathLike
 from string import Template
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from jaxviz.hardware.torus import crossing_order
+from jaxviz.placement import documents
 from jaxviz.placement.records import Placement
-from jaxviz.placement.specs import format_spec
+from jaxviz.placement.specs import Entries, Entry, format_spec
 from jaxviz.placement.trees import LONE_LEAF
 from jaxviz.planning.assignment import logical_rules
 
 if TYPE_CHECKING:
     from jaxviz.planning.plan import Plan
+
+
+class _Rule(documents.Record):
+    pattern: str
+    spec: Entries | str
+
+
+class _LogicalAxis(documents.Record):
+    name: str
+    axes: Entry
+
+
+class _Plan(documents.Record):
+    mesh: list[documents.Axis]
+    rules: list[_Rule]
+    logical_axes: tuple[_LogicalAxis, ...] = ()
+
+
+def write_plan(path: str | PathLike[str], plan: "Plan") -> None:
+    body = _Plan(
+        documents.axes_of_mesh(plan.device_mesh),
+        [_Rule(*rule) for rule in plan.rule_list],
+        tuple(_LogicalAxis(*pair) for pair in plan.logical_axes),
+    )
+    documents.write(path, documents.PLAN, body, indent=2)
+
+
+def read_plan(document: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `Plan`."""
+    saved = msgspec.convert(document, _Plan, strict=False)
+    mesh = documents.mesh_of_axes(saved.mesh)
+    return {
+        "mesh": mesh.sizes,
+        "axis_types": mesh.axis_types,
+        "rules": [(rule.pattern, rule.spec) for rule in saved.rules],
+        "logical_axes": [(axis.name, axis.axes) for axis in saved.logical_axes],
+    }
 
 
 _MOST_PARTS = 8

@@ -11,18 +11,16 @@ from typing import Any
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from msgspec.structs import replace
 
-from jaxviz.checks import coverage
-from jaxviz.checks.report import Report
+from jaxviz.checks.report import Report, coverage_findings
 from jaxviz.display import Shown
 from jaxviz.hardware.accelerators import HardwareLike, as_hardware
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import Entry, format_spec
-from jaxviz.planning import assignment, execution, export, plan_file, presets, recovery, validation
-from jaxviz.planning.parsing import parse_mesh
-from jaxviz.planning.parts import Rules, as_logical_axes, as_mesh, as_rules
-from jaxviz.planning.repair import repair
+from jaxviz.planning import assignment, execution, export, presets, rules
+from jaxviz.planning.parsing import Rules, as_logical_axes, as_mesh, as_rules, parse_mesh
+from jaxviz.planning.rules import repair
 from jaxviz.text import printable
 
 MeshLike = Mapping[str, int] | str | Mesh | AbstractMesh | DeviceMesh
@@ -92,8 +90,8 @@ class Plan(Shown):
             True
         """
         placement, axes = inspect(tree), as_logical_axes(logical_axes)
-        mesh = recovery.mesh_of(placement, axes) if mesh is None else mesh
-        return _with_changes(*recovery.recover(cls(mesh, logical_axes=axes), placement))
+        mesh = rules.mesh_of(placement, axes) if mesh is None else mesh
+        return _with_changes(*rules.recover(cls(mesh, logical_axes=axes), placement))
 
     @classmethod
     def preset(
@@ -195,7 +193,7 @@ class Plan(Shown):
             >>> plan.preview({"w": jax.ShapeDtypeStruct((4096, 8), "float32")})["w"].shard_shape
             (4, 8)
         """
-        return assignment.preview(self, inspect(tree))
+        return assignment.preview_of(self, inspect(tree))
 
     def check(self, tree: Any, *, hardware: HardwareLike = None) -> Report:
         """Find every problem with this plan for a tree.
@@ -213,8 +211,8 @@ class Plan(Shown):
             ['indivisible']
         """
         placement = inspect(tree)
-        report = validation.check(self, placement, as_hardware(hardware))
-        return Report([*report.findings, *coverage.findings(placement)])
+        report = assignment.check_plan(self, placement, as_hardware(hardware))
+        return Report([*report.findings, *coverage_findings(placement)])
 
     def repair(self, tree: Any) -> "Plan":
         """Find the nearest plan, on the same mesh, that passes `check`.
@@ -314,7 +312,7 @@ class Plan(Shown):
             >>> jv.load("plan.json") == jv.Plan("data=8")
             True
         """
-        plan_file.write(path, self)
+        export.write_plan(path, self)
 
     def __repr__(self) -> str:
         rules = "".join(f"\n        {p!r}: {format_spec(spec)}," for p, spec in self.rule_list)

@@ -1,13 +1,21 @@
-"""Controls whose callbacks redraw the explorer and never lose an exception."""
+"""The controls and plots that panels are made of. Their callbacks never lose an exception."""
 
+import json
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import anywidget
 import ipywidgets as w
+import traitlets
+from IPython import get_ipython
+from plotly.offline import get_plotlyjs
 
 from jaxviz.figures import cards
+from jaxviz.figures.theme import CONFIG, Drawing, with_page_ink
 from jaxviz.widgets.forecast import Forecast
 from jaxviz.widgets.session import Session
 
@@ -193,3 +201,62 @@ def column(*children: w.Widget, name: str = "column") -> w.VBox:
 
 def named(widget: Any, name: str) -> Any:
     return widget.add_class(f"jv-{name}")
+
+
+# A plotly figure that redraws in place.
+#
+# `go.FigureWidget` ships 5 MB with every instance, validates each update in Python and keeps
+# its first width. This sends one JSON string to `Plotly.react` instead.
+
+
+class Plot(anywidget.AnyWidget):
+    _esm = Path(__file__).with_name("plot.js").read_text(encoding="utf-8")
+    drawing = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, on_click: Callable[[Any], None] | None = None) -> None:
+        super().__init__()
+        self._on_click = on_click
+        self.on_msg(self._receive)
+        self.add_class("jv-plot")
+
+    def draw(self, drawing: Drawing, rows: Sequence[object] | None = None) -> None:
+        """`rows` gives the value that a click on each row reports."""
+        config = {**CONFIG, "displayModeBar": False}
+        self.drawing = json.dumps({**with_page_ink(drawing), "config": config, "rows": rows})
+
+    def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
+        if "wants" in message:
+            self.send({}, [get_plotlyjs().encode()])
+        elif self._on_click:
+            self._on_click(message["clicked"])
+
+
+_closers: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
+
+
+def close_tree(widget: w.Widget) -> None:
+    parts = (getattr(widget, name, None) for name in ("layout", "style"))
+    for part in (*getattr(widget, "children", ()), *filter(None, parts)):
+        close_tree(part)
+    widget.close()
+
+
+def until_cell_reruns(close: Callable[[], None]) -> None:
+    """Call `close` when the cell that is running now runs again, which clears its output.
+
+    If several cells ask for the same `close`, it waits for the last of them.
+    """
+    shell = get_ipython()
+    request = getattr(shell, "parent_header", None)
+    if shell is None or not request:
+        return
+    if _on_run not in shell.events.callbacks["pre_run_cell"]:
+        shell.events.register("pre_run_cell", _on_run)
+    # A client that sends no cell ids leaves the code as the cell's only identity.
+    _closers[request["metadata"].get("cellId") or request["content"].get("code")].append(close)
+
+
+def _on_run(info: Any) -> None:
+    for close in _closers.pop(info.cell_id or info.raw_cell, ()):
+        if not any(close in waiting for waiting in _closers.values()):
+            close()

@@ -8,28 +8,23 @@ import anywidget
 import ipywidgets as w
 from IPython.display import display
 
-from jaxviz.compiler.result import DryRun
 from jaxviz.display import display_in_kernel
 from jaxviz.figures import cards
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
 from jaxviz.placement.records import Placement
 from jaxviz.planning.plan import Plan
-from jaxviz.search.results import Sweep
-from jaxviz.search.sweep import progress_bar
-from jaxviz.widgets import lifetime
-from jaxviz.widgets.axes import AxesPanel
-from jaxviz.widgets.compare_tab import COMPARE, CompareTab
+from jaxviz.steps.run import DryRun
+from jaxviz.steps.search.results import Sweep
+from jaxviz.steps.search.search import progress_bar
+from jaxviz.widgets import controls
 from jaxviz.widgets.controls import Controller, Panel, column, named, row
-from jaxviz.widgets.exports import CodeTab, FileTab
 from jaxviz.widgets.forecast import Forecast
-from jaxviz.widgets.inspector import Inspector
-from jaxviz.widgets.map_view import MapView
-from jaxviz.widgets.model_bar import ModelBar, OptionsPanel
-from jaxviz.widgets.rule_editor import LogicalAxesTab, RulesTab
+from jaxviz.widgets.map_tab import Inspector, MapView
+from jaxviz.widgets.plan_tabs import CodeTab, FileTab, LogicalAxesTab, RulesTab
 from jaxviz.widgets.session import Session
 from jaxviz.widgets.status import FindingsTab, StatusLine
-from jaxviz.widgets.step_tab import STEP, StepTab
-from jaxviz.widgets.toolbar import Toolbar
+from jaxviz.widgets.step_tabs import COMPARE, STEP, CompareTab, StepTab
+from jaxviz.widgets.toolbar import AxesPanel, ModelBar, OptionsPanel, Toolbar
 
 
 def _beside(name: str) -> str:
@@ -77,7 +72,7 @@ class Explorer:
             with controller.lock:
                 while controller.panels:
                     controller.panels.pop().close()
-                lifetime.close_tree(box)
+                controls.close_tree(box)
 
         self._close = close
         # The widgets do not refer to this object, so one that was never shown can be collected.
@@ -178,7 +173,7 @@ class Explorer:
         if self._box.comm is None:  # Its earlier output is gone, so it is built again.
             self._open()
         self._close_when_dropped.detach()
-        lifetime.until_cell_reruns(self._close)
+        controls.until_cell_reruns(self._close)
         display({**self._box._repr_mimebundle_(), "text/plain": repr(self)}, raw=True)
         # An output of its own, since it must show when no widget can.
         display_in_kernel({"text/html": _beside("stale.html"), "text/plain": ""}, raw=True)

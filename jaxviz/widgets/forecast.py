@@ -3,12 +3,12 @@
 import threading
 from collections.abc import Callable, Iterable
 
-from jaxviz.compiler.dry_run import as_compiler, compile_step
-from jaxviz.compiler.result import DryRun
-from jaxviz.compiler.step import Step
-from jaxviz.search import sweep
-from jaxviz.search.best import run_search
-from jaxviz.search.results import Candidate, Search, Sweep
+from jaxviz.steps.dry_run import as_compiler, compile_step
+from jaxviz.steps.run import DryRun
+from jaxviz.steps.search import search
+from jaxviz.steps.search.results import Candidate, Search, Sweep
+from jaxviz.steps.search.search import run_search
+from jaxviz.steps.step import Step
 from jaxviz.widgets.session import State
 
 
@@ -78,9 +78,9 @@ class Forecast:
         stop: threading.Event | None = None,
     ) -> Sweep:
         tree = state.subject.step or state.subject.placement
-        found = sweep.by_memory(tree, state.plan, None, state.hardware)
+        found = search.by_memory(tree, state.plan, None, state.hardware)
         if state.subject.step:
-            found = sweep.with_runs(found, state.subject.step, self._compiler, progress, stop)
+            found = search.with_runs(found, state.subject.step, self._compiler, progress, stop)
         self.last_sweep = (state, found)
         return found
 

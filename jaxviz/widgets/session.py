@@ -1,25 +1,107 @@
 """What an explorer knows, and every change that can be made to it. No widget is involved."""
 
 import math
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxviz.checks.report import Report
+from jaxviz.checks.tree import check
 from jaxviz.figures.device_map import faults_by_path
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
-from jaxviz.models.step import training_step
-from jaxviz.placement import folding
+from jaxviz.models.config import CONFIGS
+from jaxviz.models.training_step import TrainingStep, training_step
+from jaxviz.placement import patterns
+from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import inspect
+from jaxviz.placement.records import Placement
 from jaxviz.placement.rows import LeafRow, leaf_rows
 from jaxviz.placement.specs import Entries
-from jaxviz.planning import parsing, presets, recovery
-from jaxviz.planning.memory import state_findings
+from jaxviz.placement.trees import LONE_LEAF
+from jaxviz.planning import parsing, presets, rules
+from jaxviz.planning.assignment import state_findings
 from jaxviz.planning.plan import Plan, require_plan
-from jaxviz.widgets import mesh_edits, spec_edits
-from jaxviz.widgets.spec_edits import ROW, Reach
-from jaxviz.widgets.subject import NO_STEP, Subject
+from jaxviz.steps.step import PerMesh, Step
+from jaxviz.widgets import edits
+from jaxviz.widgets.edits import ROW, Reach
+
+NO_STEP = "A dry run needs your step: jv.explore(jv.Step(step, state, batch))."
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """Equal only to itself, so that what is computed from it can be cached cheaply."""
+
+    tree: Any = field(repr=False)
+    placement: Placement
+    model: str = ""  # The name of an example, or of a training step's model.
+    step: Step | None = None
+    built_on: DeviceMesh | None = None
+    roles: Mapping[str, str] = field(default_factory=dict)  # The user's corrections, by glob.
+
+    @classmethod
+    def of(cls, tree: Any, model: str = "") -> "Subject":
+        """A size or a shape stands for one array."""
+        if isinstance(tree, Plan):
+            raise TypeError("The tree comes first and the plan second: jv.explore(tree, plan).")
+        shape = (tree,) if isinstance(tree, Integral) else tree
+        if isinstance(shape, tuple | list) and all(isinstance(n, Integral) for n in shape):
+            try:  # This array takes no memory until it is placed.
+                tree = np.broadcast_to(np.float32(0), shape)
+            except ValueError as error:
+                raise ValueError(f"No array has the shape {tuple(shape)}: {error}.") from error
+        return cls(tree, inspect(tree), model)
+
+    @classmethod
+    def of_step(cls, step: Step, mesh: DeviceMesh | None) -> "Subject":
+        built, model = step.on(mesh), step.model if isinstance(step, TrainingStep) else ""
+        return cls(built.arguments, built.placement, model, step, built_on=mesh)
+
+    @property
+    def training(self) -> TrainingStep | None:
+        return self.step if isinstance(self.step, TrainingStep) else None
+
+    @property
+    def can_compile(self) -> bool:
+        """A language model among the examples gets its training step when one is needed."""
+        return self.step is not None or self.model in CONFIGS
+
+    def on(self, mesh: DeviceMesh) -> "Subject":
+        """A step that is built from its mesh may have other arguments on another."""
+        if not isinstance(self.step, PerMesh) or mesh == self.built_on:
+            return self
+        return Subject.of_step(self.step, mesh).with_roles(self.roles)
+
+    def with_roles(self, roles: Mapping[str, str]) -> "Subject":
+        corrected = self.placement.with_roles(roles)
+        return replace(self, placement=corrected, roles={**self.roles, **roles})
+
+    @property
+    def is_one_array(self) -> bool:
+        return self.placement.paths == (LONE_LEAF,)
+
+    @cached_property
+    def report(self) -> Report:
+        """A preview is judged by its plan's check instead."""
+        return Report() if self.placement.planned else check(self.placement)
+
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        return {path: number for number, path in enumerate(self.placement.paths)}
+
+    def largest_path(self) -> str:
+        """Of equals, the one with the shortest path: a parameter, not its moment."""
+        arrays = [leaf for leaf in self.placement if leaf.info.placeable]
+        if not arrays:
+            cause = f" {self.placement.leaves[0]}" if self.placement.leaves else ""
+            raise ValueError(f"There is no array in this tree to explore.{cause}")
+        return max(arrays, key=lambda leaf: (leaf.nbytes, -len(leaf.path))).path
+
 
 PLAN, NOW, MOVES = "Plan", "Now", "Moves"
 
@@ -165,7 +247,7 @@ class Session:
         self.commit(**usual | changes)
 
     def type_device_count(self, text: str) -> None:
-        self.edit(mesh_edits.with_device_count(self.plan, parsing.parse_count(text)))
+        self.edit(edits.with_device_count(self.plan, parsing.parse_count(text)))
 
     def set_spec(self, spec: Entries) -> None:
         if self.row:
@@ -182,7 +264,7 @@ class Session:
             self.state = replace(self.state, reach=name)
 
     def _redo_edit(self, edit: SpecEdit, reach: Reach) -> None:
-        plan = spec_edits.with_spec(edit.before, reach.paths, edit.spec, self.subject.placement)
+        plan = edits.with_spec(edit.before, reach.paths, edit.spec, self.subject.placement)
         self.edit(plan, spec_edit=edit, reach=reach.name, selected=edit.row.paths[0])
 
     def use_preset(self, name: str, subject: Subject | None = None, **changes: Any) -> None:
@@ -225,7 +307,7 @@ class Session:
 
     def set_role(self, role: str) -> None:
         """A preset that is in force is worked out again."""
-        roles = dict.fromkeys(map(folding.escape, self.row.paths if self.row else ()), role)
+        roles = dict.fromkeys(map(patterns.escape, self.row.paths if self.row else ()), role)
         subject = self.subject.with_roles(roles)
         if self.state.preset_rules == self.plan.rule_list:
             self.use_preset(self.state.preset, subject)
@@ -240,7 +322,7 @@ class Session:
 
 def _starting_plan(subject: Subject, hardware: Hardware | None) -> Plan:
     """The plan that the tree follows. One that is on no mesh gets a slice, or this machine."""
-    if recovery.main_mesh(subject.placement):
+    if rules.main_mesh(subject.placement):
         return Plan.from_tree(subject.placement)
     if hardware and hardware.slice_shape:
         return Plan(presets.balanced_mesh(math.prod(hardware.slice_shape)))
@@ -261,4 +343,4 @@ def _rows(shown: Subject, options: RowOptions, apart: tuple[str, ...]) -> list[L
 
 
 def _reaches(row: LeafRow, subject: Subject) -> list[Reach]:
-    return spec_edits.reaches(row, subject.placement)
+    return edits.reaches(row, subject.placement)

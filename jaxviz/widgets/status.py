@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import ipywidgets as w
 
 from jaxviz.checks.report import Report
-from jaxviz.compiler.result import DryRun
 from jaxviz.figures import cards
+from jaxviz.figures.cards import timing_line
 from jaxviz.figures.device_map import fullest
-from jaxviz.figures.hardware_text import timing_line
+from jaxviz.steps.run import DryRun
 from jaxviz.text import count, size
 from jaxviz.widgets.controls import Controller, Panel, column, mark_if, named, reveal_if, row
 from jaxviz.widgets.session import NOW

@@ -15,7 +15,7 @@ from flax.core import FrozenDict
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxviz import hooks
+from jaxviz._jax_internals import hooks
 
 MISTAKES = ("structure", "shape-tuple", "rank", "indivisible")
 OPTIMIZER = optax.sgd(0.01, momentum=0.9)

@@ -8,7 +8,7 @@ from jax._src import clusters
 
 from jaxviz import cli
 from jaxviz.checks import transfers
-from jaxviz.cluster import doctor, task
+from jaxviz.cluster import doctor
 from jaxviz.hardware.machine import Machine
 from jaxviz.workshop.faulty_copies import injected
 
@@ -119,7 +119,7 @@ def test_under_mpirun(run, with_gpus, job):
 
 @pytest.mark.parametrize("variables", [OPEN_MPI_4, OPEN_MPI_5], ids=["4", "5"])
 def test_open_mpi_is_detected_when_jax_detects_it(run, with_gpus, monkeypatch, variables):
-    monkeypatch.setattr(task, "find_spec", lambda name: True)
+    monkeypatch.setattr(doctor, "find_spec", lambda name: True)
     status, found = verdict(run, **BATCH, **variables)
     detected = clusters.OmpiCluster.is_env_present()  # It reads the same replaced os.environ.
     assert (status, found) == ((0, []) if detected else (1, ["mpi-undetected"]))
@@ -129,24 +129,24 @@ def test_open_mpi_is_detected_when_jax_detects_it(run, with_gpus, monkeypatch, v
 
 
 def test_open_mpi_5_needs_mpi4py(run, with_gpus, monkeypatch):
-    monkeypatch.setattr(task, "find_spec", lambda name: None)
+    monkeypatch.setattr(doctor, "find_spec", lambda name: None)
     assert verdict(run, **BATCH, **OPEN_MPI_5) == (1, ["mpi-undetected"])
 
 
 def test_the_fixes_for_a_task_clear_its_finding():
-    [finding] = task.check_environment(ONE_TASK_FOUR_GPUS).findings
+    [finding] = doctor.check_environment(ONE_TASK_FOUR_GPUS).findings
     assert "which is [0, 1, 2, 3] in this process" in finding.fix
     passed = ONE_TASK_FOUR_GPUS | {"JAX_LOCAL_DEVICE_IDS": "0,1,2,3"}
-    assert not task.check_environment(passed).findings
+    assert not doctor.check_environment(passed).findings
     too_few = OPEN_MPI_4 | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
-    [finding] = task.check_environment(too_few, gpus=4).findings
+    [finding] = doctor.check_environment(too_few, gpus=4).findings
     mended = too_few | {
         "OMPI_COMM_WORLD_LOCAL_SIZE": re.findall(r"mpirun -N (\d+)", finding.fix)[0]
     }
-    assert not task.check_environment(mended, gpus=4).findings
+    assert not doctor.check_environment(mended, gpus=4).findings
 
 
 def test_bound_gpus_are_advised_against():
     bound = ONE_TASK_FOUR_GPUS | {"SLURM_STEP_TASKS_PER_NODE": "4(x2)", "SLURM_LOCALID": "1"}
-    [finding] = task.check_environment(bound | {"CUDA_VISIBLE_DEVICES": "0"}).findings
+    [finding] = doctor.check_environment(bound | {"CUDA_VISIBLE_DEVICES": "0"}).findings
     assert finding.fix == "Ask for --ntasks-per-node=4 --gpus-per-node=4, and bind no GPUs."

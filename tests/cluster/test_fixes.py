@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxviz as jv
-from jaxviz.cluster import allocation, sbatch
+from jaxviz.cluster import allocation, options
 from jaxviz.workshop import cluster
 from tests.cluster.scripts import HEALTHY, SRUN, codes, script
 from tests.cluster.test_recorded import RUNS
@@ -31,7 +31,7 @@ def pasted(text, fix):
 
 
 def cpus(text):
-    job = sbatch.read_script(text).job
+    job = options.read_script(text).job
     spread = allocation.job_spreads(job, 8)[0]
     if per_gpu := job.counts.get("cpus-per-gpu"):
         return per_gpu * allocation.gpus_in(spread)

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxviz as jv
-from jaxviz.cluster import expansion
 from jaxviz.cluster import options as slurm
-from jaxviz.cluster.task import check_environment
+from jaxviz.cluster import shell
+from jaxviz.cluster.doctor import check_environment
 from jaxviz.figures import theme
 from jaxviz.workshop import cluster
 from tests.cluster.scripts import (
@@ -308,7 +308,7 @@ def test_wrong_types_are_refused():
 
 def test_the_documented_limits_are_the_real_ones():
     page = (Path(__file__).parents[2] / "docs/cluster.md").read_text(encoding="utf-8")
-    limits = [expansion.SCRIPT_CHARACTERS, slurm.NODES, slurm.TASKS_OR_GPUS]
+    limits = [shell.SCRIPT_CHARACTERS, slurm.NODES, slurm.TASKS_OR_GPUS]
     limits += [slurm.TASKS_OR_GPUS_PER_NODE, cluster.PROCESSES, cluster.DEVICES_PER_NODE]
     assert re.findall(r"\| ([\d,]+) \|", page) == [f"{limit:,}" for limit in limits]
 

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxviz.cluster.expansion import Budget
-from jaxviz.cluster.shell import Shell
+from jaxviz.cluster.shell import Budget, Shell
 
 needs_bash = pytest.mark.skipif(not shutil.which("bash"), reason="bash is the oracle.")
 

@@ -16,8 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
 from jaxviz.figures import theme
-from jaxviz.figures.device_map import KEY
-from jaxviz.figures.diff import OUTCOMES
+from jaxviz.figures.device_map import KEY, OUTCOMES
 from jaxviz.figures.layout import draw_layout
 from tests.figures.reading import alerts, fills, header, labels, row_texts, totals
 from tests.helpers import any_trees, fitting, mesh_of, put, real_bytes, sharded_arrays, struct

@@ -10,16 +10,15 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.compiler.code import Code
-from jaxviz.compiler.peak import holders
-from jaxviz.compiler.records import Buffer, Values
-from jaxviz.figures import source_rows
-from jaxviz.figures.peak import draw_peak, rows
-from jaxviz.figures.source_view import source_html
-from jaxviz.figures.timeline import draw_timeline
+from jaxviz.figures import listing
+from jaxviz.figures.listing import source_html
+from jaxviz.figures.step import draw_peak, draw_timeline, peak_rows
+from jaxviz.steps.listing import holders
+from jaxviz.steps.records import Buffer, Values
+from jaxviz.steps.source_text import Code
 from jaxviz.text import size
-from tests.compiler.scripts import SAVED_RUN, edited, run_of
 from tests.helpers import HOSTILE
+from tests.steps.scripts import SAVED_RUN, edited, run_of
 
 SAVED = jv.load(SAVED_RUN)
 VIEWS = ["memory", "timeline", "peak", "traffic", "sources"]
@@ -123,7 +122,7 @@ def test_the_bars_of_the_peak_add_up_however_few_fit(peak, room):
     assert sorted(id(x) for scope in found for p in scope.parts for x in p.buffers) == sorted(
         map(id, peak)
     )
-    shown = rows(found, room, 0)
+    shown = peak_rows(found, room, 0)
     assert len(shown) <= room
     assert sum(x.bytes for x, is_part in shown if not is_part) == sum(x.bytes for x in peak)
 
@@ -141,7 +140,7 @@ def test_a_long_program_shows_its_heaviest_function_first_and_counts_the_rest():
     text = "".join(f"def f{n}(x):\n    return x\n" for n in range(300))
     peak = [Buffer("saved", "", n + 1, stack=(f"m.py:{2 * n + 2}",)) for n in range(300)]
     run = replace(SAVED, peak=tuple(peak), values=Values(), collectives=(), sources={"m.py": text})
-    sections = source_rows.sections(run.listing())
+    sections = listing.sections(run.listing())
     assert (len(sections), sections[0].title) == (200, "m.py, in f299")
     assert "100 lighter lines not shown" in str(run.listing())
 

@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.planning import memory
+from jaxviz.planning import assignment
 from tests.helpers import struct
 
 MEGABYTE = 2**20
@@ -131,7 +131,7 @@ def test_attached_devices_say_what_is_read_assumed_or_simulated(monkeypatch):
 def test_roles_add_up_to_a_devices_bytes():
     tree = {**jv.example("gpt-2"), "batch": struct(8, 4), "ids": np.ones(3, "int32")}
     preview = jv.Plan("8").preview(tree)
-    roles = memory.by_role(preview)
+    roles = assignment.by_role(preview)
     assert roles["parameter"] == 4 * 124_439_808
     assert (roles["input"], roles["other"]) == (128, 12)
     assert sum(roles.values()) == max(preview.bytes_per_device.values())

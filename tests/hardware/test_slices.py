@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.hardware import hosts, links, torus
+from jaxviz.hardware import links, torus
 from tests.helpers import struct
 
 
@@ -76,7 +76,7 @@ def test_a_bad_slice_shape_is_refused(shape):
 
 
 def test_a_tpu_host_has_a_block_of_chips():
-    found = hosts.hosts_of(jv.Plan("x=8, y=8").device_mesh, jv.Hardware.preset("v5p"))
+    found = links.hosts_of(jv.Plan("x=8, y=8").device_mesh, jv.Hardware.preset("v5p"))
     assert np.bincount(found.ravel()).tolist() == [4] * 16
 
 

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.hardware import links, timing
+from jaxviz.hardware import links
 from jaxviz.hardware.accelerators import PRESETS
 from jaxviz.models import published
+from jaxviz.steps import cost
 from tests.helpers import struct
 
 KINDS = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute")
@@ -107,8 +108,8 @@ def test_compute_waits_for_activations_but_hides_weights(two_ways):
 def test_a_tpu_hides_some_traffic_between_matmuls():
     def exposed(name):
         price = links.price("all-reduce", 1e8, ["x"], {"x": 8}, PRESETS[name])
-        traffic = [timing.Traffic(price, is_blocking=True)]
-        found = timing.estimate(PRESETS[name], [timing.Matmuls(1e14)], traffic)
+        traffic = [cost.Traffic(price, is_blocking=True)]
+        found = cost.estimate(PRESETS[name], [cost.Matmuls(1e14)], traffic)
         return found.exposed_seconds / found.traffic_seconds
 
     assert exposed("tpu-v5p") < exposed("h100") == 1
@@ -147,10 +148,10 @@ def test_the_estimate_is_above_the_floor_and_grows_with_traffic(hardware, flops,
     for kind, nbytes, axes, is_blocking in sends:
         price = links.price(kind, nbytes, axes, {"x": 32, "y": 16}, hardware)
         assert price.least <= price.ideal <= price.expected
-        traffic.append(timing.Traffic(price, 3, axes, is_blocking))
-    work = [timing.Matmuls(flops)]
-    found = timing.estimate(hardware, work, traffic, touched_bytes=touched)
-    fewer = timing.estimate(hardware, work, traffic[1:], touched_bytes=touched)
+        traffic.append(cost.Traffic(price, 3, axes, is_blocking))
+    work = [cost.Matmuls(flops)]
+    found = cost.estimate(hardware, work, traffic, touched_bytes=touched)
+    fewer = cost.estimate(hardware, work, traffic[1:], touched_bytes=touched)
     assert found.floor_seconds <= found.step_seconds * (1 + 1e-9)
     assert fewer.step_seconds <= found.step_seconds * (1 + 1e-9)
     assert found.step_seconds == pytest.approx(found.compute_seconds + found.exposed_seconds)

@@ -8,12 +8,12 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.compiler.hlo.flops import FUSED_SCOPE
-from jaxviz.hardware import cuda_plugin
+from jaxviz._jax_internals import cuda_plugin
 from jaxviz.models import training
 from jaxviz.models.activations import UNCONSTRAINED
-from jaxviz.models.logical_axes import implied
-from jaxviz.models.options import Options
+from jaxviz.models.config import Options
+from jaxviz.models.training_step import _implied_logical_axes
+from jaxviz.steps.hlo.work import FUSED_SCOPE
 
 pytestmark = pytest.mark.slow
 BF16, LAYERS, WIDTH, LENGTH = 2, 32, 4096, 4096
@@ -105,4 +105,4 @@ def test_rules_imply_logical_axes():
         "state/params/tokens/embedding": ("data",),
     }
     expected = {"batch": ("data", "ep"), "length": "cp", "heads": "tp", "mlp": "tp"}
-    assert dict(implied(specs)) == {**expected, "vocab": None, "expert": "ep"}
+    assert dict(_implied_logical_axes(specs)) == {**expected, "vocab": None, "expert": "ep"}

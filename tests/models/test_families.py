@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxviz as jv
-from jaxviz.models import families, lookup, stacks
+from jaxviz.models import config, families
 from jaxviz.models.config import CONFIGS
 from tests.models.test_training import QUICKLY
 
@@ -40,7 +40,7 @@ LLAMA = {
 def seeded_weights(step):
     """Each weight is drawn with its path in an unstacked model as the seed."""
     layers_of = {}
-    for run in stacks.runs(step.config):
+    for run in config.layer_runs(step.config):
         for name in run.stacks:
             first = int(name.partition("_")[2] or 0)
             layers_of[name] = [first + n * len(run.stacks) for n in range(run.repeats)]
@@ -105,7 +105,7 @@ def test_a_file_its_folder_and_its_dict_are_the_example(encoding, tmp_path, monk
     file.write_text(json.dumps(LLAMA, indent=2), encoding=encoding, newline="\r\n")
     typed = {**LLAMA, "model_type": "Llama", "hidden_size": "4096", "vocab_size": np.int64(128256)}
     for model in (file, file.parent, f'"{file}"', "./llama-3-70b", LLAMA, typed):
-        assert lookup.find(model)[1] == CONFIGS["llama-3-8b"]
+        assert families.find_config(model)[1] == CONFIGS["llama-3-8b"]
 
 
 @pytest.mark.parametrize("start", ["", "hf://", "https://huggingface.co/"])
@@ -116,7 +116,7 @@ def test_a_hub_id_needs_only_its_config(start, tmp_path, monkeypatch):
         return tmp_path / file
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert lookup.find(f"{start}owner/name") == ("owner/name", CONFIGS["llama-3-8b"])
+    assert families.find_config(f"{start}owner/name") == ("owner/name", CONFIGS["llama-3-8b"])
 
 
 def test_a_hub_that_is_out_of_reach_points_to_the_example(monkeypatch):
@@ -156,7 +156,9 @@ def test_what_is_not_implemented_is_refused_by_name(change, words):
 
 
 def test_what_training_goes_without_is_listed():
-    config = families.read(LLAMA | {"attention_dropout": 0.1, "author": "me", "mlp_gain": False})
+    config = families.read_config(
+        LLAMA | {"attention_dropout": 0.1, "author": "me", "mlp_gain": False}
+    )
     assert config.left_out == ("dropout", "the unknown field author")
 
 
@@ -181,5 +183,7 @@ def test_a_model_that_cannot_be_found_says_why(model, error, words, tmp_path, mo
 
 def test_a_pattern_of_unlike_layers_is_still_one_scan():
     sparse = RECORDED["qwen3_moe"]["config"] | {"num_hidden_layers": 48, "mlp_only_layers": [1]}
-    found = [(list(run.stacks), run.repeats) for run in stacks.runs(families.read(sparse))]
+    found = [
+        (list(run.stacks), run.repeats) for run in config.layer_runs(families.read_config(sparse))
+    ]
     assert found == [(["layers_0"], 3), (["layers_3", "layers_4"], 22), (["layers_47"], 1)]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.placement.files import VERSIONS
+from jaxviz.placement.documents import VERSIONS
 from tests.helpers import HOSTILE, sharded_arrays
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

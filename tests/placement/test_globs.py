@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.placement import globs
+import jaxviz.placement.patterns as globs
 from tests.helpers import struct
 
 texts = st.lists(st.text("ab/*?[]!", min_size=1, max_size=5), max_size=8).map(tuple)

@@ -10,7 +10,7 @@ from ipywidgets.widgets.widget import _instances
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.widgets import lifetime, map_view
+from jaxviz.widgets import controls, map_tab
 from tests.helpers import put, struct
 from tests.widgets.driver import Driver
 
@@ -208,7 +208,7 @@ def test_place_explains_itself(tree, mesh, cause):
 
 
 def test_an_unexpected_exception_is_shown(ui, monkeypatch):
-    monkeypatch.setattr(map_view, "device_table", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(map_tab, "device_table", lambda *_, **__: 1 / 0)
     ui("mesh", "2x4")
     assert "ZeroDivisionError" in ui.complaint
 
@@ -305,10 +305,10 @@ def test_accepted_text_stays_as_typed_until_its_meaning_changes(ui):
 
 def test_an_explorer_shown_in_two_cells_closes_with_the_second(ui, monkeypatch):
     def run_cell(cell):
-        lifetime._on_run(SimpleNamespace(cell_id=cell))
-        events = SimpleNamespace(callbacks={"pre_run_cell": [lifetime._on_run]})
+        controls._on_run(SimpleNamespace(cell_id=cell))
+        events = SimpleNamespace(callbacks={"pre_run_cell": [controls._on_run]})
         shell = SimpleNamespace(parent_header={"metadata": {"cellId": cell}}, events=events)
-        monkeypatch.setattr(lifetime, "get_ipython", lambda: shell)
+        monkeypatch.setattr(controls, "get_ipython", lambda: shell)
 
     for cell in "ab":
         run_cell(cell)

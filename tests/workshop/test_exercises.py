@@ -16,8 +16,8 @@ from jax.sharding import PartitionSpec as P
 import jaxviz as jv
 from jaxviz.text import size
 from jaxviz.workshop import exercises
-from jaxviz.workshop.exercises import Exercise, Verdict, budgets, load, shard_maps, spec_tree
-from jaxviz.workshop.exercises.inside import running_features
+from jaxviz.workshop.exercises import Exercise, Verdict, layouts, load, shard_maps, steps
+from jaxviz.workshop.exercises.steps import running_features
 from tests.helpers import HOSTILE, mesh_of
 from tests.workshop.notebooks import FOUND, run_notebook
 
@@ -282,7 +282,7 @@ def test_an_answer_of_the_wrong_type_is_told_what_to_give(name):
 
 
 def test_the_stated_budgets_are_the_real_ones():
-    real = (spec_tree.BUDGET, budgets.STATE, shard_maps.TRAFFIC, budgets.TRAFFIC)
+    real = (layouts.BUDGET, steps.STATE, shard_maps.TRAFFIC, steps.TRAFFIC)
     for file in (LEARNER, ROOT / "docs/exercises.md"):
         stated = re.findall(r"at most \**(\d+ .iB)", file.read_text(encoding="utf-8"))
         assert stated == list(map(size, real))
@@ -300,7 +300,7 @@ def test_the_stated_budgets_are_the_real_ones():
 def test_the_traffic_hint_depends_on_what_the_costliest_axis_splits(activations, advice):
     plan = jv.Plan({"data": 4, "model": 2}, {"x": P("model")})
     run = jv.dry_run(lambda x: x.sum(0), np.ones((2, 256), "float32"), plan=plan, compiler="cpu")
-    hint = budgets._traffic_hint(run, activations)
+    hint = steps._traffic_hint(run, activations)
     assert "1 KiB of all-reduce over 'model'" in hint
     assert advice in hint
 

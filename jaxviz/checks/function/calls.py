@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxviz.checks.function import outside_state
-from jaxviz.checks.values import on_host
+from jaxviz._jax_internals import outside_state
+from jaxviz.checks.replicas import on_host
 from jaxviz.hardware import machine
 from jaxviz.placement import trees
 

@@ -20,7 +20,7 @@ from jax.extend import linear_util
 from jax.extend.core import Literal, primitives
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxviz import hooks
+from jaxviz._jax_internals import hooks
 from jaxviz.checks.function import calls, replay
 from jaxviz.checks.function.calls import Function
 from jaxviz.checks.function.replay import SHARD_SUMS, Scaling, equations, scaling, shard_maps

@@ -3,16 +3,7 @@
 from jax.sharding import PartitionSpec as P
 
 from jaxviz.hardware import machine
-from jaxviz.workshop.exercises import (
-    budgets,
-    inside,
-    launch,
-    layouts,
-    shard_maps,
-    sizes,
-    spec_tree,
-    stray,
-)
+from jaxviz.workshop.exercises import launch, layouts, shard_maps, steps
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict
 
 __all__ = ["Exercise", "Verdict", "load"]
@@ -21,17 +12,17 @@ _COURSE = {
     "rows": lambda: layouts.on_the_usual_mesh(P("data", None)),
     "two-axes": lambda: layouts.on_the_usual_mesh(P(None, ("model", "data"))),
     "own-mesh": layouts.own_mesh,
-    "array-bytes": sizes.array_bytes,
-    "state-bytes": sizes.state_bytes,
-    "stray-leaf": stray.stray_leaf,
-    "spec-tree": spec_tree.spec_tree,
+    "array-bytes": layouts.array_bytes,
+    "state-bytes": layouts.state_bytes,
+    "stray-leaf": layouts.stray_leaf,
+    "spec-tree": layouts.spec_tree,
     "sbatch": launch.sbatch_script,
-    "gpt-2": budgets.gpt_2,
+    "gpt-2": steps.gpt_2,
     "masked-mean": shard_maps.masked_mean,
     "all-gather": shard_maps.all_gather,
-    "llama-70b": budgets.llama_70b,
-    "recompute": inside.recompute,
-    "surprise-gather": inside.surprise_gather,
+    "llama-70b": steps.llama_70b,
+    "recompute": steps.recompute,
+    "surprise-gather": steps.surprise_gather,
 }
 
 

@@ -4,9 +4,8 @@ import re
 from typing import Any
 
 from jaxviz.cluster.environment import IDS_VARIABLE
-from jaxviz.cluster.expansion import Budget
 from jaxviz.cluster.launch import LaunchReport, check_launch
-from jaxviz.cluster.shell import Shell
+from jaxviz.cluster.shell import Budget, Shell
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict, require
 
 _GPUS_PER_NODE, _GPUS = 4, 16

@@ -1,0 +1,1 @@
+"""Every use of a private or unpromised part of JAX, XLA or Flax."""

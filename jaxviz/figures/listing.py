@@ -1,0 +1,356 @@
+"""A step's source with a spec, bytes and collectives on each line, as text and as HTML."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from importlib.resources import files
+from operator import attrgetter
+from typing import NamedTuple
+
+from jaxviz.figures import theme
+from jaxviz.figures.cards import html_text, notice
+from jaxviz.figures.step import BUFFER_KINDS, COLLECTIVE_COLOURS, arrays_text
+from jaxviz.placement import patterns
+from jaxviz.placement.specs import type_text
+from jaxviz.steps.listing import Line, Listing, Record
+from jaxviz.steps.records import Buffer, Collective, Value
+from jaxviz.steps.source_text import Code, split
+from jaxviz.text import count, listed, size
+
+MOST_LINES = 200
+_SEEN_AT_ONCE = 24
+_BRIDGED = 2  # So many idle lines between two of the step's are shown, and more are left out.
+_MOST_DETAILS = 8
+_buffer_key = attrgetter("kind", "name", "dtype", "shape", "phase")
+_collective_key = attrgetter("kind", "axes", "arrays", "phase")
+
+
+class Row(NamedTuple):
+    """`position` is an index into `listing.lines`, or None for a line that is only context."""
+
+    number: int
+    code: str
+    position: int | None
+    follows_gap: bool
+
+
+class Section(NamedTuple):
+    title: str
+    rows: list[Row]
+
+
+def sections(listing: Listing, most: int = MOST_LINES) -> list[Section]:
+    """One for each function. If they need scrolling, the one with the heaviest line is first."""
+    code, weights = Code(listing.sources, listing.functions), _weights(listing.lines)
+    kept = sorted(range(len(listing)), key=lambda index: -weights[index])[:most]
+    groups = defaultdict(list)
+    for index in sorted(kept):
+        source = listing[index].source
+        groups[split(source)[0], *code.functions(source)[:1]].append(index)
+    members = list(groups.values())
+    if len(kept) > _SEEN_AT_ONCE:
+        members.sort(key=lambda indices: -max(weights[index] for index in indices))
+    return [_section(listing, indices, code) for indices in members]
+
+
+def _weights(lines: Sequence[Line]) -> list[float]:
+    """A line's share of memory plus its share of traffic. What it only calls counts for little."""
+    held = sum(line.held_bytes for line in lines) or 1
+    sent = sum(line.sent_bytes for line in lines) or 1
+    return [
+        (x.held_bytes + x.called_held_bytes / 100) / held
+        + (x.sent_bytes + x.called_sent_bytes / 100) / sent
+        for x in lines
+    ]
+
+
+def _section(listing: Listing, indices: Sequence[int], code: Code) -> Section:
+    first = listing[indices[0]].source
+    file = split(first)[0]
+    active = {split(listing[index].source)[1]: index for index in indices}
+    numbers = set(active)
+    if listing.sources.get(file):
+        for index in indices:
+            numbers.update(x.line for x in code.functions(listing[index].source))
+        for earlier, later in itertools.pairwise(sorted(numbers)):
+            if later - earlier <= _BRIDGED + 1:
+                numbers.update(range(earlier, later))
+    texts = {number: code.text(f"{file}:{number}") for number in sorted(numbers)}
+    indent = min((len(x) - len(x.lstrip()) for x in texts.values() if x), default=0)
+    rows: list[Row] = []
+    for number, text in texts.items():
+        if text or number in active:
+            follows_gap = bool(rows) and number - 1 not in numbers
+            rows.append(Row(number, text[indent:], active.get(number), follows_gap))
+    title = code.short(file)
+    if around := code.functions(first):
+        title += f", in {around[0].name}"
+    return Section(title, rows)
+
+
+def spec_text(value: Value) -> str:
+    text = value.info.describe_place(terse=True)
+    if value.manual:
+        inside = f"per {', '.join(value.manual)}"
+        return inside if text == "replicated" else f"{text}; {inside}"
+    return text
+
+
+def sends(collectives: Sequence[Collective]) -> list[tuple[str, str, int]]:
+    """The kind, the axes and the bytes in one call, largest first."""
+    totals: Counter[tuple[str, str]] = Counter()
+    for collective in collectives:
+        totals[collective.kind, ", ".join(collective.axes)] += collective.total_bytes
+    return [(kind, axes, nbytes) for (kind, axes), nbytes in totals.most_common()]
+
+
+def summary(listing: Listing) -> list[str]:
+    """The lines that hold and send the most, and what belongs to no line."""
+    code, sentences = Code(listing.sources), []
+    if not listing.lines:
+        return ["XLA recorded no source line for this step."]
+    holder = max(listing, key=lambda line: line.held_bytes)
+    if holder.held_bytes:
+        place, amount = code.short(holder.source), size(holder.held_bytes)
+        sentences.append(f"{place} holds the most at the peak: {amount}, {_mostly(holder)}.")
+    sender = max(listing, key=lambda line: line.sent_bytes)
+    if sender.sent_bytes:
+        (kind, axes, _), *others = sends(sender.collectives)
+        what = f"{'mostly ' if others else ''}by {kind} over {axes}"
+        place, amount = code.short(sender.source), size(sender.sent_bytes)
+        sentences.append(f"{place} sends the most: {amount} a call, {what}.")
+    return sentences
+
+
+def _mostly(line: Line) -> str:
+    groups = defaultdict(list)
+    for buffer in line.buffers:
+        groups[buffer.kind, buffer.dtype, buffer.shape].append(buffer)
+    largest = max(groups.values(), key=_bytes)
+    text = arrays_text(largest) or largest[0].name
+    if largest[0].kind == "saved":
+        text += f" {BUFFER_KINDS['saved']}"
+    return f"as {text}" if len(groups) == 1 else f"of which {size(_bytes(largest))} is {text}"
+
+
+def _bytes(records: Sequence[Buffer | Collective]) -> int:
+    return sum(x.bytes if isinstance(x, Buffer) else x.total_bytes for x in records)
+
+
+def footnotes(listing: Listing, most: int = MOST_LINES) -> list[str]:
+    """What the rows leave out."""
+    arguments = sum(x.bytes for x in listing.unplaced_buffers if x.kind == "argument")
+    amounts = {
+        "of arguments": arguments,
+        "of other memory": sum(x.bytes for x in listing.unplaced_buffers) - arguments,
+        "of traffic": sum(x.total_bytes for x in listing.unplaced_collectives),
+    }
+    notes = ["Bytes are for one device."]
+    if parts := [f"{size(nbytes)} {what}" for what, nbytes in amounts.items() if nbytes > 0]:
+        notes.append(f"On no line: {', '.join(parts)}.")
+    if len(listing) > most:
+        notes.append(f"{count(len(listing) - most, 'lighter line')} not shown; see .lines.")
+    if listing.lines and not any(line.code for line in listing):
+        notes.append("The text of the source was not found. A dump needs sources= or --sources.")
+    return notes
+
+
+def details(line: Line) -> Iterator[tuple[str, list[tuple[str, ...]]]]:
+    """Under each heading, rows of five columns: what, its type, how, its bytes, and where."""
+    tables = {
+        "makes": [_made(group) for group in _same_arrays(line.values)],
+        "holds": [_held(group) for group in _alike(line.buffers, _buffer_key)],
+        "sends": [_sent(group) for group in _alike(line.collectives, _collective_key)],
+    }
+    for heading, rows in tables.items():
+        if len(rows) > _MOST_DETAILS:
+            rest = len(rows) - _MOST_DETAILS + 1
+            rows[_MOST_DETAILS - 1 :] = [(f"and {rest:,} more", "", "", "", "")]
+        if rows:
+            yield heading, rows
+
+
+def _same_arrays(values: Sequence[Value]) -> Iterable[list[Value]]:
+    groups = defaultdict(list)
+    for value in values:
+        groups[value.info, value.phase, value.scope].append(value)
+    return groups.values()
+
+
+def _made(values: Sequence[Value]) -> tuple[str, ...]:
+    first = values[0]
+    operations = listed(list(dict.fromkeys(value.operation for value in reversed(values))), 2)
+    shard = f"{size(first.shard_bytes)} as [{','.join(map(str, first.shard_shape))}]"
+    return operations, first.info.type_text, spec_text(first), shard, _where(values)
+
+
+def _held(buffers: Sequence[Buffer]) -> tuple[str, ...]:
+    first, amount = buffers[0], size(_bytes(buffers))
+    return first.name, arrays_text(buffers), first.kind, amount, _where(buffers)
+
+
+def _sent(collectives: Sequence[Collective]) -> tuple[str, ...]:
+    first, amount = collectives[0], size(_bytes(collectives))
+    array = type_text(first.dtype, first.shape)
+    if any(x.count is None for x in collectives):
+        array = f"? × {array}"
+    elif (times := sum(x.count or 0 for x in collectives)) > 1:
+        array = f"{times:,} × {array}"
+    return first.kind, array, f"over {', '.join(first.axes)}", amount, _where(collectives)
+
+
+def _where(records: Sequence[Value | Buffer | Collective]) -> str:
+    scope = patterns.common_label(record.scope for record in records)
+    return ", ".join(filter(None, (records[0].phase, scope)))
+
+
+def _alike(records: Sequence[Record], key: Callable[[Record], Hashable]) -> list[list[Record]]:
+    """Those of repeated layers together, with the largest group first."""
+    groups = patterns.fold(tuple(record.scope for record in records), map(key, records))
+    found = [[records[index] for index in group] for group in groups]
+    return sorted(found, key=lambda group: -_bytes(group))
+
+
+def line_text(line: Line) -> str:
+    lines = [f"{line.source}  {line.code.strip()}"]
+    for heading, rows in details(line):
+        lines += [f"  {heading}  {'  '.join(filter(None, row))}" for row in rows]
+    if line.called_buffers or line.called_collectives:
+        lines.append(f"  {called_text(line)}")
+    return "\n".join(lines)
+
+
+def called_text(line: Line) -> str:
+    held, sent = size(line.called_held_bytes), size(line.called_sent_bytes)
+    return f"The functions that it calls hold {held} at the peak and send {sent}."
+
+
+def listing_text(listing: Listing, most: int = MOST_LINES) -> str:
+    """Each line of code, and under it what it makes, holds and sends."""
+    blocks = []
+    for section in sections(listing, most):
+        lines = [section.title]
+        for row in section.rows:
+            lines.append(f"{row.number:>6}  {row.code}".rstrip())
+            if row.position is not None and (remark := _remark(listing[row.position])):
+                indent = len(row.code) - len(row.code.lstrip())
+                lines.append(f"{'':{8 + indent}}^ {remark}")
+        blocks.append("\n".join(lines))
+    ending = [*summary(listing), " ".join(footnotes(listing, most))]
+    return "\n\n".join([*blocks, "\n".join(ending)])
+
+
+def _remark(line: Line) -> str:
+    parts = []
+    if value := line.largest:
+        parts.append(f"{value.info.type_text} {value.info.place_text}")
+    if line.held_bytes:
+        parts.append(f"holds {size(line.held_bytes)}")
+    for kind, axes, nbytes in sends(line.collectives):
+        parts.append(f"{kind} over {axes} {size(nbytes)}")
+    return "; ".join(parts)
+
+
+CSS = files(__package__).joinpath("source_view.css").read_text(encoding="utf-8")
+_COLUMNS = ("largest value", "spec", "held at the peak", "sends in a call")
+_MOST_SENDS = 2
+
+
+def source_html(listing: Listing) -> str:
+    """Row N has `data-row="N"` and stands for `listing[N]`. A click on it opens its details."""
+    longest = max([1, *(line.held_bytes for line in listing)])
+    parts = []
+    for section in sections(listing):
+        parts.append(f'<div class="jv-where">{html_text(section.title)}</div>')
+        for row in section.rows:
+            parts.append(_row(listing, row, longest))
+    head = "".join(f"<span>{name}</span>" for name in _COLUMNS)
+    hint = " Click a line." if listing.lines else ""
+    sentences = "\n".join(summary(listing))
+    notes = " ".join(
+        [*footnotes(listing), "Pale figures belong to the functions that a line calls."]
+    )
+    return (
+        f'<div class="jv-source"><style>{CSS}</style><div class="jv-listing">'
+        f'<div class="jv-code jv-top"><span><b>Source.</b>{hint}</span>'
+        f'<span class="jv-figures">{head}</span></div>'
+        f"{''.join(parts)}</div>{notice(sentences) if sentences else ''}"
+        f'<div class="jv-small">{html_text(notes)}</div></div>'
+    )
+
+
+def folded_html(listing: Listing) -> str:
+    """One line for a run's card, which opens to the source and names the other views."""
+    return (
+        '<details class="jv-inside"><summary><b>Look inside:</b> your source, line by line. '
+        "Also <code>.listing()</code>, <code>.figure('timeline')</code> and "
+        f"<code>.figure('peak')</code>.</summary>{source_html(listing)}</details>"
+    )
+
+
+def line_html(line: Line) -> str:
+    """One line by itself, opened."""
+    title = f'<div class="jv-where">{html_text(line.source)}  {html_text(line.code.strip())}</div>'
+    return f'<div class="jv-source"><style>{CSS}</style>{title}{details_html(line)}</div>'
+
+
+def details_html(line: Line) -> str:
+    cells = []
+    for heading, rows in details(line):
+        for number, row in enumerate(rows):
+            cells.append(f"<b>{heading if number == 0 else ''}</b>")
+            cells += (f"<span>{html_text(cell)}</span>" for cell in row)
+    if line.called_buffers or line.called_collectives or not cells:
+        cells.append(f"<i>{called_text(line)}</i>")
+    return f'<div class="jv-details">{"".join(cells)}</div>'
+
+
+def _row(listing: Listing, row: Row, longest: int) -> str:
+    classes = "jv-code jv-resumes" if row.follows_gap else "jv-code"
+    code = theme.clip(row.code.lstrip(), 240)
+    indent = min(len(row.code) - len(row.code.lstrip()), 24)
+    cells = (
+        f'<span class="jv-text" style="--indent: {indent}ch">'
+        f"<small>{row.number or ''}</small>{html_text(code)}</span>"
+    )
+    if row.position is None:
+        return f'<div class="{classes} jv-idle">{cells}</div>'
+    line = listing[row.position]
+    value = line.largest
+    made = (value.info.type_text, spec_text(value)) if value else ("", "")
+    figures = "".join(f"<span>{html_text(cell).replace(',', ',<wbr>')}</span>" for cell in made)
+    cells += f'<span class="jv-figures">{figures}{_held_html(line, longest)}{_sends(line)}</span>'
+    marks = f'class="{classes}" data-row="{row.position}"'
+    return f"<details><summary {marks}>{cells}</summary>{details_html(line)}</details>"
+
+
+def _held_html(line: Line, longest: int) -> str:
+    own = ""
+    if line.held_bytes > longest / 10_000:  # A loop's counter and the like are only noise.
+        saved = sum(buffer.bytes for buffer in line.buffers if buffer.kind == "saved")
+        widths = {"jv-saved": saved, "jv-made": line.held_bytes - saved}
+        bar = "".join(
+            f'<i class="{name}" style="width: {nbytes / longest:.1%}"></i>'
+            for name, nbytes in widths.items()
+            if nbytes
+        )
+        own = f'<div class="jv-held"><span>{bar}</span><span>{size(line.held_bytes)}</span></div>'
+    return f"<span>{own}{_called(line.called_held_bytes)}</span>"
+
+
+def _sends(line: Line) -> str:
+    sent = sends(line.collectives)
+    shown = sent if len(sent) <= _MOST_SENDS + 1 else sent[:_MOST_SENDS]
+    chips = [
+        f'<div><span><i style="background: {COLLECTIVE_COLOURS.get(kind, theme.GREY)}"></i>'
+        f"{html_text(kind)} {html_text(axes)}</span><span>{size(nbytes)}</span></div>"
+        for kind, axes, nbytes in shown
+    ]
+    if rest := sent[len(shown) :]:
+        amount = size(sum(nbytes for _, _, nbytes in rest))
+        chips.append(f"<div><span>{len(rest)} more</span><span>{amount}</span></div>")
+    return f'<span class="jv-sends">{"".join(chips)}{_called(line.called_sent_bytes)}</span>'
+
+
+def _called(nbytes: int) -> str:
+    return f'<div class="jv-called"><span>{size(nbytes)}</span></div>' if nbytes else ""

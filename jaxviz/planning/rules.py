@@ -1,0 +1,180 @@
+"""Finding rules: a short list for wanted specs, the plan that a tree follows, and repairs."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
+
+from jaxviz.checks.specs import nearest_spec
+from jaxviz.placement import patterns
+from jaxviz.placement.devices import DeviceMesh
+from jaxviz.placement.records import Placement
+from jaxviz.placement.specs import Entries, Entry, format_spec, trimmed, used_axes
+from jaxviz.planning.assignment import annotation_gaps, assign, specs_by_leaf
+from jaxviz.planning.parsing import Rule, as_mesh
+from jaxviz.text import count, listed
+
+if TYPE_CHECKING:
+    from jaxviz.planning.plan import Plan
+
+
+class _Wish(NamedTuple):
+    """Leaves that one glob, kept as its parts between slashes, can stand for."""
+
+    parts: tuple[str, ...]
+    rank: int
+    wanted: Entries
+    present: Entries
+
+
+def with_specs(
+    plan: "Plan", placement: Placement, wanted: Mapping[int, Entries], kept: Collection[str] = ()
+) -> "Plan":
+    """`plan` with rules in front that give leaf i `wanted[i]`. Unused rules go, unless `kept`."""
+    paths, leaves = placement.paths, placement.leaves
+    wanted = {index: spec for index, spec in wanted.items() if leaves[index].shape}
+    present = specs_by_leaf(plan, placement)
+    keys = [(len(leaf.shape), wanted.get(i), present.get(i)) for i, leaf in enumerate(leaves)]
+    wishes = []
+    for members in patterns.fold(paths, keys):
+        if (first := members[0]) in wanted:
+            parts = tuple(patterns.label(tuple(paths[member] for member in members)).split("/"))
+            wishes.append(_Wish(parts, len(leaves[first].shape), wanted[first], present[first]))
+    general = (*_rules_for(wishes, 0, None), *plan.rule_list)
+
+    # A * can reach further than meant, so leaves that end up wrong get their own path as a rule.
+    # Longer paths go first, since a path also matches any longer one that ends with it.
+    exact: dict[int, Rule] = {}
+    while True:
+        own = [exact[index] for index in sorted(exact, key=lambda index: -len(paths[index]))]
+        rules: dict[str, Entries] = {}
+        for pattern, spec in (*own, *general):
+            rules.setdefault(pattern, spec)
+        candidate = plan.replace(rules=tuple(rules.items()))
+        groups = assign(candidate, placement)
+        wrong = []
+        for group in groups:
+            rank = len(group.info.shape)
+            chosen = filter(wanted.__contains__, group.members)
+            wrong += [index for index in chosen if not _gives(group.spec, wanted[index], rank)]
+        if not wrong:
+            used = {group.rule for group in groups}
+            numbered = enumerate(rules.items())
+            return plan.replace(rules=[r for n, r in numbered if n in used or r[0] in kept])
+        if exact.keys() >= set(wrong):
+            raise ValueError(f"No rule singles out {paths[wrong[0]]}. Write one for it yourself.")
+        exact.update({index: (patterns.escape(paths[index]), wanted[index]) for index in wrong})
+
+
+def _gives(spec: Entries, wanted: Entries, rank: int) -> bool:
+    return spec == wanted or (len(spec) <= rank and trimmed(spec) == trimmed(wanted))
+
+
+def _rules_for(wishes: list[_Wish], depth: int, inherited: Entries | None) -> list[Rule]:
+    """Rules for wishes that share their last `depth` parts, the most specific first."""
+
+    def served(spec: Entries | None) -> int:
+        return sum(_gives(w.present if spec is None else spec, w.wanted, w.rank) for w in wishes)
+
+    already = served(inherited)
+    if already == len(wishes):
+        return []
+    tail = "/".join(wishes[0].parts[-depth:]) if depth else ""
+    own: list[Rule] = []
+    if tail and tail == tail.strip():
+        [(commonest, _)] = Counter(wish.wanted for wish in wishes).most_common(1)
+        if served(commonest) > already:
+            own, inherited = [(tail, commonest)], commonest
+    branches = defaultdict(list)
+    for wish in wishes:
+        if len(wish.parts) > depth:
+            branches[wish.parts[-depth - 1]].append(wish)
+    # Literal parts go before globs, which may cover them.
+    ordered = sorted(branches, key=lambda part: re.search(r"(?<!\[)\*", part) is not None)
+    rules = []
+    for part in ordered:
+        rules += _rules_for(branches[part], depth + 1, inherited)
+    return rules + own
+
+
+def main_mesh(placement: Placement) -> DeviceMesh | None:
+    """The named mesh that most leaves are on."""
+    infos = (leaf.info for leaf in placement.leaves)
+    meshes = Counter(info.mesh for info in infos if info.mesh and info.mesh.axis_names)
+    return meshes.most_common(1)[0][0] if meshes else None
+
+
+def annotated_axes(placement: Placement) -> list[str]:
+    annotations = (info.annotation or () for info in placement.alike)
+    return list(dict.fromkeys(axis for names in annotations for axis in used_axes(names)))
+
+
+def recover(plan: "Plan", placement: Placement) -> tuple["Plan", tuple[str, ...]]:
+    """`plan` with the tree's rules, and a sentence on the leaves that no rule can keep in place."""
+    found = main_mesh(placement)
+    wanted, strays = {}, []
+    for index, annotated in specs_by_leaf(plan, placement).items():
+        info = placement.leaves[index].info
+        if found and info.mesh and info.spec is not None and info.mesh.sizes == found.sizes:
+            spec = info.spec if trimmed(info.spec) else ()
+        else:
+            spec = annotated
+            if found and info.holder and info.shape:
+                strays.append(placement.paths[index])
+        if len(spec) <= len(info.shape):
+            wanted[index] = spec
+    note = (
+        f"{count(len(strays), 'leaf')} outside the main mesh would move onto it: "
+        f"{listed(patterns.labels(strays))}."
+    )
+    return with_specs(plan, placement, wanted), (note,) if strays else ()
+
+
+def mesh_of(placement: Placement, logical: tuple[tuple[str, Entry], ...]) -> DeviceMesh:
+    if found := main_mesh(placement):
+        return replace(found, real_devices=None)
+    # Annotations name axes but give them no size.
+    axes = used_axes([target for _, target in logical]) if logical else annotated_axes(placement)
+    return as_mesh(dict.fromkeys(axes or ["data"], 1))
+
+
+def repair(plan: "Plan", placement: Placement) -> tuple["Plan", tuple[str, ...]]:
+    """The repaired plan, and a sentence for each change."""
+    wanted: dict[int, Entries] = {}
+    votes: defaultdict[int, Counter[Entries]] = defaultdict(Counter)
+    silenced: dict[str, None] = {}
+    for group in assign(plan, placement):
+        nearest = nearest_spec(group.info.shape, group.spec, plan.device_mesh.sizes)
+        wanted.update(dict.fromkeys(group.members, nearest))
+        if group.rule is not None and group.info.shape:
+            votes[group.rule][nearest] += len(group.members)
+        silenced.update({name: None for _, name in annotation_gaps(plan, group)})
+
+    # A rule that suits none of its leaves is corrected where it stands; others gain exceptions.
+    rules = list(plan.rule_list)
+    for rule, specs in votes.items():
+        pattern, spec = rules[rule]
+        if spec not in specs:
+            rules[rule] = (pattern, specs.most_common(1)[0][0])
+    logical_axes = (*plan.logical_axes, *silenced.items())
+    corrected = plan.replace(rules=tuple(rules), logical_axes=logical_axes)
+    repaired = with_specs(corrected, placement, wanted)
+    changes = [
+        f"Mapped logical axis {name!r} to None where it had no mesh axis." for name in silenced
+    ]
+    return repaired, (*_rule_changes(plan, repaired), *changes)
+
+
+def _rule_changes(before: "Plan", after: "Plan") -> list[str]:
+    old, new = dict(before.rule_list), dict(after.rule_list)
+    changes = []
+    for pattern, spec in new.items():
+        if pattern not in old:
+            changes.append(f"Added {pattern!r}: {format_spec(spec)}.")
+        elif spec != old[pattern]:
+            changes.append(
+                f"Changed {pattern!r} from {format_spec(old[pattern])} to {format_spec(spec)}."
+            )
+    return changes + [f"Removed {p!r}, which was left with no leaf." for p in old if p not in new]

@@ -1,0 +1,235 @@
+"""A step's arguments as flat leaves, and the shardings that a dry run gives them."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from msgspec.structs import replace
+
+from jaxviz.checks.report import Finding
+from jaxviz.placement import trees
+from jaxviz.placement.devices import DeviceMesh
+from jaxviz.placement.reader import dtype_named, read_mesh
+from jaxviz.placement.records import Placement
+from jaxviz.placement.specs import Entry
+from jaxviz.planning import assignment, execution
+from jaxviz.planning.plan import Plan
+
+_VALUES = (jax.Array, np.ndarray, np.generic, int, float, complex)
+
+
+class FlatCall:
+    """Arrays go by their number in these lists. Tracing fills in `result` and `successors`.
+
+    Attributes:
+        paths: The path of each array that goes in.
+        donated: The numbers of the donated ones. A ref is always updated in place.
+        result: The structure of the step's result. Its arrays come out first, and then those
+            that the step changed in place without returning them.
+        successors: For each array that has a next value, the number of that value.
+        in_place: The arrays whose next value comes from a change in place.
+    """
+
+    __name__ = "step"
+
+    def __init__(
+        self,
+        run: Callable[[Mapping[str, Any]], Any],
+        items: Sequence[trees.Item],
+        rebuild: Callable[[Sequence[Any]], Any],
+        placement: Placement,
+        donated: Sequence[str],
+    ) -> None:
+        self._run, self._items, self._rebuild, self._donated_names = run, items, rebuild, donated
+        self._leaves = {i: leaf for i, leaf in enumerate(placement) if leaf.info.placeable}
+        self.paths = [leaf.path for leaf in self._leaves.values()]
+        starts = tuple(f"{name}/" for name in donated)
+        self.donated = {
+            number
+            for number, (slot, leaf) in enumerate(self._leaves.items())
+            if f"{leaf.path}/".startswith(starts) or isinstance(items[slot].value, jax.Ref)
+        }
+        self.result: Any = None
+        self.successors: dict[int, int] = {}
+        self.in_place: set[int] = set()
+
+    def structs(self, shardings: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+        structs = []
+        for (slot, leaf), sharding in zip(self._leaves.items(), shardings, strict=True):
+            value = self._items[slot].value
+            dtype = value.dtype if hasattr(value, "dtype") else np.dtype(type(value))
+            dtype = dtype_named(dtype) if isinstance(dtype, str) else dtype
+            structs.append(
+                jax.ShapeDtypeStruct(
+                    leaf.shape,
+                    jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True),
+                    sharding=sharding,
+                    weak_type=getattr(value, "weak_type", not hasattr(value, "dtype")),
+                )
+            )
+        return structs
+
+    def __call__(self, *arrays: jax.Array) -> list[Any]:
+        values = [item.value for item in self._items]
+        for slot, array in zip(self._leaves, arrays, strict=True):
+            values[slot] = jax.new_ref(array) if isinstance(values[slot], jax.Ref) else array
+        arguments = self._rebuild(values)
+        # A donated argument has the first claim to a result that several could be replaced by.
+        names = sorted(arguments, key=lambda name: name not in self._donated_names)
+        before = [outline(arguments[name]) for name in names]
+        result = self._run(arguments)
+        trees.shallow_flatten(result)
+        kept = jax.tree.map(lambda x: x if isinstance(x, _VALUES) else None, result)
+        outputs, self.result = jax.tree.flatten(kept)
+        positions = {id(output): n for n, output in reversed(list(enumerate(outputs)))}
+        next_values = following(before, result)
+        after = {item.path: item.value for item in trees.flatten(arguments)[0]}
+        self.successors, self.in_place = {}, set()
+        for number, (path, array) in enumerate(zip(self.paths, arrays, strict=True)):
+            final = after.get(path, array)
+            final = final[...] if isinstance(final, jax.Ref) else final
+            if final is array or not isinstance(final, _VALUES):
+                final = next_values.get(id(array), array)
+            else:
+                # nnx updates its arguments in place. Return those updates too, or XLA removes
+                # the backward pass as unused.
+                self.in_place.add(number)
+                if positions.setdefault(id(final), len(outputs)) == len(outputs):
+                    outputs.append(final)
+            if id(final) in positions:
+                self.successors[number] = positions[id(final)]
+        return outputs
+
+
+def outline(tree: Any) -> tuple[list[Any], Any]:
+    """A tree's leaves, and its structure and shapes."""
+    leaves, structure = trees.shallow_flatten(tree)
+    if any(isinstance(leaf, trees.graph_types()) for leaf in leaves):
+        leaves = [item.value for item in trees.flatten(tree)[0]]
+    return leaves, (structure, [getattr(leaf, "shape", None) for leaf in leaves])
+
+
+def following(arguments: list[tuple[list[Any], Any]], result: Any) -> dict[int, Any]:
+    """The next value of each array, by the array's id.
+
+    It comes from the first part of the result that has the structure and shapes of the argument.
+    """
+    found: dict[int, Any] = {}
+
+    def claim(part: Any) -> bool:
+        leaves, form = outline(part)
+        for index, (old, old_form) in enumerate(arguments):
+            if form == old_form:
+                found.update(zip(map(id, old), leaves, strict=True))
+                del arguments[index]
+                return True
+        return not arguments or isinstance(part, trees.graph_types())
+
+    jax.tree.leaves(result, is_leaf=claim)
+    return found
+
+
+_SAFE_NAME = re.compile(r"""(?:(?!['"\\])[ -~])+""")
+
+
+class Place(NamedTuple):
+    mesh: DeviceMesh
+    spec: PartitionSpec
+    memory_kind: str | None = None
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """`places` has one for each array, and `findings` are the plan's warnings.
+
+    Without a plan, arrays may be on other meshes than `mesh`, over the same devices.
+    """
+
+    mesh: DeviceMesh
+    places: Sequence[Place]
+    is_planned: bool = False
+    logical_axes: Sequence[tuple[str, Entry]] = ()
+    findings: Sequence[Finding] = ()
+
+    def __post_init__(self) -> None:
+        for mesh in {self.mesh, *(place.mesh for place in self.places)}:
+            if odd := [name for name in mesh.axis_names if not _SAFE_NAME.fullmatch(name)]:
+                raise ValueError(
+                    f"XLA crashes on an axis name such as {odd[0]!r}. "
+                    "Rename the axis, in plain ASCII with no quote or backslash."
+                )
+
+    def shardings(self, devices: Sequence[Any] | None) -> list[NamedSharding]:
+        mesh_for = cache(lambda mesh: jax_mesh(mesh, devices))
+
+        @cache
+        def sharding(place: Place) -> NamedSharding:
+            return NamedSharding(mesh_for(place.mesh), place.spec, memory_kind=place.memory_kind)
+
+        return list(map(sharding, self.places))
+
+
+def jax_mesh(mesh: DeviceMesh, devices: Sequence[Any] | None) -> Mesh | AbstractMesh:
+    """The mesh on these devices. With None, it is abstract."""
+    if devices is not None:
+        return execution.mesh_on(mesh, devices)
+    types = tuple(AxisType[kind] for kind in mesh.axis_types)
+    return AbstractMesh(mesh.axis_sizes, mesh.axis_names, types)
+
+
+def as_planned(arrays: Placement, plan: Plan) -> Arrangement:
+    report = execution.require_valid(plan, arrays)
+    specs = sorted(assignment.specs_by_leaf(plan, arrays).items())
+    places = []
+    for index, spec in specs:
+        info = arrays.leaves[index].info
+        # A plan says nothing of host memory, so what the step's own code put there stays there.
+        is_offloaded = info.annotation is not None and info.memory != "device"
+        kind = info.memory if is_offloaded else None
+        places.append(Place(plan.device_mesh, PartitionSpec(*spec), kind))
+    return Arrangement(plan.device_mesh, places, True, plan.logical_axes, report.findings)
+
+
+def as_they_are(arrays: Placement, bare_spec_of: Callable[[str], Any]) -> Arrangement:
+    """`bare_spec_of` gives the spec, if any, that a path has in the step's `in_shardings`."""
+    leaves = [leaf for leaf in arrays if leaf.info.placeable]
+    paths = {x.info.mesh: x.path for x in reversed(leaves) if x.info.mesh and x.committed}
+    by_devices = {mesh.devices: path for mesh, path in paths.items() if mesh.devices}
+    by_size = {mesh.size: path for mesh, path in paths.items()}
+    if len(by_devices) > 1 or len(by_size) > 1:
+        one, other, *_ = sorted(by_size.values() if len(by_size) > 1 else by_devices.values())
+        raise ValueError(
+            f"{one} and {other} are on different meshes or devices, so JAX would refuse the call. "
+            "jv.check(arguments) shows how. Place them alike, or pass plan=."
+        )
+    # Collectives are told by the axes of one mesh: the one that is set, or else the fullest.
+    held: Counter[DeviceMesh] = Counter()
+    for leaf in leaves:
+        if leaf.info.mesh and leaf.committed:
+            held[replace(leaf.info.mesh, real_devices=None)] += math.prod(leaf.shape)
+    mesh = read_mesh(jax.sharding.get_abstract_mesh())
+    if held and mesh not in held:
+        [(mesh, _)] = held.most_common(1)
+    if not mesh.axis_names:
+        raise ValueError(
+            "No argument is on a mesh, so there is nothing to partition for. "
+            "Pass plan=jv.Plan({'data': 8}, rules=...), or give the arguments NamedShardings."
+        )
+    places = []
+    for leaf in leaves:
+        if leaf.status == "invalid":
+            raise ValueError(f"{leaf.path} cannot be placed. {leaf.note}")
+        spec = bare_spec_of(leaf.path)
+        own = leaf.info.mesh if leaf.committed else None
+        if not isinstance(spec, PartitionSpec):
+            spec = PartitionSpec(*(leaf.spec or ()), unreduced=frozenset(leaf.info.unreduced))
+        kind = None if leaf.memory_kind == "device" else leaf.memory_kind
+        places.append(Place(replace(own or mesh, real_devices=None), spec, kind))
+    return Arrangement(mesh, places)

@@ -1,0 +1,1 @@
+"""Compiling a lowered step with XLA, in a process of its own."""

@@ -1,0 +1,175 @@
+"""`over-memory` and `large-constant`: what fills a device, and what would make room."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from jaxviz.checks.report import Finding, Severity
+from jaxviz.placement.roles import INPUT
+from jaxviz.placement.specs import format_spec, type_text, used_axes
+from jaxviz.planning import assignment
+from jaxviz.steps.compiling.dump import Context
+from jaxviz.steps.findings.evidence import Evidence, at, axes_text, spec_with
+from jaxviz.steps.records import Buffer, Value
+from jaxviz.steps.run import DryRun
+from jaxviz.text import listed, size
+
+_NAMED = 3
+_SMALLEST_CONSTANT, _LARGE_CONSTANT = 2**20, 32 * 2**20
+_CONSTANTS_SHARE_OF_CAPACITY = 0.01
+_LONG_SEQUENCE = 1024
+_AS_ARGUMENT = "pass the array to the step as an argument, and shard it"
+_LESS_BATCH = "give each device less of the batch, or accumulate gradients over microbatches"
+
+
+def over_memory(run: DryRun, context: Context, evidence: Evidence) -> list[Finding]:
+    if run.hardware is None or run.fits is not False:
+        return []
+    if state := assignment.state_findings(run.placement, run.hardware):
+        return state
+    groups = _largest(run.peak)
+    what = (
+        f"The step takes {size(run.total_bytes)} a device, of which {size(run.temp_bytes)} "
+        f"are temporaries and {size(run.output_bytes)} results"
+    )
+    excess, fixes = run.total_bytes - run.hardware.memory_bytes, []
+    spare = _donation_would_free(run, context)
+    donates = spare > 0 and spare >= min(excess, run.temp_bytes / 10)
+    if donates:
+        fixes.append(
+            "let the results reuse the state's memory: pass donate_argnums, here and to jit"
+        )
+        excess -= spare
+    for group in groups:
+        if excess > 0 and not (donates and group[0].kind == "result"):
+            fixes.append(_advice(group[0], run, evidence))
+            excess -= _bytes(group)
+    fix = ". Also ".join(dict.fromkeys(fixes or [_LESS_BATCH])) + "."
+    # The CPU compiler's temporaries are too rough to rest an error on.
+    held = run.total_bytes - run.temp_bytes
+    is_sure = run.compiler != "cpu" or held > run.hardware.memory_bytes
+    found = assignment.over_memory(what, run.hardware, fix, "error" if is_sure else "warning")
+    lines = [f"- {_described(group)}" for group in groups]
+    largest = "\n".join([" The largest at the peak, besides the arguments:", *lines])
+    return [replace(found, message=found.message + largest) if groups else found]
+
+
+def _largest(peak: Sequence[Buffer]) -> list[list[Buffer]]:
+    """The buffers of the costliest lines, largest first. Layers that are not scanned share one."""
+    groups = defaultdict(list)
+    for buffer in peak:
+        if buffer.kind not in ("argument", "gap"):
+            groups[buffer.kind, buffer.source].append(buffer)
+    ordered = sorted(groups.values(), key=_bytes, reverse=True)[:_NAMED]
+    return [group for group in ordered if _bytes(group) * 20 >= _bytes(ordered[0])]
+
+
+def _bytes(buffers: Sequence[Buffer]) -> int:
+    return sum(buffer.bytes for buffer in buffers)
+
+
+def _described(group: Sequence[Buffer]) -> str:
+    first = group[0]
+    kinds = {"saved": "saved for the backward pass", "temporary": "of temporaries"}
+    kind = kinds.get(first.kind, f"of {first.kind}s")
+    types = Counter(type_text(buffer.dtype, buffer.shape) for buffer in group)
+    shown = [text if number == 1 else f"{number} × {text}" for text, number in types.items()]
+    return f"{size(_bytes(group))} {kind} {at(first)}: {listed(shown, most=2)}"
+
+
+def _donation_would_free(run: DryRun, context: Context) -> int:
+    """The bytes of results that have the type of an argument which is not donated."""
+    results = Counter((x.shape, x.dtype, x.bytes) for x in run.peak if x.kind == "result")
+    kept = [leaf for leaf in run.placement if leaf.path not in context.donated]
+    arguments = Counter((x.info.shard_shape, x.dtype, x.shard_bytes) for x in kept)
+    if not run.timeline:  # The results are not listed.
+        return min(run.output_bytes, sum(leaf.shard_bytes for leaf in kept))
+    return sum(nbytes * number for (_, _, nbytes), number in (results & arguments).items())
+
+
+def _advice(buffer: Buffer, run: DryRun, evidence: Evidence) -> str:
+    line = buffer.source or "that line"
+    if buffer.kind == "constant":
+        return _AS_ARGUMENT
+    if buffer.source in evidence.whole_random and buffer.kind != "result":
+        return (
+            "let each device draw only its own random numbers, with "
+            "jax.config.update('jax_threefry_partitionable', True)"
+        )
+    if buffer.name == "all-gather":
+        return f"avoid the all-gather at {line}, or shard that array over another axis too"
+    if buffer.kind == "result" and evidence.unreused:
+        return "let the result reuse its argument, as the donation-unused finding says"
+    value = _value_of(buffer, run)
+    if value and (axes := _idle_axes(value, buffer, run)) and (spec := spec_with(value, axes)):
+        if buffer.kind == "result":
+            return f"return the result of {line} sharded, with {format_spec(spec)} in out_specs"
+        return (
+            f"shard the {value.info.type_text} of {line} over {axes_text(axes)}: add "
+            f"jax.lax.with_sharding_constraint(x, {format_spec(spec)})"
+        )
+    if _is_attention(buffer):
+        return (
+            f"keep no matrix of scores at {line}: use a fused kernel, such as "
+            "jax.nn.dot_product_attention(..., implementation='cudnn')"
+        )
+    drops_barriers = run.compiler == "cpu" and all(x.dtype != "bfloat16" for x in run.work)
+    if buffer.kind == "saved" and drops_barriers and not evidence.has_loop:
+        return (
+            f"wrap the layer around {line} in jax.checkpoint. The CPU compiler shows that saving "
+            "only for layers in a lax.scan"
+        )
+    if buffer.kind == "saved" and not evidence.has_remat:
+        return (
+            f"wrap the layer around {line} in jax.checkpoint, to compute it again and not save it"
+        )
+    if buffer.kind == "result":
+        return f"return less from {line}, or use more devices"
+    if buffer.phase:
+        return _LESS_BATCH
+    return f"work through {line} in pieces, with jax.lax.map(f, x, batch_size=...)"
+
+
+def _value_of(buffer: Buffer, run: DryRun) -> Value | None:
+    """A value of the buffer's line that has its size. A scan's stack has one more dimension."""
+    sizes = (math.prod(buffer.shape), math.prod(buffer.shape[1:]))
+    values = [x for x in run.values if x.source == buffer.source and not x.manual]
+    for elements in sizes:
+        for value in values:
+            if math.prod(value.shard_shape) == elements:
+                return value
+    return None
+
+
+def _idle_axes(value: Value, buffer: Buffer, run: DryRun) -> tuple[str, ...]:
+    """Tensor parallelism replicates activations on purpose. Only the batch's axes are idle."""
+    axes = tuple(axis for axis in value.info.replica_axes if axis in run.mesh.sizes)
+    roles = zip(run.placement, run.placement.roles, strict=True)
+    batch = {x for leaf, role in roles if role == INPUT for x in used_axes(leaf.info.entries)}
+    if buffer.kind == "result" or not (buffer.phase and batch):
+        return axes
+    return tuple(axis for axis in axes if axis in batch)
+
+
+def _is_attention(buffer: Buffer) -> bool:
+    lengths = Counter(length for length in buffer.shape if length >= _LONG_SEQUENCE)
+    return buffer.kind != "result" and len(buffer.shape) > 3 and 2 in lengths.values()
+
+
+def large_constants(run: DryRun, evidence: Evidence) -> Iterator[Finding]:
+    """Masks and tables of a few MiB are common and harmless beside a large model."""
+    capacity = run.hardware.memory_bytes if run.hardware else math.inf
+    large = min(_LARGE_CONSTANT, run.argument_bytes, capacity * _CONSTANTS_SHARE_OF_CAPACITY)
+    constants = [buffer for buffer in run.peak if buffer.kind == "constant"]
+    if evidence.closed_over is not None:  # The others are tables that XLA computed in advance.
+        constants = [x for x in constants if math.prod(x.shape) in evidence.closed_over]
+    if (total := _bytes(constants)) < _SMALLEST_CONSTANT:
+        return
+    shown = [f"{type_text(x.dtype, x.shape)}, used {at(x)}" for x in constants]
+    message = (
+        f"The step closes over {size(total)} of arrays: {listed(shown)}. They become part of the "
+        "program, whole on every device, whatever their sharding."
+    )
+    severity: Severity = "warning" if total >= large else "note"
+    yield Finding("large-constant", severity, (), message, f"{_AS_ARGUMENT}.")

@@ -1,0 +1,213 @@
+"""`large-gather` and `repeated-work`: where the partitioner did not split the work."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from jaxviz.checks.report import Finding, Severity
+from jaxviz.placement.roles import INPUT
+from jaxviz.placement.specs import (
+    LeafInfo,
+    axes_of,
+    entry_of,
+    format_spec,
+    trimmed,
+    used_axes,
+    ways,
+)
+from jaxviz.steps.findings.evidence import SCAN_FIX, Evidence, Gather, at, axes_text, spec_with
+from jaxviz.steps.records import Value, Work
+from jaxviz.steps.run import DryRun
+from jaxviz.text import count, size
+
+_LARGE = 64 * 2**20  # A smaller gather is a warning only if it outweighs all the arguments.
+_LARGE_OPERAND = 256 * 2**20
+_SMALLEST_RESULT = 32 * 2**20
+_HARMLESS_SHARE_OF_CAPACITY = 0.01
+_MOST_FINDINGS = 5
+
+
+def large_gathers(run: DryRun, evidence: Evidence) -> Iterator[Finding]:
+    """The largest at each line."""
+    arguments = _Arguments(run)
+    lines = set()
+    for gather in sorted(evidence.gathers, key=lambda gather: -gather.collective.bytes):
+        collective = gather.collective
+        if collective.source in lines or not (verdict := _verdict(run, gather, arguments)):
+            continue
+        severity, cause, fix = verdict
+        message = (
+            f"An all-gather over {axes_text(collective.axes)} {at(collective)} makes "
+            f"{collective.arrays[0]}, {size(collective.bytes)}, on every device. {cause}"
+        )
+        paths = (gather.origin,) if gather.origin in run.placement else ()
+        yield Finding("large-gather", severity, paths, message, fix)
+        lines.add(collective.source)
+        if len(lines) == _MOST_FINDINGS:
+            return
+
+
+class _Arguments:
+    def __init__(self, run: DryRun) -> None:
+        placement = run.placement
+        roles = list(zip(placement, placement.roles, strict=True))
+        inputs = {leaf.info for leaf, role in roles if role == INPUT and leaf.shape}
+        self.held = sum(placement.bytes_per_mesh.values())
+        self.weights = {leaf.path for leaf, role in roles if role != INPUT}
+        self.batch_axes = {axis for info in inputs for axis in axes_of(info.entries[0])}
+        self._state = {leaf.info for leaf, role in roles if role != INPUT}
+
+    def is_weight(self, gather: Gather) -> bool:
+        """A weight that was merged with another, or dequantised, is known only by its shape."""
+        if gather.origin:
+            return gather.origin in self.weights
+        shape = _lengths(gather.collective.shape)
+        for info in self._state:
+            grown = _gathered(info, gather.collective.axes)
+            if grown != list(info.shard_shape) and shape in (_lengths(grown), _lengths(grown[1:])):
+                return True
+        return False
+
+    def restores_state(self, gather: Gather) -> bool:
+        """ZeRO updates a part of a replicated weight on each device, and gathers the parts."""
+        axes, shape = set(gather.collective.axes), _lengths(gather.collective.shape)
+        return any(
+            axes <= set(info.replica_axes) and _lengths(info.shard_shape) == shape
+            for info in self._state
+        )
+
+
+def _verdict(
+    run: DryRun, gather: Gather, arguments: _Arguments
+) -> tuple[Severity, str, str] | None:
+    """How bad it is, its cause and its fix. None for a gather that is part of a strategy."""
+    collective, spec = gather.collective, format_spec(gather.spec)
+    severity: Severity = "warning" if collective.bytes >= min(_LARGE, arguments.held) else "note"
+    if gather.is_scanned and gather.spec[0] is not None:
+        return severity, "A scan runs over its sharded dimension, one slice at a time.", SCAN_FIX
+    if gather.partner:
+        return None if arguments.is_weight(gather) else _as_operand(gather, arguments)
+    if name := gather.unpartitioned:
+        fix = (
+            f"if {name} treats each shard on its own, run it as jax.shard_map(f, in_specs={spec}, "
+            f"out_specs={spec}); a constraint does not help. If it works across shards, first "
+            "shard another dimension."
+        )
+        return severity, f"XLA gives {name} the whole array.", fix
+    if arguments.restores_state(gather):
+        return None
+    is_of_batch = not arguments.batch_axes.isdisjoint(collective.axes)
+    is_needless = gather.is_used or (gather.is_resharded and is_of_batch)
+    if is_needless and collective.bytes >= _LARGE and not arguments.is_weight(gather):
+        fix = (
+            "keep it sharded there and on the lines that use it, with jax.lax."
+            f"with_sharding_constraint(x, {spec}). To change a spec, move one axis at a time."
+        )
+        return severity, "What uses it is sharded another way, or not at all.", fix
+    if gather.is_returned and collective.bytes >= max(
+        _SMALLEST_RESULT, min(_LARGE, arguments.held)
+    ):
+        capacity = run.hardware.memory_bytes if run.hardware else 0
+        is_harmless = collective.bytes < capacity * _HARMLESS_SHARE_OF_CAPACITY
+        fix = f"return it sharded, with {spec} in out_specs or in the jit's out_shardings."
+        return "note" if is_harmless else "warning", "The step returns it that way.", fix
+    return None
+
+
+def _as_operand(gather: Gather, arguments: _Arguments) -> tuple[Severity, str, str] | None:
+    """Sequence and expert parallelism gather activations too, but not to spare a smaller weight."""
+    collective = gather.collective
+    if collective.bytes < _LARGE_OPERAND or arguments.batch_axes.isdisjoint(collective.axes):
+        return None
+    if collective.arrays[0].size <= gather.partner:
+        return None
+    fix = (
+        f"keep activations sharded like the batch: add jax.lax.with_sharding_constraint(x, "
+        f"{format_spec(gather.spec)}) to the result of {collective.source or 'that line'}."
+    )
+    return "warning", "It undoes the sharding of the batch, where the weight is smaller.", fix
+
+
+def _gathered(info: LeafInfo, axes: tuple[str, ...]) -> list[int]:
+    sizes = info.holder.sizes if info.holder else {}
+    pairs = zip(info.shard_shape, info.entries, strict=True)
+    return [n * ways(tuple(set(axes_of(entry)) & set(axes)), sizes) for n, entry in pairs]
+
+
+def _lengths(shape: Sequence[int]) -> list[int]:
+    return sorted(length for length in shape if length > 1)
+
+
+# Tensor parallelism repeats a router or a small head on purpose. These are shares of all FLOPs.
+_NOTED_SHARE, _WASTEFUL_SHARE = 0.2, 1 / 3
+_FEWEST_FLOPS = 10**6
+_MATMULS = ("dot_general", "conv_general_dilated")
+
+
+def repeated_work(run: DryRun, evidence: Evidence) -> Iterator[Finding]:
+    wasted = sum(map(_waste, run.work))
+    if run.flops is None or wasted < max(_FEWEST_FLOPS, run.flops * _NOTED_SHARE):
+        return
+    by_axes = defaultdict(list)
+    for work in run.work:
+        if work.repeats > 1:
+            by_axes[work.axes].append(work)
+    places = max(by_axes.values(), key=lambda places: sum(map(_waste, places)))
+    # The place to mend is the first, and a gradient follows its forward operation.
+    most = max(map(_waste, places))
+    worst = next(work for work in places if _waste(work) >= most / 2)
+    others = len({work.source for work in places}) - 1
+    more = f" and at {count(others, 'other line')}" if others else ""
+    message = (
+        f"Along {axes_text(worst.axes)}, devices repeat each other's arithmetic "
+        f"{worst.repeats:.3g}x {at(worst)}{more}. "
+        f"In all, each device does {run.flops / (run.flops - wasted):.3g}x its share of the FLOPs."
+    )
+    cause, fix = _cause(run, worst, evidence)
+    severity: Severity = "warning" if wasted >= run.flops * _WASTEFUL_SHARE else "note"
+    yield Finding("repeated-work", severity, (), f"{message} {cause}".rstrip(), fix)
+
+
+def _waste(work: Work) -> float:
+    return work.flops * (1 - 1 / work.repeats)
+
+
+def _cause(run: DryRun, work: Work, evidence: Evidence) -> tuple[str, str]:
+    axes = work.axes
+    for axis in axes:
+        if scan := evidence.scanned_axes.get(axis):
+            return f"The scan {at(scan)} runs over a dimension that {axis!r} shards.", SCAN_FIX
+    used = {axis for leaf in run.placement for axis in used_axes(leaf.info.entries)}
+    if used.isdisjoint(axes):
+        return "No argument is sharded that way.", _shard_the_batch(run, axes)
+    value = _result_of(run, work)
+    if value and set(axes) <= set(used_axes(value.spec)):
+        return "XLA cannot partition that operation.", (
+            "run it under jax.shard_map, with in_specs that split its batch and "
+            f"out_specs={format_spec(trimmed(value.spec))}."
+        )
+    if value is None or (spec := spec_with(value, axes)) is None:
+        return "", f"shard one of its operands over {axes_text(axes)}."
+    return "", (
+        f"shard its result, {value.info.type_text}: add "
+        f"jax.lax.with_sharding_constraint(x, {format_spec(spec)}) after {work.source}, "
+        "and drop any constraint there that replicates it."
+    )
+
+
+def _shard_the_batch(run: DryRun, axes: tuple[str, ...]) -> str:
+    roles = zip(run.placement, run.placement.roles, strict=True)
+    inputs = [leaf for leaf, role in roles if role == INPUT and leaf.shape]
+    for leaf in sorted(inputs, key=lambda leaf: -leaf.nbytes):
+        first, *rest = leaf.info.entries
+        entry = entry_of((*axes_of(first), *axes))
+        if leaf.shape[0] % ways(entry, run.mesh.sizes) == 0:
+            spec = format_spec(trimmed((entry, *rest)))
+            return f"give {leaf.path} the spec {spec}, or shard the weights over {axes_text(axes)}."
+    return f"shard the batch or the weights over {axes_text(axes)}, or use fewer devices."
+
+
+def _result_of(run: DryRun, work: Work) -> Value | None:
+    for value in run.values:
+        if value.operation in _MATMULS and value.place() == work.place():
+            return value
+    return None

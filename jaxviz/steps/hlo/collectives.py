@@ -1,0 +1,368 @@
+"""A program's collectives: what each sends, why it gathers, and whether matmuls wait for it."""
+
+import math
+import re
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxviz.hardware import links
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.hardware.links import KINDS
+from jaxviz.placement.devices import DeviceMesh
+from jaxviz.placement.specs import Entries, entry_of, trimmed, used_axes, ways
+from jaxviz.steps.findings.evidence import Gather
+from jaxviz.steps.hlo import flow, program, shardings, work
+from jaxviz.steps.hlo.flow import Spot, Use
+from jaxviz.steps.hlo.module import Computation, Instruction, Module, UnreadableError, expecting
+from jaxviz.steps.hlo.program import Program
+from jaxviz.steps.hlo.shardings import extents, groups_of
+from jaxviz.steps.records import Array, Collective, Where
+
+_COMMUNICATES = re.compile(r"\b(replica_groups|source_target_pairs|channel_id)=")
+
+
+@dataclass(eq=False)
+class Transfer:
+    """One array of a collective. XLA merges several into one instruction."""
+
+    program: Program
+    computation: Computation
+    instruction: Instruction
+    operand: int
+    kind: str
+    groups: np.ndarray
+    array: Array  # The larger of the input and the output.
+    count: int | None
+
+    @property
+    def input(self) -> Spot:
+        return Spot(self.computation, self.instruction).operand(self.operand)
+
+    @property
+    def where(self) -> Where:
+        return self.program.sources.nearest(self.computation, self.instruction)
+
+
+def read_transfers(program: Program, devices: int) -> tuple[list[Transfer], list[str]]:
+    """The transfers, and a description of each operation that could not be read."""
+    found: list[Transfer] = []
+    unread = [f"the line {line[:60]}…" for line in program.module.unparsed]
+    if not program:
+        return found, ["the module as a whole"]
+    for computation, instruction, count in program.running():
+        if not _communicates(instruction):
+            continue
+        try:
+            with expecting("its operands"):
+                kind = instruction.opcode.removesuffix("-start")
+                if kind not in KINDS:
+                    raise UnreadableError("a kind that is not modelled")
+                groups = groups_of(instruction, devices)
+                arrays = list(_arrays(computation, instruction, kind))
+        except UnreadableError as error:
+            source = program.sources.nearest(computation, instruction).source
+            unread.append(f"{instruction.opcode} at {source or 'an unknown line'} ({error})")
+            continue
+        if len(groups) and groups.shape[1] > 1:  # Otherwise no device talks to another.
+            for number, array in enumerate(arrays):
+                found.append(
+                    Transfer(program, computation, instruction, number, kind, groups, array, count)
+                )
+    return found, unread
+
+
+def _communicates(instruction: Instruction) -> bool:
+    opcode, rest = instruction.opcode, instruction.rest
+    if opcode.endswith(("-done", "-update")) or "is_host_transfer=true" in rest:
+        return False
+    if opcode.startswith(KINDS):
+        return True
+    might = "channel_id" in rest or "replica_groups" in rest or "source_target_pairs" in rest
+    return might and bool(_COMMUNICATES.search(instruction.attributes))
+
+
+def _arrays(computation: Computation, instruction: Instruction, kind: str) -> Iterator[Array]:
+    inputs = [computation[name].arrays[0] for name in instruction.operands]
+    if kind == "all-gather":
+        yield from instruction.arrays[-len(inputs) :]  # A start lists its inputs first.
+    elif kind == "all-to-all" and len(inputs) > 1:  # One array, already cut into its pieces.
+        yield Array(inputs[0].dtype, (len(inputs), *inputs[0].shape))
+    else:
+        yield from inputs
+
+
+def is_scattered(reduction: Transfer, whole: Program) -> bool:
+    """Whether each member of a group keeps a different, equal part of an all-reduce's result.
+
+    Right after partitioning, XLA writes a reduce-scatter as such an all-reduce and a slice.
+    """
+    module, groups = reduction.program.module, reduction.groups
+    uses = list(flow.uses(module, Spot(reduction.computation, reduction.instruction), flow.MOVES))
+    if len(uses) != 1 or (cut := uses[0].user) is None or cut.opcode != "dynamic-slice":
+        return False
+    if reduction.array.size != cut.size * groups.shape[1]:
+        return False
+    computation = uses[0].spot.computation
+    try:
+        offsets = [program.on_each_device(computation, x, groups.size) for x in cut.operands[1:]]
+        return _differ(np.stack(offsets, axis=1), groups)
+    except UnreadableError:  # A dump leaves out the numbers of a long table of offsets.
+        is_psum = reduction.instruction.op_name.rpartition("/")[2].startswith("psum")
+        if is_psum and cut.op_name.endswith("dynamic_slice"):
+            return False  # The slice is the user's own, and no sharding tells of it.
+        near = (reduction.instruction, cut, *computation.users[cut.name])
+        origins = [whole.by_origin.get((x.op_name, x.frame)) for x in near]
+        for spot, user, _ in flow.uses(module, Spot(computation, cut), flow.MOVES):
+            if user is None and whole:  # The slice for a result has no name.
+                origins.append(flow.results(whole.module)[spot.path[0] if spot.path else 0])
+        texts = [x.sharding for x in origins if x and not x.type.startswith("(")]
+        return any(_differ(shardings.shard_of_each_device(x, groups.size), groups) for x in texts)
+
+
+def _differ(starts: np.ndarray, groups: np.ndarray) -> bool:
+    """Whether no two members of a group have the same row."""
+    parts = np.unique(starts, axis=0, return_inverse=True)[1].ravel()
+    return bool(np.diff(np.sort(parts[groups])).all())
+
+
+_SMALLEST = 8 * 2**20
+_NEED_ALL = ("fft", "sort", "topk", "cholesky", "triangular-solve", "reduce-window", "custom-call")
+_KERNEL = re.compile(r"pallas_call|tpu_custom_call|ragged_|dot_product_attention")
+_RESHARDING = ("slice", "dynamic-slice", "all-to-all", "collective-permute")
+
+
+def read_gathers(
+    collectives: Mapping[Transfer, Collective],
+    whole: Program,
+    mesh: DeviceMesh,
+    paths: Sequence[str],
+) -> Iterator[Gather]:
+    """The large ones that the user did not write. `paths` names the program's parameters."""
+    for transfer, collective in collectives.items():
+        module, instruction = transfer.program.module, transfer.instruction
+        if collective.kind != "all-gather" or collective.bytes < _SMALLEST:
+            continue
+        if program.operation_of(instruction.op_name).startswith("all_gather"):
+            continue
+        path: tuple[int, ...] = (transfer.operand,) if len(instruction.operands) > 1 else ()
+        if instruction.opcode.endswith("-start"):
+            path = (1, *path)
+        uses = list(flow.uses(module, Spot(transfer.computation, instruction, path)))
+        users = [use.user for use in uses if use.user and not _combines(use)]
+        partner = max((_partner(use) for use in uses if _combines(use)), default=0)
+        number = flow.parameter_behind(module, transfer.input)
+        yield Gather(
+            collective,
+            origin="" if number is None else paths[number],
+            spec=_spec(transfer, collective.axes, whole, mesh),
+            unpartitioned=next((_name(x) for x in users if x.opcode in _NEED_ALL), ""),
+            is_used=any(user.opcode not in _RESHARDING for user in users),
+            is_resharded=any(user.opcode in _RESHARDING for user in users),
+            partner=partner * transfer.groups.shape[1],
+            is_returned=any(use.user is None for use in uses),
+            is_scanned=any(use.sliced for use in uses),
+        )
+
+
+def _combines(use: Use) -> bool:
+    """Whether it meets another array, of which XLA could have gathered the one or the other."""
+    if use.user is None:
+        return False
+    if use.user.opcode == "gather":  # The indices are no alternative to the table.
+        return use.user.operands[0] != use.spot.instruction.name
+    if use.user.opcode == "scatter" or _KERNEL.search(use.user.rest):
+        return True
+    return work.flops_of(use.spot.computation, use.user) > 0
+
+
+def _partner(use: Use) -> int:
+    computation, own, _ = use.spot
+    operands = use.user.operands if use.user else []
+    return max((computation[name].size for name in operands if name != own.name), default=own.size)
+
+
+def _name(instruction: Instruction) -> str:
+    return program.operation_of(instruction.op_name) or instruction.opcode
+
+
+def _spec(transfer: Transfer, axes: tuple[str, ...], whole: Program, mesh: DeviceMesh) -> Entries:
+    """That of the array before partitioning if it can be found, or else the gathered axes."""
+    gather, shard = transfer.instruction, transfer.input.array.shape
+    if origin := whole.by_origin.get((gather.op_name, gather.frame)):
+        for spot in (origin, *map(origin.operand, range(len(origin.instruction.operands)))):
+            if not spot.type.startswith("("):
+                sharding = shardings.read_sharding(spot.instruction.sharding, mesh)
+                counts = [ways(entry, sharding.mesh.sizes) for entry in sharding.spec]
+                shape = tuple(map(math.prod, zip(shard, counts, strict=False)))
+                if shape == spot.array.shape and set(axes) <= set(used_axes(sharding.spec)):
+                    return trimmed(sharding.spec)
+    return (*[None] * min(gather.numbers("dimensions")[0], len(shard)), entry_of(axes))
+
+
+# The collectives of the finished program, each named after its twin in the partitioned one.
+#
+# The finished program says what runs and how often: it has hoisted, merged and removed collectives.
+# The partitioned one still has each array's own line and, for the CPU compiler, its own dtype.
+
+
+def pair_transfers(
+    finished: list[Transfer], partitioned: list[Transfer]
+) -> dict[Transfer, Transfer]:
+    """Each finished transfer's twin, or itself if it has none, in the partitioned order."""
+    groups = {id(x.groups): x.groups for x in (*finished, *partitioned)}
+    members = {key: frozenset(map(frozenset, ids.tolist())) for key, ids in groups.items()}
+
+    def essence(x: Transfer) -> Hashable:
+        kind = "all-reduce" if x.kind == "reduce-scatter" else x.kind
+        return kind, members[id(x.groups)], x.array.size
+
+    # From the surest sign to the weakest. A merged instruction keeps one channel of several.
+    signs: list[Callable[[Transfer], Hashable]] = [
+        lambda x: (x.instruction.number("channel_id"), x.where),
+        lambda x: (x.instruction.number("channel_id"), x.count),
+        lambda x: (x.count, x.array.shape, x.where.phase),
+        lambda x: (x.count, x.array.shape),
+        lambda x: x.count,
+        lambda x: None,
+    ]
+    claimed: dict[Transfer, Transfer] = {}
+    single = finished
+    for sign in signs:
+        free: defaultdict[Hashable, deque[Transfer]] = defaultdict(deque)
+        for twin in partitioned:
+            if single and twin not in claimed:
+                free[essence(twin), sign(twin)].append(twin)
+        unmatched = []
+        for transfer in single:
+            if candidates := free[essence(transfer), sign(transfer)]:
+                claimed[candidates.popleft()] = transfer
+            else:
+                unmatched.append(transfer)
+        single = unmatched
+    twins = {claimed[twin]: twin for twin in partitioned if twin in claimed}
+    return twins | {transfer: transfer for transfer in single}
+
+
+def describe_transfers(
+    twins: Mapping[Transfer, Transfer],
+    whole: Program,
+    mesh: DeviceMesh,
+    hardware: Hardware | None,
+    awaited: Container[Instruction],
+    *,
+    is_cpu: bool,
+) -> dict[Transfer, Collective]:
+    """By twin. This undoes the CPU compiler's wider dtypes and its lack of reduce-scatters."""
+    arrays = {}
+    merged: Counter[object] = Counter()
+    for transfer, twin in twins.items():
+        arrays[transfer] = Array((twin if is_cpu else transfer).array.dtype, twin.array.shape)
+        merged[transfer.instruction] += arrays[transfer].nbytes
+    spans_of: dict[int, dict[str, int]] = {}
+    routes: dict[int, links.Route] = {}
+    found = {}
+    for transfer, twin in twins.items():
+        kind, groups, array = transfer.kind, transfer.groups, arrays[transfer]
+        is_early_sum = twin.kind == "all-reduce" and twin is not transfer
+        if is_cpu and is_early_sum and is_scattered(twin, whole):
+            kind = "reduce-scatter"
+        if id(groups) not in spans_of:
+            spans_of[id(groups)] = extents(groups, mesh.sizes)
+            if hardware:
+                routes[id(groups)] = links.route(groups, mesh.sizes, hardware)
+        spans, together = spans_of[id(groups)], merged[transfer.instruction]
+        price = links.price_on(routes[id(groups)], kind, together, hardware) if hardware else None
+        if price and together:
+            price = price.scaled(array.nbytes / together)
+        seconds = price.ideal if price else None
+        # Code that permutes by hand does so to overlap it with a matmul, as ring attention does.
+        is_blocking = twin.instruction in awaited and kind != links.PERMUTE
+        where = twin.where
+        figures = (array.nbytes, transfer.count, seconds, where.source, "", (array,))
+        found[twin] = Collective(
+            kind, tuple(spans), *figures, price=price, is_blocking=is_blocking, **where.place()
+        )
+    return found
+
+
+# Which instructions lie between two matmuls, so that a device's arithmetic waits for them.
+#
+# A weight's gather has no matmul before it, and a gradient's reduction none after it. A scheduler
+# can move those under other work. An activation's collective has both.
+
+
+# An instruction's result, or one element of its tuple. A nested tuple counts as one element.
+Node = tuple[Instruction, int | None]
+Edge = tuple[Node, Node]
+
+
+def between_matmuls(module: Module) -> set[Instruction]:
+    later: defaultdict[Node, list[Node]] = defaultdict(list)
+    earlier: defaultdict[Node, list[Node]] = defaultdict(list)
+    matmuls = []
+    for computation, instruction in module:
+        if work.flops_of(computation, instruction):
+            matmuls += _nodes(instruction)
+        for source, target in _edges(module, computation, instruction):
+            later[source].append(target)
+            earlier[target].append(source)
+    return {node[0] for node in _reached(matmuls, later) & _reached(matmuls, earlier)}
+
+
+def _reached(starts: Iterable[Node], following: Mapping[Node, list[Node]]) -> set[Node]:
+    seen = set(starts)
+    waiting = list(seen)
+    while waiting:
+        for node in following.get(waiting.pop(), ()):
+            if node not in seen:
+                seen.add(node)
+                waiting.append(node)
+    return seen
+
+
+def _nodes(instruction: Instruction) -> list[Node]:
+    if not instruction.result.startswith("("):
+        return [(instruction, None)]
+    return [(instruction, index) for index in range(len(instruction.elements))]
+
+
+def _edges(module: Module, computation: Computation, instruction: Instruction) -> Iterator[Edge]:
+    opcode = instruction.opcode
+    if opcode in ("parameter", "constant"):
+        return
+    operands = [computation[name] for name in instruction.operands]
+    for operand in operands:
+        if operand.name not in computation.instructions:  # An element that is written in place.
+            yield from _edges(module, computation, operand)
+    if opcode == "get-tuple-element":
+        yield from (((operands[0], instruction.number("index")), x) for x in _nodes(instruction))
+    elif opcode == "tuple":
+        for index, operand in enumerate(operands):
+            yield from ((x, (instruction, index)) for x in _nodes(operand))
+    elif opcode in ("opt-barrier", "copy"):
+        yield from _alike(operands[0], instruction)
+    elif opcode == "while":
+        body = module.computations[instruction.callee("body")]
+        yield from _through(body, operands, instruction)
+        yield from _alike(body[body.root], body.parameters["0"])
+    elif opcode in ("call", "fusion"):
+        yield from _through(module.computations[instruction.callees[0]], operands, instruction)
+    elif opcode == "conditional":
+        for name, operand in zip(instruction.callees, operands[1:], strict=False):
+            yield from _through(module.computations[name], [operand], instruction)
+    else:  # Every result needs every operand.
+        yield from ((x, (instruction, None)) for operand in operands for x in _nodes(operand))
+        yield from (((instruction, None), x) for x in _nodes(instruction))
+
+
+def _through(callee: Computation, operands: list[Instruction], call: Instruction) -> Iterator[Edge]:
+    for number, operand in enumerate(operands):
+        yield from _alike(operand, callee.parameters[str(number)])
+    yield from _alike(callee[callee.root], call)
+
+
+def _alike(source: Instruction, target: Instruction) -> Iterator[Edge]:
+    return zip(_nodes(source), _nodes(target), strict=False)

@@ -1,0 +1,294 @@
+"""A run by source line: what each makes and sends, and what holds the memory at the peak."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from jaxviz.display import Shown
+from jaxviz.placement import patterns
+from jaxviz.steps.records import Buffer, Collective, Value, Values
+from jaxviz.steps.source_text import Code, Functions, split
+from jaxviz.text import listed
+
+if TYPE_CHECKING:
+    from jaxviz.steps.run import DryRun
+
+Record = TypeVar("Record", Buffer, Collective)
+
+
+@dataclass(frozen=True, repr=False)
+class Line(Shown):
+    """One line of a step's source.
+
+    Attributes:
+        source: Its "file:line".
+        code: Its text.
+        values: The different `Value`s that it makes: the forward pass first, then by size.
+            Those of repeated layers stand once, with a scope such as "layers_*/mlp".
+        buffers: The `Buffer`s of the peak that it made.
+        collectives: The `Collective`s that it causes.
+        called_buffers: Those made inside the functions that it calls.
+        called_collectives: Those caused inside them.
+
+    Example:
+        >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+        >>> [line] = jv.dry_run(lambda x: x.sum(), np.ones(64, "float32"), plan=plan).listing()
+        >>> [collective.kind for collective in line.collectives], line.sent_bytes
+        (['all-reduce'], 4)
+    """
+
+    source: str
+    code: str
+    values: tuple[Value, ...] = ()
+    buffers: tuple[Buffer, ...] = ()
+    collectives: tuple[Collective, ...] = ()
+    called_buffers: tuple[Buffer, ...] = ()
+    called_collectives: tuple[Collective, ...] = ()
+
+    @property
+    def largest(self) -> Value | None:
+        """The value with the largest shard, from the forward pass if it has any."""
+        return self.values[0] if self.values else None
+
+    @property
+    def held_bytes(self) -> int:
+        """The size of its `buffers`."""
+        return sum(buffer.bytes for buffer in self.buffers)
+
+    @property
+    def sent_bytes(self) -> int:
+        """The bytes of its `collectives` in one call of the step."""
+        return sum(collective.total_bytes for collective in self.collectives)
+
+    @property
+    def called_held_bytes(self) -> int:
+        """The size of its `called_buffers`."""
+        return sum(buffer.bytes for buffer in self.called_buffers)
+
+    @property
+    def called_sent_bytes(self) -> int:
+        """The bytes of its `called_collectives` in one call of the step."""
+        return sum(collective.total_bytes for collective in self.called_collectives)
+
+
+@dataclass(frozen=True, repr=False)
+class Listing(Shown):
+    """A step's source, from `run.listing()`. It supports `[...]`, `len` and iteration.
+
+    `listing["model.py:12"]` finds a line by its place, and `listing["x @ w"]` by its code.
+
+    Attributes:
+        lines: A `Line` for each line that the step runs through, by file and number.
+
+    Example:
+        >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+        >>> listing = jv.dry_run(lambda x: jnp.sin(x), np.ones(64), plan=plan).listing()
+        >>> [value.operation for value in listing.lines[0].values]
+        ['sin']
+    """
+
+    lines: tuple[Line, ...]
+    sources: Mapping[str, str] = field(hash=False)
+    unplaced_buffers: tuple[Buffer, ...] = ()  # Arguments, gaps, and what XLA kept no line for.
+    unplaced_collectives: tuple[Collective, ...] = ()
+    functions: Functions | None = field(default=None, hash=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the text of its own lines, and not of those around them."""
+        sources, functions = Code(self.sources, self.functions).excerpts(x.source for x in self)
+        return vars(self) | {"sources": sources, "functions": functions}
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __iter__(self) -> Iterator[Line]:
+        return iter(self.lines)
+
+    def __getitem__(self, key: int | str) -> Line:
+        if not isinstance(key, str):
+            return self.lines[key]
+        wanted = key.strip()
+        found = [x for x in self.lines if f"/{x.source}".replace("\\", "/").endswith(f"/{wanted}")]
+        found = found or [line for line in self.lines if wanted in (line.source, line.code.strip())]
+        found = found or [line for line in self.lines if wanted in line.code]
+        if not found:
+            raise KeyError(
+                f"No line of the step is at or contains {key!r}. "
+                "Give 'file.py:12' or a part of a line's code, as the listing shows them."
+            )
+        if len(found) > 1:
+            places = listed([Code(self.sources).short(line.source) for line in found], 5)
+            raise KeyError(f"{key!r} matches {places}. Give one of those.")
+        return found[0]
+
+
+def list_lines(run: "DryRun") -> Listing:
+    code, values = run.code, _values_by_line(run.values)
+    buffers, called_buffers = _by_line(run.peak)
+    collectives, called_collectives = _by_line(run.collectives)
+    sources = {source for stack in run.values.stacks for source in stack}
+    sources.update(buffers, called_buffers, collectives, called_collectives)
+    lines = [
+        Line(
+            source,
+            code.text(source),
+            values.get(source, ()),
+            tuple(buffers[source]),
+            tuple(collectives[source]),
+            tuple(called_buffers[source]),
+            tuple(called_collectives[source]),
+        )
+        for source in sorted(sources - {""}, key=_reading_order)
+    ]
+    unplaced = tuple(buffers[""]), tuple(collectives[""])
+    return Listing(tuple(lines), run.sources, *unplaced, run.functions)
+
+
+def _reading_order(source: str) -> tuple[Sequence[object], int]:
+    file, number = split(source)
+    return patterns.natural_order(file), number
+
+
+def _by_line(
+    records: Iterable[Record],
+) -> tuple[defaultdict[str, list[Record]], defaultdict[str, list[Record]]]:
+    """The records under their own line, and under each line that calls it."""
+    own, called = defaultdict(list), defaultdict(list)
+    for record in records:
+        own[record.source].append(record)
+        for caller in set(record.stack) - {record.source}:
+            called[caller].append(record)
+    return own, called
+
+
+def _values_by_line(values: Values) -> dict[str, tuple[Value, ...]]:
+    """Works on the rows of `Values`, so that 80 layers cost little more than one."""
+    templates = patterns.templates(values.scopes)
+    alike: defaultdict[tuple[int, int, str], set[str]] = defaultdict(set)
+    for form, stack, scope in values.rows:
+        alike[form, stack, templates[scope]].add(values.scopes[scope])
+    lines = defaultdict(list)
+    for (form, stack, _), scopes in alike.items():
+        scope_label = patterns.common_label(scopes)
+        value = replace(values.forms[form], stack=values.stacks[stack], scope=scope_label)
+        lines[value.source].append(value)
+    # Of two that are as large, the later is nearer to the line's result.
+    for made in lines.values():
+        made.reverse()
+        made.sort(key=_prominence)
+    return {source: tuple(made) for source, made in lines.items()}
+
+
+def _prominence(value: Value) -> tuple[bool, int]:
+    return value.phase == "backward", -value.shard_bytes
+
+
+_LARGEST_SHARE = 0.4  # Of what the step makes. A larger scope is cut into those inside it.
+_ARGUMENTS = {
+    "parameter": "parameters",
+    "optimizer state": "optimizer state",
+    "input": "inputs",
+    "other": "other arguments",
+}
+_Path = tuple[str, ...]
+_Located = Sequence[tuple[_Path, Buffer]]
+
+
+@dataclass(frozen=True)
+class Holder:
+    """Buffers that belong together. `parts` divides a scope's by line, largest first."""
+
+    name: str
+    buffers: tuple[Buffer, ...]
+    parts: tuple["Holder", ...] = ()
+
+    @property
+    def bytes(self) -> int:
+        return sum(buffer.bytes for buffer in self.buffers)
+
+    @property
+    def by_kind(self) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for buffer in self.buffers:
+            totals[buffer.kind] += buffer.bytes
+        return totals
+
+
+def holders(run: "DryRun") -> list[Holder]:
+    """Every buffer of the peak in exactly one holder, largest first."""
+    code = run.code
+    roles = dict(zip(run.placement.paths, run.placement.roles, strict=True))
+    named, located = defaultdict(list), []
+    for buffer in run.peak:
+        if buffer.kind == "argument":
+            named[_ARGUMENTS[roles.get(buffer.name, "other")]].append(buffer)
+        elif buffer.kind == "gap":
+            named["no array"].append(buffer)
+        elif buffer.source or buffer.scope:
+            located.append((_path(buffer, code), buffer))
+        else:
+            named["no line recorded"].append(buffer)
+    found = [Holder(name, tuple(group), _by_name(group)) for name, group in named.items()]
+    most = _LARGEST_SHARE * sum(buffer.bytes for _, buffer in located)
+    found += _cut(located, 0, most, code)
+    return list(_largest_first(found))
+
+
+def _path(buffer: Buffer, code: Code) -> _Path:
+    """The parts of its scope. Where the user named none, the functions that it lies in."""
+    if buffer.scope:
+        return tuple(buffer.scope.split("/"))
+    names = (code.function_name(source).removesuffix(".__call__") for source in buffer.stack)
+    return tuple(dict.fromkeys(f"{name}()" for name in names if name))
+
+
+def _cut(located: _Located, depth: int, most: float, code: Code) -> Iterator[Holder]:
+    """The scopes at `depth` among buffers whose paths agree up to there."""
+    groups = defaultdict(list)
+    for path, buffer in located:
+        groups[patterns.templates(path[depth : depth + 1])].append((path, buffer))
+    for name, group in groups.items():
+        total = sum(buffer.bytes for _, buffer in group)
+        deeper = sum(buffer.bytes for path, buffer in group if len(path) > depth + 1)
+        if total > most and deeper > total / 2:
+            yield from _cut(group, depth + 1, most, code)
+        elif name or depth == 0:
+            yield _scope(group, code)
+        else:
+            scope = _scope(group, code)
+            yield replace(scope, name=f"{scope.name}, its own lines")
+
+
+def _scope(located: _Located, code: Code) -> Holder:
+    """Named by what its paths share. Each of its lines is named with the rest of its scope."""
+    shared = []
+    for parts in map(set, zip(*(path for path, _ in located), strict=False)):
+        if len(set(patterns.templates(tuple(parts)))) > 1:
+            break
+        shared.append(patterns.common_label(parts))
+    lines: defaultdict[Hashable, list[tuple[str, Buffer]]] = defaultdict(list)
+    for path, buffer in located:
+        rest = "/".join(path[len(shared) :]) if buffer.scope else ""
+        lines[buffer.source, patterns.templates((rest,))].append((rest, buffer))
+    found = []
+    for group in lines.values():
+        scopes, buffers = zip(*group, strict=True)
+        source = buffers[0].source
+        words = (patterns.common_label(scopes), code.short(source), code.text(source).strip())
+        found.append(Holder("  ".join(filter(None, words)), buffers))
+    separator = "/" if located[0][1].scope else " › "
+    name = separator.join(shared) or "outside any function"
+    return Holder(name, tuple(buffer for _, buffer in located), _largest_first(found))
+
+
+def _by_name(buffers: Sequence[Buffer]) -> tuple[Holder, ...]:
+    found = []
+    for members in patterns.fold(tuple(x.name for x in buffers), [None] * len(buffers)):
+        group = tuple(buffers[member] for member in members)
+        found.append(Holder(patterns.common_label(buffer.name for buffer in group), group))
+    return _largest_first(found)
+
+
+def _largest_first(found: Iterable[Holder]) -> tuple[Holder, ...]:
+    return tuple(sorted(found, key=lambda holder: -holder.bytes))

@@ -1,0 +1,1 @@
+"""From a step to StableHLO, for a mesh that need not be there."""

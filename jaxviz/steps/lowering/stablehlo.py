@@ -1,0 +1,183 @@
+"""Tracing and lowering a step for a mesh, as the user's own `jit` would."""
+
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Jaxpr
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from jaxviz._jax_internals.jit import donated_inside
+from jaxviz.checks.function.replay import equations
+from jaxviz.hardware import machine
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.placement.reader import read_mesh
+from jaxviz.placement.specs import padded
+from jaxviz.steps import stopping
+from jaxviz.steps.arguments import Arrangement, FlatCall, jax_mesh
+from jaxviz.steps.lowering import stand_ins, tracing
+from jaxviz.steps.step import Step
+
+_MESHES_DIFFER = re.compile(
+    "incompatible devices|context mesh|[Mm]esh.* should (be equal|match)|AbstractMesh.* size"
+)
+_NAMES_A_MESH = (
+    "The step names another mesh, or closes over an array on one, so it cannot be compiled for "
+    "this mesh. Build it from the mesh with jv.Step.per_mesh(build). Or use bare specs in "
+    "with_sharding_constraint, leave mesh= out of shard_map, and pass arrays as arguments."
+)
+_OPEN = object()
+
+
+class LoweredStep(NamedTuple):
+    """`call` has been traced. `notes` says what stood in for kernels."""
+
+    lowered: jax.stages.Lowered
+    call: FlatCall
+    notes: Sequence[str]
+    offloads: bool
+
+
+class _Setting(NamedTuple):
+    """The arguments' devices, None for abstract meshes, and whether their mesh is set."""
+
+    devices: Sequence[Any] | None
+    is_set: bool
+
+
+def lower(
+    step: Step, where: Arrangement, hardware: Hardware | None, platform: str, is_for_gpus: bool
+) -> LoweredStep:
+    errors = []
+    for setting in _settings(step, where):
+        try:
+            with tracing.isolated(where.logical_axes, hardware), _under(setting, where):
+                traced, call = _trace(step, where, setting.devices)
+                stopping.end_if_abandoned()
+                lowered, notes = stand_ins.lower(traced, platform, is_for_gpus)
+        except (TypeError, ValueError, RuntimeError) as error:
+            if _MESHES_DIFFER.search(str(error)):
+                errors.append(error)
+                continue
+            if errors:  # A bare spec, say, fails where no mesh is set.
+                continue
+            if re.search("[Tt]race[rd]", str(error)):
+                error.add_note("Arguments are all traced. Fix static ones with functools.partial.")
+            raise
+        _require_planned_shape(lowered, where)
+        return LoweredStep(lowered, call, notes, _offloads(traced.jaxpr.jaxpr))
+    cause = textwrap.shorten(str(errors[0]), 250, placeholder=" …")
+    raise ValueError(f"{_NAMES_A_MESH} JAX says: {cause}") from None
+
+
+def _settings(step: Step, where: Arrangement) -> list[_Setting]:
+    """The ways to present the mesh, likeliest first.
+
+    JAX insists that a mesh which the step names is the very one that is set: with the same
+    devices in the same order, or abstract like it. A step over several meshes may need none set.
+    """
+    devices = tracing.stand_in_devices(where.mesh.size)
+    placed = [item for item, leaf in zip(step.items, step.arrays, strict=True) if leaf.info.mesh]
+    shardings = [getattr(item.value, "sharding", None) for item in placed]
+    for sharding in [*shardings, *step.jit.in_shardings.values()]:
+        own = getattr(sharding, "mesh", None)
+        if isinstance(own, Mesh) and own.size == where.mesh.size:
+            devices = list(own.devices.flat)
+            break
+    return [_Setting(given, is_set) for is_set in (True, False) for given in (devices, None)]
+
+
+@contextmanager
+def _under(setting: _Setting, where: Arrangement) -> Iterator[None]:
+    mesh = jax_mesh(where.mesh, setting.devices) if setting.is_set else None
+    if isinstance(mesh, AbstractMesh):
+        with machine.under_mesh(None), jax.sharding.use_abstract_mesh(mesh):
+            yield
+    else:
+        with machine.under_mesh(mesh):
+            yield
+
+
+def _trace(step: Step, where: Arrangement, devices: Sequence[Any] | None) -> tuple[Any, FlatCall]:
+    call, shardings = step.call(), where.shardings(devices)
+    structs = call.structs(shardings)
+    # The first trace tells what comes out. JAX keeps it, so the second costs next to nothing.
+    jaxpr = jax.jit(call).trace(*structs).jaxpr.jaxpr
+    if step.donated is None:
+        call.donated |= donated_inside(jaxpr)
+    jitted = jax.jit(
+        call,
+        out_shardings=_out_shardings(step, call, where, devices, len(jaxpr.outvars)),
+        donate_argnums=tuple(sorted(call.donated)),
+        keep_unused=True,  # An argument takes its memory whether or not it is read.
+    )
+    return jitted.trace(*structs), call
+
+
+def _out_shardings(
+    step: Step, call: FlatCall, where: Arrangement, devices: Sequence[Any] | None, outputs: int
+) -> list[NamedSharding | None]:
+    asked = step.jit.out_shardings if step.out_specs is None else step.out_specs
+    prefix = jax.tree.map(lambda x: _OPEN if x is None else x, asked, is_leaf=lambda x: x is None)
+    result = call.result.unflatten([0] * call.result.num_leaves)
+    try:
+        given = jax.tree.leaves(jax.tree.broadcast(prefix, result))
+    except ValueError as error:
+        raise ValueError(f"out_specs is not a prefix of the step's result. {error}") from None
+    found = [None if x is _OPEN else _on_mesh(x, where, devices) for x in given]
+    found += [None] * (outputs - len(found))
+    # A plan says where the state lives, in this call and in the next. Host memory is never left
+    # to the compiler, which would choose the device's.
+    is_pinned = where.is_planned or any(place.memory_kind for place in where.places)
+    shardings = where.shardings(devices)
+    for number, output in call.successors.items():
+        is_state = number in call.donated or number in call.in_place
+        if not is_state or (step.out_specs is not None and number not in call.in_place):
+            continue
+        place = where.places[number]
+        is_moved = _differs(step.jit.sharding_of(call.paths[number]), place.spec)
+        if is_pinned and (found[output] is None or is_moved):
+            found[output] = shardings[number]
+    return found
+
+
+def _differs(own: Any, planned: PartitionSpec) -> bool:
+    """Whether the plan overrides what the step's `in_shardings` say."""
+    if own is None:
+        return False
+    spec = getattr(own, "spec", own)
+    rank = max(len(spec), len(planned))
+    return padded(tuple(spec), rank) != padded(tuple(planned), rank)
+
+
+def _on_mesh(given: Any, where: Arrangement, devices: Sequence[Any] | None) -> NamedSharding:
+    if isinstance(given, PartitionSpec):
+        return NamedSharding(jax_mesh(where.mesh, devices), given)
+    if not isinstance(given, NamedSharding):
+        raise TypeError(f"out_specs holds {given!r}. Write each spec as P('data'), or P().")
+    is_own = not where.is_planned and given.mesh.size == where.mesh.size
+    mesh = jax_mesh(read_mesh(given.mesh) if is_own else where.mesh, devices)
+    kind = None if given.memory_kind == "device" else given.memory_kind
+    return NamedSharding(mesh, given.spec, memory_kind=kind)
+
+
+def _offloads(jaxpr: Jaxpr) -> bool:
+    """Whether a value goes to host memory. Lowering for the CPU keeps no sign of that."""
+    types = (value.aval for equation in equations(jaxpr) for value in equation.outvars)
+    return any(getattr(aval, "memory_space", None) == jax.memory.Space.Host for aval in types)
+
+
+def _require_planned_shape(lowered: jax.stages.Lowered, where: Arrangement) -> None:
+    """If the step names another shape of the plan's mesh, JAX raises nothing and reshards to it."""
+    if not where.is_planned:
+        return
+    module: Any = lowered.compiler_ir()
+    for operation in module.body:
+        if operation.operation.name == "sdy.mesh":
+            axes = re.findall(r'"(.*?)"=(\d+)', str(operation.attributes["mesh"]))
+            sizes = {name: int(size) for name, size in axes}
+            if sizes.keys() == where.mesh.sizes.keys() and sizes != where.mesh.sizes:
+                raise ValueError(_NAMES_A_MESH)

@@ -1,0 +1,353 @@
+"""What a dry run finds inside a step. Every record says where in the user's code it comes from."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, overload
+
+from jaxviz.hardware.links import Price
+from jaxviz.placement.records import Leaf
+from jaxviz.placement.specs import Entry, LeafInfo, Spec, axes_of
+from jaxviz.steps.cost import Matmuls
+from jaxviz.text import count, printable
+
+BufferKind = Literal["argument", "result", "constant", "saved", "temporary", "gap"]
+_DTYPE_WORDS = {"bf": "bfloat", "f": "float", "s": "int", "u": "uint", "c": "complex"}
+
+
+@dataclass(frozen=True)
+class Array:
+    """A shape on one device, with XLA's name for its dtype."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def item_bits(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return int(bits[0]) if bits else 8
+
+    @property
+    def nbytes(self) -> int:
+        return -(-self.size * self.item_bits // 8)
+
+    @property
+    def jax_dtype(self) -> str:
+        """Such as "bfloat16" for bf16, and "float8_e4m3fn" for f8e4m3fn."""
+        if not (parts := re.fullmatch(r"(bf|[fsuc])(\d+)(\w*)", self.dtype)):
+            return "bool" if self.dtype == "pred" else self.dtype
+        return f"{_DTYPE_WORDS[parts[1]]}{parts[2]}_{parts[3]}".removesuffix("_")
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Where:
+    """The place in the user's program that something comes from.
+
+    Attributes:
+        stack: The "file:line" of each call outside installed libraries, outermost first.
+        scope: The path of `jax.named_scope`s or Flax modules, joined with `/`.
+        phase: "forward" or "backward" under `jax.grad`, and "" outside it.
+    """
+
+    stack: tuple[str, ...] = field(default=(), repr=False)
+    scope: str = ""
+    phase: str = ""
+
+    @property
+    def source(self) -> str:
+        """The innermost line of `stack`. Empty where XLA kept none."""
+        return self.stack[-1] if self.stack else ""
+
+    def place(self) -> dict[str, Any]:
+        """The keywords that put another record at this place."""
+        return {"stack": self.stack, "scope": self.scope, "phase": self.phase}
+
+
+@dataclass(frozen=True, repr=False)
+class Value(Where):
+    """One intermediate array of a step, as the compiler shards it.
+
+    Attributes:
+        operation: The JAX primitive that makes it, such as "dot_general".
+        manual: Inside `shard_map`, the axes that it maps over. `shape` is then what the mapped
+            function sees, and `spec` covers the other axes.
+
+    Example:
+        >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+        >>> [value] = jv.dry_run(lambda x: jnp.sin(x), np.ones(64, "float32"), plan=plan).values
+        >>> value.operation, value.shape, value.spec, value.shard_bytes
+        ('sin', (64,), P('data'), 32)
+    """
+
+    operation: str
+    info: LeafInfo
+    manual: tuple[str, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the whole array."""
+        return self.info.shape
+
+    @property
+    def dtype(self) -> str:
+        """The name of the dtype, such as "bfloat16"."""
+        return self.info.dtype
+
+    @property
+    def spec(self) -> Spec:
+        """One entry per dimension. Parts of a mesh axis are named as in "data:0" and "data:1"."""
+        return Spec(self.info.entries)
+
+    @property
+    def shard_shape(self) -> tuple[int, ...]:
+        """The shape on each device. XLA pads a dimension that does not divide."""
+        pairs = zip(self.shape, self.info.shard_counts, strict=True)
+        return tuple(-(-length // shards) for length, shards in pairs)
+
+    @property
+    def shard_bytes(self) -> int:
+        """The size of one shard. It takes no memory if XLA fuses the value away."""
+        return self.info.bytes_of(math.prod(self.shard_shape))
+
+    @property
+    def leaf(self) -> Leaf:
+        """The value in the form that `jv.layout` draws."""
+        return Leaf(f"{self.operation} at {self.source or 'an unknown line'}", self.info)
+
+    def __repr__(self) -> str:
+        parts = (self.leaf.path, self.info.type_text, self.info.place_text, self.scope, self.phase)
+        return printable("  ".join(filter(None, parts)))
+
+
+@dataclass(frozen=True, repr=False)
+class Values(Sequence[Value]):
+    """A sequence of `Value`s in program order. Layers repeat much, which is stored only once."""
+
+    forms: tuple[Value, ...] = ()  # With no stack and no scope.
+    stacks: tuple[tuple[str, ...], ...] = ()
+    scopes: tuple[str, ...] = ()
+    rows: tuple[tuple[int, int, int], ...] = ()  # An index into each of the three.
+
+    @classmethod
+    def of(cls, values: Iterable[Value]) -> "Values":
+        forms: dict[tuple[str, LeafInfo, tuple[str, ...], str], int] = {}
+        stacks: dict[tuple[str, ...], int] = {}
+        scopes: dict[str, int] = {}
+        rows = []
+        for value in values:
+            form = (value.operation, value.info, value.manual, value.phase)
+            stack = stacks.setdefault(value.stack, len(stacks))
+            scope = scopes.setdefault(value.scope, len(scopes))
+            rows.append((forms.setdefault(form, len(forms)), stack, scope))
+        bare = (Value(name, info, manual, phase=phase) for name, info, manual, phase in forms)
+        return cls(tuple(bare), tuple(stacks), tuple(scopes), tuple(rows))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Value]:
+        return map(self._value, self.rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Value: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Value]: ...
+    def __getitem__(self, index: int | slice) -> Value | list[Value]:
+        if isinstance(index, slice):
+            return [self._value(row) for row in self.rows[index]]
+        return self._value(self.rows[index])
+
+    def _value(self, row: tuple[int, int, int]) -> Value:
+        form, stack, scope = self.forms[row[0]], self.stacks[row[1]], self.scopes[row[2]]
+        return Value(
+            form.operation, form.info, form.manual, stack=stack, scope=scope, phase=form.phase
+        )
+
+    def __repr__(self) -> str:
+        lines = [repr(value) for value in self[:20]]
+        if len(self) > len(lines):
+            lines.append(f"and {len(self) - len(lines):,} more")
+        return "\n".join(lines) or "no values"
+
+
+@dataclass(frozen=True)
+class Buffer(Where):
+    """One piece of a device's memory at the step's peak.
+
+    Attributes:
+        kind: "argument", "result", "constant", "saved" (an activation kept for the backward pass),
+            "temporary", or "gap" for what XLA reserves beyond all of those.
+        name: An argument's path, the operation that made the buffer, or what the gap is.
+        bytes: Its size.
+        shape: Its shape on one device.
+        dtype: The name of the dtype. Empty for a gap.
+
+    Example:
+        >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+        >>> largest = jv.dry_run(lambda x: x.sum(), np.ones(64, "float32"), plan=plan).peak[0]
+        >>> largest.kind, largest.name, largest.bytes
+        ('argument', 'x', 32)
+    """
+
+    kind: BufferKind
+    name: str
+    bytes: int
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A point of the compiled schedule, in which a loop's body appears once.
+
+    Attributes:
+        position: How many operations come before it.
+        bytes: Arguments, results, constants and the temporaries that are alive then.
+        phase: "forward", "backward" or "".
+        source: The "file:line" that runs then.
+    """
+
+    position: int
+    bytes: int
+    phase: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Work(Matmuls, Where):
+    """The matmuls and convolutions of one place, on one device in one call of the step.
+
+    Attributes:
+        flops: A multiply and an add count as two, and loops are multiplied out.
+        repeats: How many devices do the same arithmetic, on average. It is 1 if none repeats.
+        axes: The mesh axes along which they do.
+        dtype: That of the operands, such as "bfloat16". Of two, it is the wider.
+        is_sure: False in a branch, or in a loop whose length the data decides. `flops` is then for
+            one execution, of which there may be none.
+        operand_bytes: What they read, loops multiplied out.
+        result_bytes: What they write.
+        calls: How many times one of them runs.
+        is_attention: Whether this is a fused attention kernel. Its tiles stay on the chip, so it
+            has no bytes and no calls.
+    """
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One array that a compiled step communicates.
+
+    Attributes:
+        kind: "all-gather", "all-reduce", "reduce-scatter", "all-to-all" or "collective-permute".
+        axes: The mesh axes along which its devices differ.
+        bytes: The larger of its input and its output on one device, for one execution.
+        count: Executions in one call of the step, or None if that depends on the data.
+        seconds: A lower-bound estimate for one execution, or None without the link speeds.
+        source: The "file:line" that it comes from. Empty where XLA kept none.
+        code: The text of that line.
+        stack: The "file:line" of each call outside installed libraries, outermost first.
+        scope: The path of `jax.named_scope`s or Flax modules, joined with `/`.
+        phase: "forward" or "backward" under `jax.grad`, and "" outside it.
+        price: One execution in the time model: `expected` seconds, and the `least` possible.
+        is_blocking: Whether it passes one matmul's result to another, so that compute waits for it.
+
+    Example:
+        >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+        >>> jv.dry_run(lambda x: x.sum(), np.ones(64, "float32"), plan=plan).collectives[0]
+        Collective(kind='all-reduce', axes=('data',), bytes=4, count=1, ...)
+    """
+
+    kind: str
+    axes: tuple[str, ...]
+    bytes: int
+    count: int | None
+    seconds: float | None
+    source: str
+    code: str = field(default="", repr=False, compare=False)
+    arrays: tuple[Array, ...] = field(default=(), repr=False, compare=False)
+    stack: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    scope: str = field(default="", compare=False)
+    phase: str = field(default="", compare=False)
+    price: Price | None = field(default=None, repr=False, compare=False)
+    is_blocking: bool = field(default=False, repr=False, compare=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the larger of its input and its output, on one device."""
+        return self.arrays[0].shape if self.arrays else ()
+
+    @property
+    def dtype(self) -> str:
+        """The name of the dtype, such as "bfloat16"."""
+        return self.arrays[0].jax_dtype if self.arrays else ""
+
+    @property
+    def total_bytes(self) -> int:
+        """Its bytes in one call of the step. An unknown count is taken as 1."""
+        return self.bytes * (self.count or 1)
+
+    @property
+    def total_seconds(self) -> float:
+        """Its time in one call of the step. An unknown count is taken as 1."""
+        return (self.seconds or 0) * (self.count or 1)
+
+
+LOGICAL_NAMES = ("batch", "length", "heads", "mlp", "vocab", "expert")
+OPTIONS = ("remat", "accumulation")  # Those that a search chooses.
+_SAVED = {
+    "none": "saves every activation",
+    "minimal": "saves the results of matmuls",
+    "qkv": "saves q, k and v",
+    "full": "saves only each layer's input",
+}
+
+
+@dataclass(frozen=True)
+class Training:
+    """The model and the options of a step from `jv.training_step`, under the same names."""
+
+    model: str
+    parameters: int
+    tokens: int
+    model_flops: int
+    options: dict[str, Any] = field(hash=False)
+    left_out: tuple[str, ...] = ()
+    activations: str = ""
+
+    def under(self, logical_axes: Sequence[tuple[str, Entry]]) -> "Training":
+        """A copy that tells which mesh axes split the activations."""
+        first = dict(reversed(logical_axes))
+        splits = [
+            f"{n} over {' × '.join(axes_of(first[n]))}" for n in LOGICAL_NAMES if first.get(n)
+        ]
+        return replace(self, activations=", ".join(splits) or "whole on every device")
+
+    def facts(self) -> list[tuple[str, str]]:
+        """Rows for the step's card, and for its dry run's."""
+        options = self.options
+        batch = f"{count(options['batch'], 'sequence')} of {options['length']:,} tokens"
+        if options["accumulation"] > 1:
+            batch += f", accumulated over {options['accumulation']:,} microbatches"
+        else:
+            batch += ", no accumulation"
+        dtypes = "{param_dtype} weights, {moment_dtype} AdamW moments, {compute_dtype} compute"
+        rows = [
+            ("Model", f"{self.model}, {count(self.parameters, 'parameter')}"),
+            ("Batch", batch),
+            ("Remat", f"{options['remat']}: {_SAVED[options['remat']]}"),
+            ("Dtypes", dtypes.format_map(options)),
+        ]
+        if factor := options.get("capacity_factor"):
+            rows.append(("Experts", f"capacity factor {factor:g}: tokens past it skip the expert"))
+        if self.activations:
+            rows.append(("Activations", self.activations))
+        if self.left_out:
+            rows.append(("Left out", ", ".join(self.left_out)))
+        return rows

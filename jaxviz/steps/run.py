@@ -1,0 +1,229 @@
+"""What a dry run learned."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any, Literal, TypeVar, get_args
+
+from jaxviz.checks.report import Report
+from jaxviz.display import pictures
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.placement.devices import DeviceMesh
+from jaxviz.placement.records import Placement
+from jaxviz.steps import cost, redaction, run_file
+from jaxviz.steps.comparison import Comparison, compare
+from jaxviz.steps.cost import Timing
+from jaxviz.steps.listing import Listing, list_lines
+from jaxviz.steps.records import Buffer, Collective, Moment, Training, Values, Work
+from jaxviz.steps.source_text import Code, Functions
+
+Key = TypeVar("Key", bound=Hashable)
+View = Literal["memory", "timeline", "peak", "traffic", "sources"]
+VIEWS = get_args(View)
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class DryRun(Report):
+    """A `Report` on a compiled step, from `jv.dry_run`. Bytes are for one device.
+
+    Attributes:
+        placement: The arguments, as they were compiled for.
+        mesh: The mesh's axes.
+        hardware: What memory and times are held against, or None.
+        compiler: "cpu" or "cuda".
+        target: The kind of device that was compiled for.
+        note: Why the CPU compiler took over from the CUDA compiler, or which dump was read.
+        argument_bytes: The arguments.
+        output_bytes: The results, less those that reuse a donated argument.
+        temp_bytes: Activations, gradients and all else that the step makes on the way.
+        collectives: A `Collective` for each operation that communicates.
+        unread: Operations that communicate but could not be read. With any, `traffic_bytes` and
+            the times are None.
+        unknown: Why "flops", "touched_bytes" or all of the "memory" could not be read, if so.
+        fit_unknown: Why `temp_bytes` says nothing of the hardware, if it does not.
+        training: The model and options, if the step came from `jv.training_step`.
+        constant_bytes: Arrays that are part of the program, such as those the step closes over.
+        values: A `Value` for each intermediate, in program order.
+        peak: A `Buffer` for all that is alive at the peak, largest first. They add up to
+            `total_bytes`.
+        timeline: Memory through the step, as at most 300 `Moment`s. The fullest is the peak.
+        work: The FLOPs of each place that multiplies matrices.
+        touched_bytes: A lower bound on what one call reads from and writes to device memory.
+        sources: The text of each of the user's files that a `stack` names, as it was compiled.
+            In a saved run, the lines that no `stack` names are blank.
+        functions: For a saved run, the functions around its lines. None in a version 1 file.
+
+    Example:
+        >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+        >>> run = jv.dry_run(lambda x: x.sum(), np.ones(64, "float32"), plan=plan)
+        >>> run.argument_bytes
+        32
+    """
+
+    placement: Placement
+    mesh: DeviceMesh
+    hardware: Hardware | None
+    compiler: str
+    target: str
+    note: str
+    argument_bytes: int
+    output_bytes: int
+    temp_bytes: int
+    collectives: tuple[Collective, ...]
+    unread: tuple[str, ...]
+    fit_unknown: str = ""
+    training: Training | None = None
+    constant_bytes: int = 0
+    values: Values = field(default_factory=Values)
+    peak: tuple[Buffer, ...] = ()
+    timeline: tuple[Moment, ...] = ()
+    work: tuple[Work, ...] = ()
+    touched_bytes: int = 0
+    unknown: dict[str, str] = field(default_factory=dict, hash=False)
+    sources: dict[str, str] = field(default_factory=dict, compare=False)
+    functions: Functions | None = field(default=None, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds no more of the source than a saved run does."""
+        return vars(redaction.for_export(self))
+
+    @property
+    def code(self) -> Code:
+        """Looks up the text and the function of a "file:line"."""
+        return Code(self.sources, self.functions)
+
+    @property
+    def total_bytes(self) -> int:
+        """Arguments, results, temporaries and constants together."""
+        return self.argument_bytes + self.output_bytes + self.temp_bytes + self.constant_bytes
+
+    @property
+    def flops(self) -> int | None:
+        """Those of matmuls and convolutions on one device in one call. None if `unknown`."""
+        return None if "flops" in self.unknown else sum(work.flops for work in self.work)
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether the hardware holds `total_bytes`. None without hardware, or if unknown."""
+        if self.hardware is None:
+            return None
+        if self.fit_unknown and self.total_bytes - self.temp_bytes <= self.hardware.memory_bytes:
+            return None
+        return self.total_bytes <= self.hardware.memory_bytes
+
+    @property
+    def seconds(self) -> float | None:
+        """A lower-bound estimate of one call's communication. None if a part has no time."""
+        if self.hardware is None or self.unread or any(c.seconds is None for c in self.collectives):
+            return None
+        return sum(collective.total_seconds for collective in self.collectives)
+
+    @property
+    def timing(self) -> Timing | None:
+        """An estimate of the step's time, and what limits it. None if any input is unknown."""
+        return cost.time_of_run(self)
+
+    @property
+    def step_seconds(self) -> float | None:
+        """An estimate of one call, with achievable rates, latency and overlap."""
+        return timing.step_seconds if (timing := self.timing) else None
+
+    @property
+    def floor_seconds(self) -> float | None:
+        """No run on this hardware can be faster: compute, memory and links at their peaks."""
+        return timing.floor_seconds if (timing := self.timing) else None
+
+    def figure(self, view: View = "memory") -> Any:
+        """Draw one view of the run.
+
+        Args:
+            view: "memory" against capacity, its "timeline" through the step, the "peak" by scope
+                and line, "traffic" by mesh axis, or the "sources" that send most.
+
+        Returns:
+            A plotly figure.
+
+        Example:
+            >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+            >>> figure = jv.dry_run(lambda x: x.sum(), np.ones(64), plan=plan).figure("traffic")
+        """
+        if view not in VIEWS:
+            raise ValueError(f"There is no view {view!r}. Choose from {', '.join(VIEWS)}.")
+        return pictures(self, view)[0]
+
+    def listing(self) -> Listing:
+        """List the step's source, with what each line makes, holds at the peak and sends.
+
+        Returns:
+            The listing, which a notebook shows as a table whose lines open on a click.
+            `listing["file.py:12"]` or `listing["a part of its code"]` is one line.
+
+        Example:
+            >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+            >>> listing = jv.dry_run(lambda x: jnp.sin(x), np.ones(64), plan=plan).listing()
+            >>> listing.lines[0].largest.spec
+            P('data')
+        """
+        return list_lines(self)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the run for `jv.load` to open anywhere. Of the source, it holds the step's lines.
+
+        Args:
+            path: The JSON file to write or replace.
+
+        Example:
+            >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+            >>> run = jv.dry_run(lambda x: x.sum(), np.ones(64, "float32"), plan=plan)
+            >>> run.save("run.json")
+            >>> jv.load("run.json") == run
+            True
+        """
+        run_file.write(path, redaction.for_export(self))
+
+    def compare(self, baseline: "DryRun", *, tolerance: float = 0.01) -> Comparison:
+        """Find out whether memory, traffic or FLOPs grew since an earlier run, and at which line.
+
+        Args:
+            baseline: The earlier run, such as `jv.load("baseline.json")`.
+            tolerance: The growth to let pass, as a share of the baseline's figure.
+
+        Returns:
+            A `Report` with a `grew` finding for each of the three that did.
+
+        Example:
+            >>> plan = jv.Plan({"data": 8}, {"x": P("data")})
+            >>> baseline = jv.dry_run(lambda x: x.sum(), np.ones(64, "float32"), plan=plan)
+            >>> run = jv.dry_run(lambda x: x.sum(), np.ones(128, "float32"), plan=plan)
+            >>> [(finding.code, finding.paths) for finding in run.compare(baseline).findings]
+            [('grew', ('memory',))]
+        """
+        if not isinstance(baseline, DryRun):
+            raise TypeError(
+                f"The baseline must be a dry run, not a {type(baseline).__name__}. "
+                "For one that run.save wrote, pass jv.load(path)."
+            )
+        return compare(self, baseline, tolerance)
+
+    @property
+    def traffic_bytes(self) -> int | None:
+        """The bytes of all collectives in one call. None if any is `unread`."""
+        return None if self.unread else sum(x.total_bytes for x in self.collectives)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the traffic leaves something out, or rests on an unknown count."""
+        return bool(self.unread) or any(c.count is None for c in self.collectives)
+
+    def grouped(self, key: Callable[[Collective], Key]) -> dict[Key, list[Collective]]:
+        """The collectives by `key`, with the costliest group first."""
+        groups = defaultdict(list)
+        for collective in self.collectives:
+            groups[key(collective)].append(collective)
+        return dict(sorted(groups.items(), key=lambda pair: -self.cost(pair[1])))
+
+    def cost(self, collectives: Sequence[Collective]) -> float:
+        """Their seconds if the run has times, else their bytes."""
+        is_timed = self.seconds is not None
+        return sum(c.total_seconds if is_timed else c.total_bytes for c in collectives)

@@ -1,0 +1,340 @@
+"""The meshes and plans that a search chooses among, and what each does to a step's arguments."""
+
+import itertools
+import math
+import re
+import threading
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from jaxviz import limits
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.placement.devices import Shape, divisors, factorings
+from jaxviz.placement.records import Placement
+from jaxviz.placement.roles import INPUT, PARAMETER
+from jaxviz.placement.specs import axes_of, used_axes, ways
+from jaxviz.planning import assignment, presets
+from jaxviz.planning.plan import Plan
+from jaxviz.steps import arguments, stopping
+from jaxviz.steps.compiling.backends import CPU
+from jaxviz.steps.lowering.stablehlo import lower
+from jaxviz.steps.step import PerMesh, Step
+from jaxviz.text import closest
+
+_MANY_AXES = 8
+
+
+def as_devices(given: Any) -> int:
+    if not isinstance(given, Integral) or given < 1:
+        raise ValueError(f"devices is {given!r}. Give a whole number from 1, such as 512.")
+    limits.require(int(given), limits.DEVICES, "devices", "Use a smaller mesh.")
+    return int(given)
+
+
+def as_fixed(given: Any, axes: Sequence[str], options: Sequence[str] = ()) -> dict[str, Any]:
+    """The sizes that the user pinned. `options` are other names that may stand among them."""
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"fixed is {given!r}. Give sizes by axis, as in {{{axes[-1]!r}: 1}}.")
+    fixed = dict(given or {})
+    for name, size in fixed.items():
+        if name in options:
+            continue
+        if name not in axes:
+            known = [*axes, *options]
+            guess = closest(str(name), known)
+            hint = f"Did you mean {guess!r}?" if guess else f"Choose from {', '.join(known)}."
+            raise ValueError(f"fixed names {name!r}, which is no axis of the mesh. {hint}")
+        if not isinstance(size, Integral) or size < 1:
+            raise ValueError(f"fixed gives {name!r} the size {size!r}. Give a whole number from 1.")
+        fixed[name] = int(size)
+    return fixed
+
+
+def swept_shapes(
+    devices: int, sizes: Mapping[str, int], used: Collection[str], fixed: Mapping[str, int]
+) -> list[tuple[int, ...]]:
+    """A mesh of many axes lists all that a job might use. Those that this one does not stay 1."""
+    free = [axis for axis in sizes if axis not in fixed]
+    unused = []
+    if len(free) > _MANY_AXES:
+        unused = [axis for axis in free if sizes[axis] == 1 and axis not in used]
+    if unused == free:
+        unused = free[1:]
+    return pinned_shapes(devices, list(sizes), {**dict.fromkeys(unused, 1), **fixed})
+
+
+def pinned_shapes(
+    devices: int, axes: Sequence[str], fixed: Mapping[str, int]
+) -> list[tuple[int, ...]]:
+    """Every shape of these axes in which those of `fixed` have their sizes."""
+    free, taken = [axis for axis in axes if axis not in fixed], math.prod(fixed.values())
+    if devices % taken or (not free and taken != devices):
+        raise ValueError(
+            f"The fixed axes take {taken:,} devices together, which "
+            f"{'does not divide' if free else 'is not'} {devices:,}. Change a size, or devices."
+        )
+    rests = list(itertools.islice(factorings(devices // taken, len(free)), limits.SWEPT_SHAPES + 1))
+    fix = f"Use fewer axes, or pin some, as in fixed={{{axes[0]!r}: 1}}."
+    limits.require(len(rests), limits.SWEPT_SHAPES, "or more shapes", fix)
+    chosen = ({**fixed, **dict(zip(free, rest, strict=True))} for rest in rests)
+    return [tuple(sizes[axis] for axis in axes) for sizes in chosen]
+
+
+_UNNAMED = "unnamed axis"
+_DATA = ("data", "dp", "batch", "replica")
+# How JAX, and a look-up in `mesh.shape`, say that the mesh lacks an axis.
+_MISSING = re.compile(r"(?:Resource axis|[Uu]nbound axis name): ([^\s.]+)|\A'(\w+)'\Z")
+
+
+class Axes(NamedTuple):
+    """The name of the axis for each duty, or "" where there is none. `idle` axes have no duty."""
+
+    data: str = "data"
+    fsdp: str = "fsdp"
+    expert: str = "expert"
+    tensor: str = "tensor"
+    idle: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """In the mesh's order. The last axis talks most, so its devices are neighbours."""
+        return tuple(filter(None, (*self.idle, self.data, self.fsdp, self.expert, self.tensor)))
+
+
+def named_by(step: Step, hardware: Hardware, stop: threading.Event | None) -> list[str]:
+    """The axes that the step's code names. It is traced with none, and given each it misses."""
+    if step.training:  # It follows the plan's logical axes.
+        return []
+    if isinstance(step, PerMesh) and step.mesh:
+        return list(step.mesh.axis_names)
+    names: list[str] = []
+    while True:
+        plan = Plan(dict.fromkeys(names or [_UNNAMED], 1), {"*": ()})
+        try:
+            stopping.unless_stopped(partial(_lower, step, plan, hardware), stop)
+        except stopping.Stopped:
+            raise
+        except Exception as error:  # Any other fault is raised when the step is compiled.
+            found = _MISSING.search(str(error))
+            if found and (name := found[1] or found[2]) not in names:
+                names.append(name)
+                continue
+        return names
+
+
+def _lower(step: Step, plan: Plan, hardware: Hardware) -> None:
+    built = step.on(plan.device_mesh, hardware)
+    where = arguments.as_planned(built.arrays, plan)
+    lower(built, where, hardware, CPU, hardware.platform == "gpu")
+
+
+def with_duties(named: Sequence[str]) -> Axes:
+    """Give each of the step's own axes a duty, and add an axis for each duty that is left.
+
+    A step that holds its batch to one axis would repeat its work along a second one. So it gets
+    no second one, and its weights are sharded over the first or not at all.
+    """
+    left = list(named)
+
+    def take(usual: Sequence[str]) -> str:
+        name = next((name for name in left if name.lower() in usual), "")
+        if name:
+            left.remove(name)
+        return name
+
+    data, fsdp = take(_DATA), take(["fsdp"])
+    expert, tensor = take(presets.EXPERT), take(presets.MODEL)
+    unknown = [name for name in left if name.lower() not in presets.SEQUENCE]
+    if unknown and not (data or fsdp):
+        data = take([unknown.pop(0).lower()])
+    if len(unknown) == 1 and not tensor:
+        tensor = take([unknown[0].lower()])
+    if not (data or fsdp):
+        return Axes("data", "fsdp", expert or "expert", tensor or "tensor", tuple(left))
+    return Axes(data, fsdp, expert or "expert", tensor or "tensor", tuple(left))
+
+
+_BOTH, _FSDP, _TENSOR = "fsdp + tensor parallel", "fsdp", "tensor parallel"
+
+
+class Route(NamedTuple):
+    """The axes that a weight is gathered along for use, and those along which it has copies."""
+
+    gathered: tuple[str, ...]
+    copied: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A plan, with the figures that arithmetic needs. Bytes and elements are for one device.
+
+    Attributes:
+        remark: What tells it from another plan on the same mesh.
+        batch_axes: The axes that do split the batch.
+        weights: The elements of parameters that are held, by their route.
+        tensor_share: The share of all parameters that the tensor axis splits.
+    """
+
+    plan: Plan
+    axes: Axes
+    remark: str
+    argument_bytes: int
+    batch_axes: tuple[str, ...]
+    weights: Mapping[Route, int]
+    tensor_share: float
+
+    @property
+    def shape(self) -> Shape:
+        return self.plan.device_mesh.axis_sizes
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether any weight is gathered for use, as under FSDP."""
+        return any(route.gathered for route in self.weights)
+
+    def ways(self, *axes: str) -> int:
+        sizes = self.plan.device_mesh.sizes
+        return math.prod(sizes.get(axis, 1) for axis in axes)
+
+
+def has_experts(placement: Placement, axes: Axes) -> bool:
+    """Whether the presets find a dimension of experts, which alone has that axis to itself."""
+    plan = Plan.preset(_TENSOR, placement, dict.fromkeys(axes.names, 1))
+    weights = [leaf for leaf in plan.preview(placement) if len(leaf.shape) > 2]
+    return any(axes.expert in leaf.info.entries for leaf in weights)
+
+
+def layouts_on(
+    shapes: Iterable[Shape], placement: Placement, axes: Axes, *, is_constrained: bool
+) -> Iterator[Layout]:
+    """Each distinct plan on each shape. `is_constrained` if activations follow the plan."""
+    for shape in shapes:
+        mesh = dict(zip(axes.names, shape, strict=True))
+        seen = set()
+        for remark, plan in _plans(mesh, placement, axes, is_constrained):
+            preview = assignment.preview_of(plan, placement)
+            if any(info.status == "invalid" for info in preview.alike):
+                continue
+            splits = tuple((x.info.shard_shape, x.info.replica_axes) for x in preview)
+            if splits not in seen:
+                seen.add(splits)
+                yield _measured(plan, preview, placement.roles, axes, remark)
+
+
+def _plans(
+    mesh: dict[str, int], placement: Placement, axes: Axes, is_constrained: bool
+) -> Iterator[tuple[str, Plan]]:
+    sharded = ""  # With both axes, the shape says how far the weights are sharded.
+    if not (axes.data and axes.fsdp):
+        sharded = "with FSDP"
+        yield "no FSDP", Plan.preset(_TENSOR, placement, mesh)
+    if mesh[axes.tensor] == 1 and not is_constrained:
+        # XLA then places the activations, and goes by which side of a weight is split.
+        yield sharded, Plan.preset(_FSDP, placement, mesh)
+        sharded = "FSDP along the width"
+    yield sharded, Plan.preset(_BOTH, placement, mesh)
+    own = {axis for info in placement.alike for axis in used_axes(info.annotation or ())}
+    if own and own <= mesh.keys():
+        yield "its own specs", Plan(mesh)
+
+
+def _measured(
+    plan: Plan, preview: Placement, roles: tuple[str, ...], axes: Axes, remark: str
+) -> Layout:
+    sizes = plan.device_mesh.sizes
+    counts = Counter(zip((leaf.info for leaf in preview), roles, strict=True))
+    inputs = [info for info, role in counts if role == INPUT and info.shape]
+    batch: tuple[str, ...] = ()
+    if inputs:
+        batch = axes_of(max(inputs, key=lambda info: info.nbytes).entries[0])
+    batch = tuple(axis for axis in batch if sizes[axis] > 1)
+    weights: Counter[Route] = Counter()
+    total = split = 0
+    for (info, role), number in counts.items():
+        if role != PARAMETER or not info.holder:
+            continue
+        used = used_axes(info.entries)
+        kept = [axes.tensor, *([axes.expert] if axes.expert in info.entries else [])]
+        gathered = tuple(a for a in sizes if a in used and a not in kept and sizes[a] > 1)
+        copied = tuple(axis for axis in batch if axis not in used)
+        weights[Route(gathered, copied)] += number * math.prod(info.shard_shape)
+        elements = number * math.prod(info.shard_shape) * ways(tuple(used), sizes)
+        total += elements
+        split += elements if axes.tensor in used else 0
+    held = sum(number * info.device_bytes for (info, _), number in counts.items())
+    return Layout(plan, axes, remark, held, batch, weights, split / (total or 1))
+
+
+_SEQUENCE_PARALLEL = "sequence parallel"
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """`options` are a training step's. `splits_length` is Megatron's sequence parallelism."""
+
+    layout: Layout
+    options: dict[str, Any] = field(default_factory=dict)
+    splits_length: bool = False
+
+    @property
+    def plan(self) -> Plan:
+        plan = self.layout.plan
+        if not self.splits_length:
+            return plan
+        return plan.replace(logical_axes=[*plan.logical_axes, ("length", self.layout.axes.tensor)])
+
+    @property
+    def remark(self) -> str:
+        return _SEQUENCE_PARALLEL if self.splits_length else self.layout.remark
+
+    @property
+    def microbatches(self) -> int:
+        return self.options.get("accumulation", 1)
+
+
+def trials_of(step: Step, layouts: Sequence[Layout], fixed: Mapping[str, Any]) -> list[Trial]:
+    if step.training is None:
+        return [Trial(layout) for layout in layouts]
+    for is_strict in (True, False):  # Work is repeated only where `fixed` leaves no other way.
+        found = [t for layout in layouts for t in _with_options(step, layout, fixed, is_strict)]
+        if found:
+            break
+    return found
+
+
+def _with_options(
+    step: Any, layout: Layout, fixed: Mapping[str, Any], is_strict: bool
+) -> Iterator[Trial]:
+    tensor = layout.ways(layout.axes.tensor)
+    if is_strict and step.config.heads % tensor:
+        return
+    accumulations = divisors(step.options["batch"] // layout.ways(*layout.batch_axes))
+    if "accumulation" in fixed:
+        is_whole = step.options["accumulation"] in accumulations
+        accumulations = [step.options["accumulation"]] if is_whole or not is_strict else []
+    can_split = tensor > 1 and step.options["length"] % tensor == 0
+    for remat in [step.options["remat"]] if "remat" in fixed else step.remats:
+        for accumulation in accumulations:
+            for splits_length in (False, True) if can_split else (False,):
+                yield Trial(layout, {"remat": remat, "accumulation": accumulation}, splits_length)
+
+
+def distance(one: Trial, other: Trial) -> float:
+    """How little the dry run of one says of the other. Doubling the tensor axis counts 1."""
+
+    def doublings(axis: str) -> float:
+        return abs(math.log2(one.layout.ways(axis) / other.layout.ways(axis)))
+
+    axes = one.layout.axes
+    steps = doublings(axes.tensor) + 0.7 * doublings(axes.expert) + 0.3 * doublings(axes.fsdp)
+    steps += 0.4 * abs(math.log2(one.microbatches / other.microbatches))
+    steps += one.options.get("remat") != other.options.get("remat")
+    steps += one.layout.remark != other.layout.remark
+    steps += 0.5 * (one.splits_length != other.splits_length)
+    if not one.options:  # Under FSDP, XLA may move a user's activations in place of the weights.
+        steps += 3 * (one.layout.is_gathered != other.layout.is_gathered)
+    return steps

@@ -1,0 +1,352 @@
+"""What a sweep or a search found: its candidates, their order, and their code."""
+
+import math
+import textwrap
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+from typing import Any
+
+from jaxviz.checks.report import Finding
+from jaxviz.display import Illustrated, Shown, pictures
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.placement.devices import Shape
+from jaxviz.planning.plan import Plan
+from jaxviz.steps.records import OPTIONS
+from jaxviz.steps.run import DryRun
+from jaxviz.steps.step import Step
+from jaxviz.text import duration, size
+
+_TRAINING = """\
+# Compiled for {model!r}, with {batch:,} sequences of {length:,} tokens a step.
+# The plan may not fit with other options of jv.training_step than these.
+TRAINING_OPTIONS = {chosen!r}
+# Activations follow LOGICAL_AXES, so call the step inside
+#     with jax.set_mesh(mesh), flax.linen.logical_axis_rules(LOGICAL_AXES):
+"""
+
+
+def to_code(plan: Plan, run: DryRun) -> str:
+    """What the user must act on comes first."""
+    parts = []
+    for finding in run.findings:
+        if finding.code in ("memory-fraction", "over-memory"):
+            words = f"{finding.message} Fix: {finding.fix}"
+            lines = textwrap.wrap(words, 98, break_long_words=False, break_on_hyphens=False)
+            parts.append("".join(f"# {line}\n" for line in lines))
+    if training := run.training:
+        chosen = {name: training.options[name] for name in OPTIONS}
+        parts.append(_TRAINING.format(model=training.model, chosen=chosen, **training.options))
+    return "\n".join([*parts, plan.to_code(run.placement)])
+
+
+@dataclass(frozen=True, repr=False)
+class Candidate(Shown):
+    """One plan of a sweep or a search.
+
+    Attributes:
+        plan: The mesh and the rules.
+        max_bytes: What the arrays take on a device.
+        fits: Whether the hardware holds `total_bytes`; None without hardware. Without a `run`,
+            that is the arrays alone, so only False is a verdict on the step.
+        run: The dry run, if one was made.
+        step: The step that was compiled, with `options` applied. A pickle leaves it behind.
+        options: The `remat` and `accumulation` that a search chose for a training step.
+        remark: What a search chose that neither the mesh nor `options` shows.
+        reason: Why it comes first, or why it lost. Empty where no step was compiled.
+
+    Example:
+        >>> plan = jv.Plan("data=4, model=2", {"w": P("model")})
+        >>> smallest = jv.sweep({"w": np.ones((8, 8), "float32")}, plan).candidates[0]
+        >>> smallest.shape, smallest.max_bytes
+        ((1, 8), 32)
+    """
+
+    plan: Plan
+    max_bytes: int
+    fits: bool | None
+    run: DryRun | None = None
+    step: Step | None = field(default=None, compare=False)
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
+    remark: str = ""
+    reason: str = ""
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each mesh axis."""
+        return self.plan.device_mesh.axis_sizes
+
+    @property
+    def total_bytes(self) -> int:
+        """What the dry run takes on a device, or without one `max_bytes`."""
+        return self.run.total_bytes if self.run else self.max_bytes
+
+    @property
+    def step_seconds(self) -> float | None:
+        """The dry run's estimate of a step's time, if there is one."""
+        return self.run.step_seconds if self.run else None
+
+    @property
+    def mesh_label(self) -> str:
+        """Such as "fsdp 64 × tensor 4". Axes of size 1 are left out."""
+        split = [f"{axis} {size}" for axis, size in self.plan.mesh.items() if size > 1]
+        return " × ".join(split) or "one device"
+
+    @property
+    def choice_label(self) -> str:
+        """All that was chosen but the mesh, such as "remat qkv, 2 microbatches"."""
+        parts = []
+        if self.options:
+            parts.append(f"remat {self.options['remat']}")
+            if self.options["accumulation"] > 1:
+                parts.append(f"{self.options['accumulation']:,} microbatches")
+        return ", ".join(filter(None, [*parts, self.remark]))
+
+    @property
+    def label(self) -> str:
+        """The mesh and all else that was chosen, in a few words."""
+        return ", ".join(filter(None, (self.mesh_label, self.choice_label)))
+
+    def to_code(self) -> str:
+        """Write the plan, and the options that it was compiled with, as code that needs only JAX.
+
+        Returns:
+            Python source that defines `mesh` and `shardings(tree)`, as `Plan.to_code` does.
+
+        Example:
+            >>> plan = jv.Plan("data=8", {"w": P("data")})
+            >>> "def shardings" in jv.sweep({"w": np.ones(8)}, plan).candidates[0].to_code()
+            True
+        """
+        return to_code(self.plan, self.run) if self.run else self.plan.to_code()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "step": None}  # A user's function need not pickle.
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep(Illustrated):
+    """Every shape of a plan's mesh, from `jv.sweep`.
+
+    Attributes:
+        candidates: The valid shapes. With a step the best is first, and without one the smallest.
+        rejections: The items of `rejected`.
+        hardware: What memory and times are held against, or None.
+        axes: The names of the mesh axes.
+        devices: The number of devices in each shape.
+        warnings: The plan's findings, which hold for every shape.
+
+    Example:
+        >>> found = jv.sweep({"w": np.ones((4, 4))}, jv.Plan("data=4, model=2", {"w": P("model")}))
+        >>> list(found.rejected)
+        [(1, 8)]
+    """
+
+    candidates: tuple[Candidate, ...]
+    rejections: tuple[tuple[Shape, str], ...]
+    hardware: Hardware | None
+    axes: tuple[str, ...]
+    devices: int
+    warnings: Sequence[Finding]
+
+    @property
+    def rejected(self) -> Mapping[Shape, str]:
+        """Why each other shape is no candidate."""
+        return MappingProxyType(dict(self.rejections))
+
+    @property
+    def best(self) -> Candidate | None:
+        """The first candidate, if it was compiled and is not too large for the hardware."""
+        first = next(iter(self.candidates), None)
+        return first if first and first.run and first.fits is not False else None
+
+    def figure(self) -> Any:
+        """Draw the candidates in order: their memory and, with a step, their estimated time.
+
+        Returns:
+            A plotly figure, or None if there is no candidate.
+
+        Example:
+            >>> figure = jv.sweep({"w": np.ones((8, 8))}, jv.Plan("data=4, model=2")).figure()
+        """
+        return next(iter(pictures(self)), None)
+
+
+@dataclass(frozen=True, repr=False)
+class Search(Sweep):
+    """A `Sweep` from `jv.search`. Its candidates were all compiled.
+
+    Attributes:
+        considered: How many plans the arithmetic chose among.
+        is_complete: False while the search goes on, and after an interrupt.
+        enough: If no candidate fits, one that does on more devices, if any was found.
+        shortfall: If no candidate fits, how many devices would do, in words.
+
+    Example:
+        >>> step = jv.Step(lambda x: x.sum(), jax.ShapeDtypeStruct((64, 8), "float32"))
+        >>> jv.search(step, devices=1).considered
+        1
+    """
+
+    considered: int = 0
+    is_complete: bool = True
+    enough: Candidate | None = None
+    shortfall: str = ""
+
+
+_AS_FAST = 0.0005  # A share of the step that would be shown as 0.0%.
+_MOSTLY_REPEATED = 1.1
+
+
+def ranked(candidates: Collection[Candidate]) -> tuple[Candidate, ...]:
+    """Compiled ones that fit, by time. Then those not compiled, and then those too large."""
+    runs = [candidate.run for candidate in candidates if candidate.run]
+    is_timed, has_links = all_timed(candidates), all(run.seconds is not None for run in runs)
+    fewest_flops = min((run.flops for run in runs if run.flops is not None), default=0) or 1
+
+    def rank(candidate: Candidate) -> tuple[float, ...]:
+        run, is_over = candidate.run, candidate.fits is False
+        cost: tuple[float, ...] = ()
+        if run and not is_over and is_timed:
+            cost = (run.step_seconds or 0,)
+        elif run and not is_over:  # Within a tenth, arithmetic counts as equal.
+            # What could not be read must not win as zero.
+            arithmetic = math.inf if run.flops is None else round(run.flops / fewest_flops, 1)
+            sent = sum(collective.total_bytes for collective in run.collectives)
+            cost = (arithmetic, bool(run.unread), (run.seconds or 0) if has_links else sent)
+        return is_over, run is None, candidate.fits is None, *cost, candidate.total_bytes
+
+    order = sorted(candidates, key=rank)
+    if not runs:
+        return tuple(order)
+    return tuple(replace(x, reason=_reason(x, order, is_timed)) for x in order)
+
+
+def all_timed(candidates: Iterable[Candidate]) -> bool:
+    return all(c.step_seconds is not None for c in candidates if c.run)
+
+
+def failure(error: Exception) -> str:
+    reason = str(error).strip().partition("\n")[0][:300]
+    return f"The step fails. {type(error).__name__}: {reason}"
+
+
+def _reason(candidate: Candidate, order: list[Candidate], is_timed: bool) -> str:
+    run, first = candidate.run, order[0]
+    if run is None:
+        return "Its arrays alone are too large." if candidate.fits is False else "Not compiled."
+    if candidate.fits is False or first.run is None:
+        return _too_large(run, first, is_closest=candidate is first)
+    if candidate is first:
+        return _why_it_wins(run, order, is_timed)
+    if candidate.fits is None and first.fits:
+        return "The compiler cannot tell whether it fits."
+    return _why_slower(candidate, first) if is_timed else _why_behind(run, first.run)
+
+
+def _too_large(run: DryRun, first: Candidate, *, is_closest: bool) -> str:
+    over = run.total_bytes - (run.hardware.memory_bytes if run.hardware else 0)
+    text = f"{'The closest, but too' if is_closest else 'Too'} large by {size(over)}"
+    if run.argument_bytes > run.total_bytes / 2:
+        text += f": its arguments take {size(run.argument_bytes)}."
+    else:
+        text += f": its temporaries take {size(run.temp_bytes)}."
+    own, best = run.step_seconds, first.step_seconds
+    if first.fits and own and best and 1 - own / best > _AS_FAST:
+        text += f" It would take {_percent(1 - own / best)} less time."
+    return text
+
+
+def _why_it_wins(run: DryRun, order: list[Candidate], is_timed: bool) -> str:
+    rivals = sum(bool(x.run) and x.fits is not False for x in order)
+    kind = "that fit" if order[0].fits else "compiled"
+    if rivals == 1:
+        text = f"The only one compiled{' that fits' if order[0].fits else ''}"
+    elif is_timed:
+        text = f"The fastest of {rivals} {kind}"
+    else:
+        traffic = "traffic that could be read" if run.unread else "traffic"
+        text = f"The least arithmetic, and then the least {traffic}, of {rivals} {kind}"
+    clauses = []
+    if axes := _repeated_along(run):
+        clauses.append(f"devices repeat work along {axes}")
+    elif run.mesh.size > 1 and run.flops:
+        clauses.append("no work is repeated")
+    if (timing := run.timing) and run.mesh.size > 1:
+        exposed = _percent(timing.exposed_seconds / timing.step_seconds)
+        clauses.append(f"it waits on traffic for {exposed} of the step")
+    return f"{text}: {', and '.join(clauses)}." if clauses else f"{text}."
+
+
+def _why_slower(loser: Candidate, winner: Candidate) -> str:
+    assert loser.run is not None
+    assert winner.run is not None
+    slow, fast = loser.run.timing, winner.run.timing
+    assert slow is not None
+    assert fast is not None
+    ratio = slow.step_seconds / fast.step_seconds
+    if ratio - 1 < _AS_FAST:
+        more = loser.total_bytes - winner.total_bytes
+        return f"About as fast, with {size(more)} more memory." if more > 0 else "About as fast."
+    text = f"{ratio:,.1f} times as long" if ratio >= 2 else f"{_percent(ratio - 1)} slower"
+    waits = slow.exposed_seconds - fast.exposed_seconds
+    if waits >= slow.compute_seconds - fast.compute_seconds:
+        cause = _most_grown(loser.run, winner.run)
+        return f"{text}: it waits {duration(waits)} longer, mainly on {cause}."
+    return f"{text}: {_why_more_compute(loser.run, winner.run)}."
+
+
+def _why_behind(run: DryRun, winner: DryRun) -> str:
+    if run.flops is None or winner.flops is None:
+        return "The arithmetic could not be read."
+    if run.flops > _MOSTLY_REPEATED * winner.flops > 0:
+        return f"More arithmetic: {_why_more_compute(run, winner)}."
+    if run.unread:
+        return "Not all of its traffic could be read."
+    if run.traffic_bytes == winner.traffic_bytes and run.seconds == winner.seconds:
+        return "As much arithmetic and traffic."
+    return f"More traffic: {_most_grown(run, winner)}."
+
+
+def _why_more_compute(run: DryRun, winner: DryRun) -> str:
+    extra = (run.flops or 0) / (winner.flops or 1)
+    if extra > _MOSTLY_REPEATED and (axes := _repeated_along(run)):
+        return f"devices repeat each other's work along {axes}"
+    options, best = (x.training.options if x.training else {} for x in (run, winner))
+    if extra > 1.005:
+        cause = (
+            "it recomputes more" if options.get("remat") != best.get("remat") else "it does more"
+        )
+        return f"{cause}, {_percent(extra - 1)} more FLOPs on each device"
+    if options.get("accumulation", 1) > best.get("accumulation", 1):
+        return "each microbatch reads the weights and adds to the gradients again"
+    return "each device moves more through its own memory for the same FLOPs"
+
+
+def _repeated_along(run: DryRun) -> str:
+    """The axes along which a good part of the arithmetic is done more than once."""
+    share = sum(work.flops / work.repeats for work in run.work)
+    if run.flops is None or run.flops <= _MOSTLY_REPEATED * share:
+        return ""
+    most = max(run.work, key=lambda work: work.flops - work.flops / work.repeats)
+    return " and ".join(most.axes) or "the mesh"
+
+
+def _most_grown(run: DryRun, winner: DryRun) -> str:
+    """The costliest kind of collective, over the axes that cost most beyond the winner's."""
+    own, best = _waits(run), _waits(winner)
+    axes = max(own, key=lambda axes: own[axes] - best.get(axes, 0), default=None)
+    kinds = [kind for kind, over in run.grouped(lambda x: (x.kind, x.axes)) if over == axes]
+    return f"{kinds[0]}s over {' and '.join(axes)}" if axes and kinds else "traffic"
+
+
+def _waits(run: DryRun) -> dict[tuple[str, ...], float]:
+    """By mesh axes, the seconds that compute does not hide. Without an estimate, the bytes."""
+    if timing := run.timing:
+        return timing.exposed_by_axes
+    groups = run.grouped(lambda collective: collective.axes)
+    return {axes: sum(x.total_bytes for x in group) for axes, group in groups.items()}
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if 0 < share < 0.095 else f"{share:.0%}"

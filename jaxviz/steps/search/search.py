@@ -1,0 +1,352 @@
+"""`jv.search` and `jv.sweep`: compile a few plans, and rank them."""
+
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from msgspec import structs
+from tqdm.auto import tqdm
+
+from jaxviz import limits
+from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
+from jaxviz.placement.devices import Shape
+from jaxviz.placement.reader import inspect
+from jaxviz.placement.records import Placement
+from jaxviz.placement.specs import problems, used_axes
+from jaxviz.planning import assignment, execution
+from jaxviz.planning.plan import Plan, require_plan
+from jaxviz.steps.compiling.dump import TemporaryFolderError
+from jaxviz.steps.dry_run import as_compiler, compile_step
+from jaxviz.steps.search import results
+from jaxviz.steps.search.layouts import Trial, as_devices, as_fixed, swept_shapes
+from jaxviz.steps.search.results import Candidate, Search, Sweep, failure, ranked
+from jaxviz.steps.search.space import Chooser, Space
+from jaxviz.steps.step import PerMesh, Step
+from jaxviz.steps.stopping import Stopped
+from jaxviz.text import count, size
+
+
+def sweep(
+    tree: Any,
+    plan: Plan,
+    *,
+    devices: int | None = None,
+    hardware: HardwareLike = "h100",
+    step: Callable[..., Any] | None = None,
+    out_specs: Any = None,
+    donate_argnums: int | Iterable[int] = (),
+    compiler: str | None = None,
+    fixed: Mapping[str, int] | None = None,
+) -> Sweep:
+    """Try a plan's rules on every shape of its mesh axes, and rank the shapes.
+
+    Args:
+        tree: The arrays, or a `Step`. With `step`, its arguments: a tuple, a dict by name, or the
+            only one.
+        plan: The axes and the rules.
+        devices: The number of devices in each shape. The default is the plan's.
+        hardware: A preset's name, a `Hardware` or None.
+        step: A function. Each shape that can hold its arguments then gets a dry run of it.
+        out_specs: As for `jv.dry_run`.
+        donate_argnums: As for `jv.dry_run`.
+        compiler: As for `jv.dry_run`.
+        fixed: The sizes of axes that are not to vary, such as `{"stage": 1}`.
+
+    Returns:
+        A sweep. With a step, its `candidates` are ranked by estimated step time. Without one
+        they are only sorted by the memory of the arrays, which does not say which is best.
+
+    Example:
+        >>> tree = {"w": jax.ShapeDtypeStruct((4096, 48), "float32")}
+        >>> plan = jv.Plan("data=4, model=2", {"w": P(None, "model")})
+        >>> dict(jv.sweep(tree, plan, devices=64).candidates[0].plan.mesh)
+        {'data': 4, 'model': 16}
+    """
+    if step is None and not isinstance(tree, Step):
+        return by_memory(inspect(tree), plan, devices, as_hardware(hardware), fixed)
+    compiler = as_compiler(compiler)
+    prepared = Step.taking(step, tree, out_specs, donate_argnums)
+    found = by_memory(prepared, plan, devices, as_hardware(hardware), fixed)
+    return with_runs(found, prepared, compiler, progress_bar)
+
+
+def progress_bar(candidates: list[Candidate]) -> Iterable[Candidate]:
+    return tqdm(candidates, "Compiling", unit="mesh", leave=False)
+
+
+def by_memory(
+    source: Placement | Step,
+    plan: Plan,
+    devices: int | None,
+    hardware: Hardware | None,
+    fixed: Mapping[str, int] | None = None,
+) -> Sweep:
+    names = require_plan(plan).device_mesh.axis_names
+    devices = as_devices(plan.device_mesh.size if devices is None else devices)
+    fixed = as_fixed(fixed, names)
+    placement = source.on(plan.device_mesh, hardware).arrays if isinstance(source, Step) else source
+    # Every size divides by 1, so an error on this mesh is one that no shape can mend.
+    lone = plan.reshaped((1,) * len(names))
+    warnings = execution.require_valid(lone, placement).findings
+    alike = assignment.preview_of(lone, placement).alike
+    used = {axis for info in alike for axis in used_axes(info.entries)}
+    candidates, rejected = [], {}
+    for shape in swept_shapes(devices, plan.mesh, used, fixed):
+        reshaped, held = plan.reshaped(shape), 0
+        mesh = reshaped.device_mesh
+        if isinstance(source, PerMesh):  # Its arguments' shapes and specs may depend on the mesh.
+            try:
+                alike = assignment.preview_of(lone, source.on(mesh, hardware).arrays).alike
+            except Exception as error:
+                rejected[shape] = failure(error)
+                continue
+        for info, paths in alike.items():
+            if not info.holder:
+                continue
+            if found := problems(info.shape, info.entries, mesh.sizes):
+                rejected[shape] = f"{paths[0]}: {found[0].message}"
+                break
+            held += len(paths) * structs.replace(info, mesh=mesh).shard_bytes
+        else:
+            fits = held <= hardware.memory_bytes if hardware else None
+            candidates.append(Candidate(reshaped, held, fits))
+    return Sweep(ranked(candidates), tuple(rejected.items()), hardware, names, devices, warnings)
+
+
+def with_runs(
+    found: Sweep,
+    step: Step,
+    compiler: str | None,
+    progress: Callable[[list[Candidate]], Iterable[Candidate]],
+    stop: threading.Event | None = None,
+) -> Sweep:
+    """Give a dry run to each candidate whose arrays fit.
+
+    If `progress` ends early, `stop` is set or the user interrupts, the runs made so far are kept.
+    """
+    candidates = {candidate.shape: candidate for candidate in found.candidates}
+    rejected, errors = dict(found.rejections), []
+    todo = [candidate for candidate in found.candidates if candidate.fits is not False]
+    with suppress(KeyboardInterrupt):
+        for candidate in progress(todo):
+            try:
+                run = compile_step(step, candidate.plan, found.hardware, compiler, stop)
+                candidates[candidate.shape] = replace(candidate, fits=run.fits, run=run, step=step)
+            except Stopped:
+                break
+            except TemporaryFolderError:  # No fault of this shape, which might be the best.
+                raise
+            except Exception as error:  # A step may suit one shape and not another.
+                errors.append(error)
+                rejected[candidate.shape] = failure(error)
+                del candidates[candidate.shape]
+    if errors and len(errors) == len(todo):
+        raise errors[0]
+    order = ranked(candidates.values())
+    return replace(found, candidates=order, rejections=tuple(rejected.items()))
+
+
+COMPILES = 8
+_MOST_FAILURES = 16
+_MOST_GROWTH = 1024  # Times the devices that were asked for.
+_REPEATS = "Not compiled. Its axes do not divide the heads or a microbatch, so work would repeat."
+
+Progress = Callable[[Search, str], object]
+
+
+def search(
+    step: Step,
+    *,
+    devices: int | None = None,
+    hardware: HardwareLike = "h100",
+    fixed: Mapping[str, Any] | None = None,
+    compiler: str | None = None,
+    compiles: int = COMPILES,
+) -> Search:
+    """Find the fastest mesh and rules with which a step fits.
+
+    For a training step, remat and accumulation are chosen too. Arithmetic picks the few plans
+    that are compiled. An interrupt keeps the best so far.
+
+    Args:
+        step: A `Step`, such as `jv.training_step` makes.
+        devices: How many devices to plan for. By default, one slice such as "v5p-128".
+        hardware: A preset's name or a `Hardware`.
+        fixed: What not to choose: sizes by axis, such as `{"tensor": 1}`, and for a training
+            step "remat" and "accumulation".
+        compiler: As for `jv.dry_run`.
+        compiles: The most plans to compile.
+
+    Returns:
+        A sweep whose `candidates` were all compiled, the best first. If none fits, `best` is
+        None, the closest comes first, and `enough` is a plan that fits on more devices.
+
+    Example:
+        >>> def step(w, x):
+        ...     return w - jax.grad(lambda w: jnp.tanh(x @ w).sum())(w)
+        >>> w, x = (jax.ShapeDtypeStruct((n, 1024), "bfloat16") for n in (1024, 2**20))
+        >>> found = jv.search(jv.Step(step, w, x), devices=8, compiles=1)
+        >>> found.best.plan.preview({"w": w, "x": x})["x"].shard_shape
+        (131072, 1024)
+    """
+    with tqdm(desc="Searching", bar_format="{desc} [{elapsed}]", leave=False) as bar:
+
+        def progress(_: Search, line: str) -> None:
+            bar.set_description_str(line)
+
+        return run_search(step, devices, hardware, compiler, progress, None, fixed, compiles)
+
+
+def run_search(
+    step: Step,
+    devices: int | None,
+    hardware: HardwareLike,
+    compiler: str | None,
+    progress: Progress,
+    stop: threading.Event | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    compiles: int = COMPILES,
+) -> Search:
+    """As `search`. Between compiles, `progress` gets the result so far and a line of text.
+
+    Setting `stop` from another thread ends the search, as an interrupt does.
+    """
+    if not isinstance(step, Step):
+        raise TypeError(
+            f"A search needs a step, not a {type(step).__name__}. Pass "
+            "jv.Step(fn, state, batch), or jv.training_step('llama-3-8b')."
+        )
+    if (known := as_hardware(hardware)) is None:
+        raise ValueError("A search needs hardware to fit. Name one, such as hardware='h100'.")
+    if devices is None:
+        if not known.slice_shape:
+            raise TypeError("Give devices=, or name a slice, as in hardware='v5p-128'.")
+        devices = math.prod(known.slice_shape)
+    limits.require_positive(compiles, "compiles")
+    searcher = _Searcher(
+        as_devices(devices), known, as_compiler(compiler), progress, stop, compiles
+    )
+    with suppress(KeyboardInterrupt, Stopped):
+        searcher.run(step, fixed)
+    return searcher.found
+
+
+class _Searcher:
+    """`found` is always a whole result, so that an interrupt can come at any time."""
+
+    def __init__(
+        self,
+        devices: int,
+        hardware: Hardware,
+        compiler: str | None,
+        progress: Progress,
+        stop: threading.Event | None,
+        compiles: int,
+    ) -> None:
+        self.devices, self.hardware, self.compiler = devices, hardware, compiler
+        self.progress, self.stop, self.compiles = progress, stop, compiles
+        self.found = Search((), (), hardware, (), devices, (), is_complete=False)
+        self.compiled = 0
+        self.failures: dict[Shape, Exception] = {}
+
+    def run(self, step: Step, fixed: Mapping[str, Any] | None) -> None:
+        self.progress(self.found, "Working out which plans to compile")
+        space = Space(step, self.devices, self.hardware, fixed, self.stop)
+        chooser = space.chooser(self.devices)
+        self.found = replace(self.found, axes=space.axes.names, considered=len(chooser.untried))
+        while self._may_compile() and (trial := chooser.take()):
+            if candidate := self._compile(space, chooser, trial):
+                self.found = replace(
+                    self.found, candidates=results.ranked([*self.found.candidates, candidate])
+                )
+        if not self.found.candidates:
+            raise next(iter(self.failures.values()))
+        self.found = replace(self.found, rejections=self._rejections(space, chooser))
+        if self.found.best is None:
+            self._grow(space, chooser)
+        self.found = replace(self.found, is_complete=True)
+        self.progress(self.found, f"Compiled {count(self.compiled, 'plan')}.")
+
+    def _may_compile(self) -> bool:
+        return self.compiled < self.compiles and len(self.failures) < _MOST_FAILURES
+
+    def _compile(self, space: Space, chooser: Chooser, trial: Trial) -> Candidate | None:
+        step = space.step_for(trial)
+        held = trial.layout.argument_bytes
+        candidate = Candidate(trial.plan, held, None, None, step, trial.options, trial.remark)
+        line = f"Compiling {self.compiled + 1} of at most {self.compiles}: {candidate.label}"
+        self.progress(self.found, line)
+        try:
+            run = compile_step(step, candidate.plan, self.hardware, self.compiler, self.stop)
+        except (Stopped, TemporaryFolderError):  # No fault of this shape, which might be the best.
+            raise
+        except Exception as error:  # A step may suit one shape and not another.
+            self.failures.setdefault(candidate.shape, error)
+            chooser.drop(candidate.shape)
+            return None
+        self.compiled += 1
+        space.learn(chooser, trial, run)
+        return replace(candidate, max_bytes=run.argument_bytes, fits=run.fits, run=run)
+
+    def _rejections(self, space: Space, chooser: Chooser) -> tuple[tuple[Shape, str], ...]:
+        reasons = dict.fromkeys(space.shapes(self.devices), _REPEATS) | _passed_over(chooser)
+        reasons |= {shape: results.failure(error) for shape, error in self.failures.items()}
+        compiled = {candidate.shape for candidate in self.found.candidates}
+        return tuple(item for item in reasons.items() if item[0] not in compiled)
+
+    def _grow(self, space: Space, chooser: Chooser) -> None:
+        """Find the fewest devices, of those that `_more_devices` lists, that hold the step."""
+        most = self.devices
+        for most in _more_devices(self.devices, space.fixed_devices):
+            if space.placement.whole_bytes > most * self.hardware.memory_bytes:
+                continue
+            larger = space.chooser(most, chooser.outcomes)
+            while trial := larger.take_if_it_fits():
+                if not self._may_compile():
+                    words = f"{most:,} devices may do, by arithmetic alone. Search on that many."
+                    self.found = replace(self.found, shortfall=words)
+                    return
+                candidate = self._compile(space, larger, trial)
+                if candidate and candidate.fits is not False:
+                    words = (
+                        f"{most:,} devices would do: {candidate.label} was compiled, and takes "
+                        f"{size(candidate.total_bytes)} a device."
+                    )
+                    self.found = replace(self.found, enough=candidate, shortfall=words)
+                    return
+        words = (
+            f"By arithmetic, even {most:,} devices would not do, since too much of the step stays "
+            "whole on each. Use shorter or fewer sequences, more remat, or larger devices."
+        )
+        self.found = replace(self.found, shortfall=words)
+
+
+def _passed_over(chooser: Chooser) -> dict[Shape, str]:
+    """What arithmetic says of each shape that still has a trial."""
+    fastest = min((x.found.seconds for x in chooser.outcomes if x.fits), default=0)
+    guesses = defaultdict(list)
+    for trial in chooser.untried:
+        guesses[trial.layout.shape].append(chooser.corrected(trial))
+    reasons = {}
+    for shape, own in guesses.items():
+        times = [guess.seconds for guess in own if guess.total_bytes <= chooser.capacity]
+        if not times:
+            least = min(guess.total_bytes for guess in own)
+            verdict = f"it is too large, at about {size(least)} a device"
+        elif fastest:
+            verdict = f"it takes about {min(times) / fastest:,.2f} times as long as the best"
+        else:
+            verdict = "it may fit"
+        reasons[shape] = f"Not compiled. By arithmetic, {verdict}."
+    return reasons
+
+
+def _more_devices(devices: int, multiple: int) -> Iterator[int]:
+    """Doublings of the count, and powers of two."""
+    most = min(devices * _MOST_GROWTH, limits.DEVICES)
+    counts = {start << n for start in (devices, 1) for n in range(most.bit_length())}
+    return (n for n in sorted(counts) if devices < n <= most and n % multiple == 0)

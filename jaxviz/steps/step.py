@@ -1,0 +1,304 @@
+"""`jv.Step`: a user's function with its arguments."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from msgspec.structs import replace
+
+from jaxviz._jax_internals.jit import own_jit
+from jaxviz.hardware import machine
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.placement import trees
+from jaxviz.placement.devices import DeviceMesh
+from jaxviz.placement.moments import with_step_roles
+from jaxviz.placement.reader import on_named_mesh, read_items, read_mesh
+from jaxviz.placement.records import Leaf, Placement
+from jaxviz.placement.roles import INPUT
+from jaxviz.planning import execution
+from jaxviz.planning.parsing import as_mesh
+from jaxviz.steps.arguments import Arrangement, FlatCall
+from jaxviz.steps.lowering import tracing
+from jaxviz.steps.lowering.tracing import able_to_pose
+from jaxviz.steps.records import Training
+from jaxviz.steps.stopping import cached_property
+from jaxviz.text import printable
+
+
+class Step:
+    """A function and its arguments, for dry runs. It also stands for the arguments as a tree.
+
+    The donation, shardings and static arguments of the function's own `jit` count.
+
+    Args:
+        fn: The step, jitted or not.
+        *args: Its arguments, real or abstract. A leaf's path starts with its parameter's name.
+        out_specs: Specs for the result, as a prefix tree. By default, as its own `jit` says.
+        donate_argnums: As for `jax.jit`. By default, as its own `jit` says.
+
+    Attributes:
+        fn: The function.
+        arguments: Its arguments by name, without the static ones.
+
+    Example:
+        >>> double = jax.jit(lambda state: state * 2, donate_argnums=0)
+        >>> step = jv.Step(double, jax.ShapeDtypeStruct((1024,), "float32"))
+        >>> jv.dry_run(step, plan=jv.Plan("data=8", {"state": P("data")})).total_bytes
+        512
+    """
+
+    training: Training | None = None
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        *args: Any,
+        out_specs: Any = None,
+        donate_argnums: int | Iterable[int] | None = None,
+    ) -> None:
+        self.fn = fn
+        self._all = dict(zip(_names(fn, args), args, strict=True))
+        self.jit = own_jit(fn, list(self._all))
+        self.arguments = {k: v for k, v in self._all.items() if k not in self.jit.static}
+        self.out_specs: Any = None
+        self.donated: Sequence[str] | None = None
+        self.keeps_specs = False
+        self._override(out_specs, donate_argnums)
+        self.items, self._rebuild = trees.flatten(self.arguments)
+        self._as_given = read_items(self.items)
+        self.slots = [i for i, leaf in enumerate(self._as_given) if leaf.info.placeable]
+        if deleted := [leaf.path for leaf in self._as_given if leaf.status == "deleted"]:
+            raise ValueError(
+                f"{deleted[0]} has been deleted or donated. "
+                "Pass the tree that the donating call returned, or its shapes."
+            )
+
+    @staticmethod
+    def per_mesh(build: Callable[[Mesh], "Step"], *, mesh: Any = None) -> "Step":
+        """Make a step from code that needs the mesh. It is built anew for each mesh that is tried.
+
+        An argument that no rule of the plan matches keeps the spec that `build` gave it.
+
+        Args:
+            build: Takes a `jax.sharding.Mesh` and returns a `Step`. The mesh may stand for
+                absent devices, so make the arguments abstract, as `jax.eval_shape` does.
+                In a dry run, `mesh.devices` give the `platform` of its hardware.
+            mesh: A mesh as for `Plan`, to build on where there is no plan, as in `jv.inspect`.
+                The default is the mesh that is set, or else "data=1, model=1".
+
+        Returns:
+            A step.
+
+        Example:
+            >>> def build(mesh):
+            ...     rows = jax.sharding.NamedSharding(mesh, P("data"))
+            ...     batch = jax.ShapeDtypeStruct((4 * mesh.size, 8), "float32", sharding=rows)
+            ...     return jv.Step(lambda batch: batch.sum(), batch)
+            >>> jv.dry_run(jv.Step.per_mesh(build), plan=jv.Plan("data=64")).argument_bytes
+            128
+        """
+        if not callable(build):
+            raise TypeError("per_mesh takes a function from a mesh to a jv.Step.")
+        if mesh is None and not jax.sharding.get_abstract_mesh().empty:
+            mesh = jax.sharding.get_abstract_mesh()
+        return PerMesh(build, None if mesh is None else as_mesh(mesh))
+
+    @staticmethod
+    def taking(
+        fn: Any, tree: Any, out_specs: Any = None, donate_argnums: int | Iterable[int] | None = ()
+    ) -> "Step":
+        """The step that the arguments of `dry_run`, `sweep` or `explore` describe.
+
+        Either `fn` or `tree` is a `Step`, or else `tree` holds the arguments of `fn`: a tuple,
+        a dict by name, or the only one.
+        """
+        numbers = _as_numbers(donate_argnums) or None
+        for step, other in ((fn, tree), (tree, fn)):
+            if isinstance(step, Step):
+                if not (other is None or other is step or (type(other) is tuple and not other)):
+                    raise TypeError("A jv.Step holds its function and arguments. Pass it alone.")
+                return step.with_options(out_specs, numbers)
+        names = _positional(_signature(fn))
+        if isinstance(tree, Mapping) and tree and set(tree) == set(names[: len(tree)]):
+            tree = tuple(tree[name] for name in names[: len(tree)])
+        args = tree if type(tree) is tuple else (tree,)
+        return Step(fn, *args, out_specs=out_specs, donate_argnums=numbers)
+
+    def with_options(self, out_specs: Any, donate_argnums: Sequence[int] | None) -> "Step":
+        """A copy, with those of the options that are not None."""
+        step = copy.copy(self)
+        for name in ("placement", "arrays"):
+            vars(step).pop(name, None)
+        step._override(out_specs, donate_argnums)  # noqa: SLF001
+        return step
+
+    def on(self, mesh: DeviceMesh | None, hardware: Hardware | None = None) -> "Step":
+        """The step for this mesh. Only one from `per_mesh` differs from mesh to mesh."""
+        return self
+
+    def arranged(self, where: Arrangement) -> Arrangement:
+        """Where the arguments go, with anything that the step itself infers from that."""
+        return where
+
+    @cached_property
+    def placement(self) -> Placement:
+        """The arguments, with the roles that they have in the step."""
+        call = self.call()
+
+        def with_updated(numbers: Iterable[int]) -> Placement:
+            return self.with_roles(self._as_given, [call.paths[number] for number in numbers])
+
+        found = with_updated(call.donated)
+        if not call.donated or INPUT not in found.roles:  # A batch can be donated too.
+            # A step that needs its mesh cannot be traced yet. Names then decide the roles.
+            with suppress(Exception), tracing.isolated():
+                jax.eval_shape(call, *call.structs([None] * len(self.slots)))
+                found = with_updated(call.successors)
+        return self._with_own_specs(found)
+
+    @cached_property
+    def arrays(self) -> Placement:
+        """Like `placement`, without the trace that finds the roles."""
+        return self._with_own_specs(self._as_given)
+
+    def with_roles(self, placement: Placement, updated: Sequence[str]) -> Placement:
+        """`placement` holds the arguments, and `updated` the paths that have a next value."""
+        order = {name: number for number, name in enumerate(self.arguments)}
+        leaves = sorted(placement, key=lambda leaf: order.get(leaf.path.split("/")[0], len(order)))
+        found = with_step_roles(Placement(tuple(leaves)), updated)
+        return Placement(tuple(found[path] for path in placement.paths))
+
+    def call(self) -> FlatCall:
+        """The step as a function of its arrays alone."""
+
+        def run(arguments: Mapping[str, Any]) -> Any:
+            return self.jit.fn(*(arguments.get(name, value) for name, value in self._all.items()))
+
+        donated = self.jit.donated if self.donated is None else self.donated
+        return FlatCall(run, self.items, self._rebuild, self._as_given, donated)
+
+    def _with_own_specs(self, placement: Placement) -> Placement:
+        """A spec that the step's code gives becomes an annotation, which a plan falls back on."""
+        if not (self.keeps_specs or self.jit.in_shardings):
+            return placement
+        leaves = list(placement)
+        for slot in self.slots:
+            leaf = leaves[slot]
+            info, own = leaf.info, self.jit.sharding_of(leaf.path)
+            if isinstance(own, NamedSharding):
+                info = on_named_mesh(info, read_mesh(own.mesh), own.spec)
+                info = replace(info, committed=True, memory=own.memory_kind or "device")
+            if isinstance(own, PartitionSpec):
+                info = replace(info, annotation=trees.plain_entries(own))
+            elif (own or self.keeps_specs) and info.mesh and info.mesh.axis_names:
+                info = replace(info, annotation=info.spec)
+            leaves[slot] = Leaf(leaf.path, info, leaf.tied_to)
+        return Placement(tuple(leaves))
+
+    def _override(self, out_specs: Any, donate_argnums: int | Iterable[int] | None) -> None:
+        if out_specs is not None:
+            trees.shallow_flatten(out_specs)
+            self.out_specs = out_specs
+        if donate_argnums is not None:
+            names, numbers = list(self._all), _as_numbers(donate_argnums)
+            if strays := [n for n in numbers if n not in range(len(names))]:
+                raise ValueError(
+                    f"donate_argnums names argument {strays[0]!r}, but there are {len(names)}. "
+                    "Count them from 0."
+                )
+            self.donated = [names[number] for number in sorted(numbers)]
+
+    def __repr__(self) -> str:
+        return printable(
+            f"<jv.Step {getattr(self.fn, '__name__', 'step')}({', '.join(self._all)})>"
+        )
+
+
+class PerMesh(Step):
+    """A step that is built for each mesh. Without a plan, it stands for the one on `mesh`."""
+
+    def __init__(self, build: Callable[[Mesh], Step], mesh: DeviceMesh | None) -> None:
+        self.build, self.mesh = build, mesh
+
+    def on(self, mesh: DeviceMesh | None, hardware: Hardware | None = None) -> Step:
+        if mesh is None:
+            return self._default
+        planned = execution.mesh_on(mesh, tracing.stand_in_devices(mesh.size))
+        with tracing.isolated(hardware=hardware), machine.under_mesh(None):
+            built = self.build(able_to_pose(planned))
+        step = _require_step(built).with_options(None, None)
+        step.keeps_specs = True
+        return step
+
+    def with_options(self, out_specs: Any, donate_argnums: Sequence[int] | None) -> Step:
+        def build(mesh: Mesh) -> Step:
+            return _require_step(self.build(mesh)).with_options(out_specs, donate_argnums)
+
+        return self if out_specs is None and donate_argnums is None else PerMesh(build, self.mesh)
+
+    @cached_property
+    def _default(self) -> Step:
+        try:
+            return self.on(self.mesh or as_mesh("data=1, model=1"))
+        except Exception as error:
+            if self.mesh is None:
+                error.add_note(
+                    "With no plan, the step was built on the mesh data=1, model=1. "
+                    "Name your own axes: jv.Step.per_mesh(build, mesh={'fsdp': 8})."
+                )
+            raise
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("fn", "arguments"):
+            raise AttributeError(name)
+        return getattr(self._default, name)
+
+    @cached_property
+    def placement(self) -> Placement:
+        return self._default.placement
+
+    def __repr__(self) -> str:
+        return "<jv.Step, built for each mesh>"
+
+
+def _require_step(built: Any) -> Step:
+    if not isinstance(built, Step):
+        raise TypeError(
+            f"The function given to per_mesh returned a {type(built).__name__}. "
+            "Return jv.Step(step, *arguments)."
+        )
+    return built
+
+
+def _as_numbers(given: int | Iterable[int] | None) -> list[int]:
+    return [given] if isinstance(given, int) else list(given or ())
+
+
+def _signature(fn: Any) -> inspect.Signature:
+    if not callable(fn):
+        raise TypeError(
+            f"The step must be a function, not a {type(fn).__name__}. "
+            "It comes first: jv.dry_run(step, state, batch)."
+        )
+    return inspect.signature(fn)
+
+
+def _positional(signature: inspect.Signature) -> list[str]:
+    return [name for name, p in signature.parameters.items() if p.kind < p.VAR_POSITIONAL]
+
+
+def _names(fn: Any, args: Sequence[Any]) -> list[str]:
+    signature = _signature(fn)
+    try:
+        bound = signature.bind(*args).arguments
+    except TypeError as error:
+        raise TypeError(
+            f"The step takes ({', '.join(signature.parameters)}), and these arguments do not fit: "
+            f"{error}. Give them all, in order. Fix any others with functools.partial."
+        ) from error
+    names = _positional(signature)[: len(args)]
+    return names + [f"{list(bound)[-1]}/{n}" for n in range(len(args) - len(names))]

@@ -1,0 +1,263 @@
+"""The tabs that show a plan as text: its rules to edit, and its code and file to take away."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import ipywidgets as w
+import traitlets
+
+from jaxviz.figures import cards
+from jaxviz.files import load
+from jaxviz.placement.patterns import first_matches
+from jaxviz.placement.specs import Entry, axes_of, entry_of, format_spec, used_axes
+from jaxviz.planning import parsing, rules
+from jaxviz.planning.plan import Plan
+from jaxviz.steps.records import LOGICAL_NAMES
+from jaxviz.steps.search import results
+from jaxviz.text import count, listed
+from jaxviz.widgets.controls import (
+    Controller,
+    Panel,
+    column,
+    named,
+    reveal_if,
+    row,
+    show_choices,
+    show_if,
+)
+
+_PAGE = 12
+
+Pairs = list[tuple[str, Any]]
+
+
+class _ListEditor(Panel):
+    """A list of names and values, in which the first match wins."""
+
+    kind: str
+    labels: tuple[str, str]
+    examples: tuple[str, str]
+
+    def __init__(self, controller: Controller) -> None:
+        super().__init__(controller)
+        self._page = 0
+        self.new = [
+            named(w.Text(description=label, placeholder=example, continuous_update=False), name)
+            for label, example, name in zip(
+                self.labels, self.examples, (f"new-{self.kind}", "new-value"), strict=True
+            )
+        ]
+        self.pages = self.choice("page", "Page", self._turn)
+        self.list, self.hint = column(), named(w.HTML(), "hint")
+        adding = row(*self.new, self.button("add", "Add", self._add), name="adding")
+        self.box = column(adding, self.hint, self.list, self.pages, name="list")
+
+    def pairs(self) -> Pairs:
+        raise NotImplementedError
+
+    def commit(self, pairs: Pairs) -> None:
+        raise NotImplementedError
+
+    def parse(self, text: str) -> Any:
+        raise NotImplementedError
+
+    def describe(self) -> tuple[str, list[tuple[str, str]]]:
+        """A hint for the whole list, and for each pair its value as text and what it reaches."""
+        raise NotImplementedError
+
+    @property
+    def _first(self) -> int:
+        return min(self._page, max(len(self.pairs()) - 1, 0) // _PAGE) * _PAGE
+
+    def refresh(self) -> None:
+        pairs, first = self.pairs(), self._first
+        hint, described = self.describe()
+        self.hint.value = cards.html_text(hint)
+        pages = [
+            (f"{start + 1}–{min(start + _PAGE, len(pairs))} of {len(pairs)}", start // _PAGE)
+            for start in range(0, max(len(pairs), 1), _PAGE)
+        ]
+        show_choices(self.pages, pages, first // _PAGE)
+        show_if(self.pages, len(pages) > 1)
+        missing = range(len(self.list.children), min(_PAGE, len(pairs) - first))
+        self.list.children += tuple(map(self._controls, missing))
+        for index, controls in enumerate(self.list.children, first):
+            show_if(controls, index < len(pairs))
+            if index < len(pairs):
+                name, value, up, down, _, reach = controls.children
+                self.show_text(name, pairs[index][0])
+                self.show_text(value, described[index][0])
+                up.disabled, down.disabled = index == 0, index == len(pairs) - 1
+                reach.value = described[index][1]
+
+    def _controls(self, slot: int) -> w.HBox:
+        def rewrite(name: str | None = None, value: str | None = None) -> None:
+            pairs, index = self.pairs(), self._first + slot
+            pairs[index] = (
+                pairs[index][0] if name is None else parsing.parse_name(name),
+                pairs[index][1] if value is None else self.parse(value),
+            )
+            self.commit(pairs)
+
+        def move(step: int | None) -> None:
+            """None takes the pair out."""
+            pairs, index = self.pairs(), self._first + slot
+            pair = pairs.pop(index)
+            if step is not None:
+                pairs.insert(max(0, index + step), pair)
+            self.commit(pairs)
+
+        buttons = [
+            self.button("up", "Move up", lambda: move(-1), icon="arrow-up"),
+            self.button("down", "Move down", lambda: move(1), icon="arrow-down"),
+            self.button("remove", "Remove", lambda: move(None), icon="times"),
+        ]
+        return row(
+            self.text("name", self.labels[0], lambda text: rewrite(name=text)),
+            self.text("value", self.labels[1], lambda text: rewrite(value=text)),
+            *(named(button, "once") for button in buttons),
+            named(w.HTML(), "hint"),
+            name="pair",
+        )
+
+    def _turn(self, page: int) -> None:
+        self._page = page
+
+    def _add(self) -> None:
+        name, value = self.new
+        self.commit([(parsing.parse_name(name.value), self.parse(value.value)), *self.pairs()])
+        self._page, name.value, value.value = 0, "", ""
+
+
+class RulesTab(_ListEditor):
+    tab, kind = "Rules", "rule"
+    labels, examples = ("Pattern", "Spec"), ("pattern, such as attn/*/kernel", "spec: data, None")
+
+    def pairs(self) -> Pairs:
+        return list(self.session.plan.rule_list)
+
+    def commit(self, pairs: Pairs) -> None:
+        self.session.edit(self.session.plan.replace(rules=pairs))
+
+    def parse(self, text: str) -> Any:
+        return parsing.parse_spec(text)
+
+    def describe(self) -> tuple[str, list[tuple[str, str]]]:
+        rules = self.session.plan.rule_list
+        patterns = tuple(pattern for pattern, _ in rules)
+        wins = Counter(first_matches(patterns, self.session.subject.placement.paths))
+        each = [(format_spec(spec), count(wins[n], "leaf")) for n, (_, spec) in enumerate(rules)]
+        return "The first rule that matches the end of a path wins. New rules go on top.", each
+
+
+class LogicalAxesTab(_ListEditor):
+    tab, kind = "Logical axes", "name"
+    labels, examples = ("Name", "Mesh axes"), ("name, such as embed", "mesh axes, or None")
+
+    def pairs(self) -> Pairs:
+        return list(self.session.plan.logical_axes)
+
+    def commit(self, pairs: Pairs) -> None:
+        if not all(name for name, _ in pairs):
+            raise ValueError("A logical axis needs a name, such as embed.")
+        self.session.edit(self.session.plan.replace(logical_axes=pairs))
+
+    def parse(self, text: str) -> Entry:
+        return entry_of(used_axes(parsing.parse_spec(text)))
+
+    def describe(self) -> tuple[str, list[tuple[str, str]]]:
+        placement, pairs = self.session.subject.placement, self.pairs()
+        uses: Counter[str] = Counter()
+        for info, paths in placement.alike.items():
+            uses.update(dict.fromkeys(used_axes(info.annotation or ()), len(paths)))
+        each, is_training = [], self.session.subject.training is not None
+        for name, axes in pairs:
+            text = ", ".join(map(repr, axes_of(axes))) or "None"
+            reach = f"named by {count(uses[name], 'leaf')}"
+            if is_training:
+                reach = "splits activations" if name in LOGICAL_NAMES else "unused"
+            each.append((text, reach))
+        if is_training:
+            return "The step's activations follow the first entry for each name.", each
+        hint = "A leaf that no rule matches follows its Flax annotation through these."
+        if names := rules.annotated_axes(placement):
+            return f"{hint} This tree's annotations name {listed(names, 12)}.", each
+        return f"{hint} This tree has no annotations.", each
+
+
+_UNSAVED = " It holds the plan alone: remat and accumulation are in the Code tab."
+
+
+class CodeView(anywidget.AnyWidget):
+    _esm = Path(__file__).with_name("code_view.js").read_text(encoding="utf-8")
+    results = traitlets.Unicode().tag(sync=True)
+
+
+class CodeTab(Panel):
+    tab = "Code"
+
+    def __init__(self, controller: Controller) -> None:
+        super().__init__(controller)
+        self.hint, self.view = w.HTML(), named(CodeView(), "code")
+        self.box = column(self.hint, self.view, name="export")
+
+    def refresh(self) -> None:
+        state, forecast = self.session.state, self.controller.forecast
+        if run := forecast.run_for(state):
+            self.view.code = results.to_code(state.plan, run)
+        else:
+            self.view.code = state.plan.to_code(state.subject.placement)
+        best = forecast.last_sweep[1].best if forecast.last_sweep else None
+        self.hint.value = ""
+        if best and forecast.sweep_holds(state) and best is not forecast.candidate_for(state):
+            words = f"This is your present plan. For the best, take {best.label} in Compare."
+            self.hint.value = cards.notice(words)
+
+
+class FileTab(Panel):
+    tab = "File"
+
+    def __init__(self, controller: Controller) -> None:
+        super().__init__(controller)
+        self._asked_about: Path | None = None
+        self.path = named(w.Text("plan.json", description="Plan file"), "path")
+        save = named(self.button("save", "Save", self._save), "once")
+        # A button of its own, so that a second click on Save cannot answer the question.
+        self.replace = self.button("replace", "Replace", self._replace, button_style="warning")
+        controls = row(self.path, save, self.button("load", "Load", self._load), self.replace)
+        self.box = column(controls)
+
+    def refresh(self) -> None:
+        reveal_if(self.replace, self._asked_about is not None)
+
+    def _chosen(self) -> Path:
+        if not (name := parsing.parse_name(self.path.value.replace("\\", "/"))):
+            raise ValueError("Type a file name first, such as plan.json.")
+        return Path(name).expanduser().resolve()
+
+    def _save(self, may_replace: Path | None = None) -> None:
+        self._asked_about, path = None, self._chosen()
+        if path.is_file() and path != may_replace:
+            self._asked_about = path
+            self.controller.say(f"{path} exists. Press Replace to overwrite it.", "warning")
+        else:
+            self.session.plan.save(path)
+            unsaved = _UNSAVED if self.session.subject.training else ""
+            self.controller.say(f"Saved {path}.{unsaved}", "ok")
+
+    def _replace(self) -> None:
+        self._save(self._asked_about)
+
+    def _load(self) -> None:
+        self._asked_about, path = None, self._chosen()
+        if not path.is_file():
+            raise ValueError(f"There is no file {path}. Check the name.")
+        plan = load(path)
+        if not isinstance(plan, Plan):
+            raise ValueError(
+                f"{path.name} is a snapshot or a dry run, not a plan. Open it with jv.load(path)."
+            )
+        self.session.edit(plan)
+        self.controller.say(f"Loaded {path}.", "ok")

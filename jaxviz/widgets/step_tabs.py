@@ -1,0 +1,279 @@
+"""The Step and Compare tabs, which compile in the background and can be stopped."""
+
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import ipywidgets as w
+
+from jaxviz.figures import cards, listing, theme
+from jaxviz.figures.bars import draw_memory
+from jaxviz.figures.candidates import draw_candidates
+from jaxviz.figures.layout import draw_layout
+from jaxviz.figures.listing import source_html
+from jaxviz.figures.step import draw_peak, draw_timeline, draw_traffic
+from jaxviz.hardware import links
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.steps.listing import Listing
+from jaxviz.steps.records import Value
+from jaxviz.steps.run import DryRun
+from jaxviz.steps.search.results import Candidate, Search, Sweep
+from jaxviz.steps.stopping import Stopped
+from jaxviz.widgets.controls import (
+    Controller,
+    Panel,
+    Plot,
+    column,
+    mark_if,
+    named,
+    reveal_if,
+    row,
+    show_choices,
+    show_if,
+)
+from jaxviz.widgets.forecast import offered
+from jaxviz.widgets.session import NO_STEP, Subject
+
+
+class CompileTab(Panel):
+    def __init__(self, controller: Controller) -> None:
+        super().__init__(controller)
+        self.forecast = controller.forecast
+        self.worker: threading.Thread | None = None
+        self.stopping = threading.Event()
+        self.stop = self.button("stop", "Stop", self.stopping.set)
+        self.progress = named(w.HTML(), "progress")
+
+    def close(self) -> None:
+        self.stopping.set()
+
+    def show_progress(self, start: w.Button, is_outdated: bool, otherwise: str) -> None:
+        """`start` is the button that would renew an outdated result."""
+        reveal_if(self.stop, self.worker is not None)
+        if self.worker is None and is_outdated:
+            warning = f"Outdated: something has changed. Press {start.description} again."
+            self.progress.value = cards.notice(warning, "warning")
+        elif self.worker is None:
+            self.report(otherwise)
+
+    def report(self, progress: str) -> None:
+        self.progress.value = cards.notice(progress, "plain")
+
+    def in_background(self, work: Callable[[], object]) -> None:
+        """Compiling takes seconds to minutes, during which the plan can still be edited."""
+
+        def run() -> None:
+            failure = None
+            try:
+                work()
+            except Stopped:
+                pass
+            except Exception as error:
+                failure = error
+            with self.controller.acting(), self.controller.reporting():
+                self.worker = None
+                if failure:
+                    raise failure
+
+        if self.worker is None:
+            self.stopping.clear()
+            self.report("Compiling…")
+            self.worker = threading.Thread(target=run, daemon=True)
+            self.worker.start()
+
+
+STEP = "Step"
+_SOURCE, _SUMMARY = "Source", "Summary"
+_ABOVE_SOURCE = 200  # The pixels that the timeline, or a value's shards, take.
+_VIEWS: dict[str, Callable[[DryRun], theme.Drawing]] = {
+    _SOURCE: partial(draw_timeline, height=_ABOVE_SOURCE),
+    "Peak": partial(draw_peak, height=460),
+    "Traffic": draw_traffic,
+    _SUMMARY: lambda run: draw_memory(run.placement, run.hardware, run),
+}
+_MOST_VALUES = 50
+
+
+class StepTab(CompileTab):
+    tab = STEP
+
+    def __init__(self, controller: Controller) -> None:
+        super().__init__(controller)
+        self._listed: tuple[DryRun, Listing] | None = None
+        self._values: tuple[Value, ...] = ()  # Those of the line that was last opened.
+        self._value: int | None = None
+        self.start = self.button("dry-run", "Dry run", self._dry_run)
+        self.view = self.choice("step-view", "", lambda _: None, w.ToggleButtons, options=[*_VIEWS])
+        self.values = self.choice("values", "Show", self._choose_value)
+        self.plot, self.source, self.facts = Plot(), named(w.HTML(), "source-box"), w.HTML()
+        self.result = column(self.plot, self.source, self.facts, name="result")
+        controls = row(self.start, self.stop, self.view, self.progress, self.values)
+        self.box = column(controls, self.result, name="forecast")
+
+    def click_row(self, number: int | None) -> None:
+        self._values = ()
+        if self._listed and number is not None and number < len(self._listed[1]):
+            self._values = self._listed[1][number].values[:_MOST_VALUES]
+        self._value = 0 if self._values else None
+
+    def refresh(self) -> None:
+        state = self.session.state
+        current = self.forecast.run_for(state)
+        # After an edit the last run stays on show, marked as outdated.
+        run = current or (self.forecast.last_run[1] if self.forecast.last_run else None)
+        view = self.view.value if run else None
+        if run and view == _SOURCE:
+            self._list(run)
+        has_values = view == _SOURCE and bool(self._values)
+        is_settled = run is current and self.worker is None
+        self.show_progress(self.start, run is not current, self._hint(view))
+        self.start.disabled = self.worker is not None
+        reveal_if(self.view, run is not None)
+        show_if(self.values, has_values and is_settled)
+        show_if(self.progress, not (has_values and is_settled))
+        show_if(self.source, view == _SOURCE)
+        choices = [(_describe(value), number) for number, value in enumerate(self._values)]
+        show_choices(self.values, [("Memory through the step", None), *choices], self._value)
+        if run is None:
+            self.plot.draw(draw_memory(self.session.preview.placement, state.hardware, None))
+        elif has_values and self._value is not None:
+            self.plot.draw(_draw_value(self._values[self._value]))
+        else:
+            self.plot.draw(_VIEWS[self.view.value](run))
+        self.facts.value = cards.facts_card(run) if view == _SUMMARY else ""
+        mark_if(self.result, "outdated", run is not current)
+
+    def _list(self, run: DryRun) -> None:
+        """Once for each run, so that the lines that the user has opened stay open."""
+        if self._listed is None or self._listed[0] is not run:
+            self._listed = (run, run.listing())
+            self.source.value = source_html(self._listed[1])
+            self.click_row(None)
+
+    def _hint(self, view: str | None) -> str:
+        state = self.session.state
+        if view == _SOURCE and self._listed:
+            return " ".join(listing.summary(self._listed[1])[:1])
+        hint = (
+            links.describe_hosts(state.plan.device_mesh, state.hardware) if state.hardware else ""
+        )
+        return hint if state.subject.can_compile else f"{hint} {NO_STEP}".strip()
+
+    def _choose_value(self, number: int | None) -> None:
+        self._value = number
+
+    def _dry_run(self) -> None:
+        state = self.session.with_step()
+        self.in_background(lambda: self.forecast.dry_run(state, self.stopping))
+
+
+def _describe(value: Value) -> str:
+    where = ", ".join(filter(None, (value.scope, value.phase)))
+    return f"{value.operation} {value.info.type_text} {where}".strip()
+
+
+def _draw_value(value: Value) -> theme.Drawing:
+    """As tall as the timeline that it replaces, so that the source below stays where it is."""
+    drawing = draw_layout(value.leaf, most=5)
+    drawing["layout"]["height"] = _ABOVE_SOURCE
+    return drawing
+
+
+COMPARE = "Compare"
+_FIGURE_HEIGHT = 440
+
+
+class CompareTab(CompileTab):
+    """`find` is on show beside the tabs, whichever is open."""
+
+    tab = COMPARE
+
+    def __init__(self, controller: Controller) -> None:
+        super().__init__(controller)
+        self.find = self.button("find", "Find the best plan", self._find)
+        self.start = self.button("compare", "Compare meshes", self._compare)
+        self.take = self.choice("take", "Take", self._adopt)
+        self.plot, self.facts = Plot(controller.callback(self._adopt)), w.HTML()
+        self.result = column(self.plot, self.facts, name="result")
+        controls = row(self.start, self.stop, self.progress, self.take)
+        self.box = column(controls, self.result, name="forecast")
+
+    def show(self) -> None:
+        reveal_if(self.find, self.session.subject.can_compile)
+        self.find.disabled = self.start.disabled = self.worker is not None
+        super().show()
+
+    def refresh(self) -> None:
+        state, last = self.session.state, self.forecast.last_sweep
+        found = last[1] if last else None
+        is_outdated = found is not None and not self.forecast.sweep_holds(state)
+        renew = self.find if isinstance(found, Search) else self.start
+        self.show_progress(renew, is_outdated, _hint(found))
+        mark_if(self.result, "outdated", is_outdated)
+        show_if(self.result, found is not None)
+        show_if(self.plot, bool(found and found.candidates))
+        reveal_if(self.take, bool(found and found.candidates))
+        if found is None:
+            return
+        self.facts.value = cards.facts_card(found) if self.worker is None else ""
+        present = self.forecast.candidate_for(state)
+        labels = [(candidate.label, candidate.label) for candidate in offered(found)]
+        show_choices(self.take, [("A plan…", ""), *labels], present.label if present else "")
+        if found.candidates:
+            drawing, shown = draw_candidates(found, present, _FIGURE_HEIGHT)
+            self.plot.draw(drawing, [candidate.label for candidate in shown])
+
+    def _adopt(self, label: str) -> None:
+        session, last = self.session, self.forecast.last_sweep
+        chosen = [c for c in offered(last[1]) if c.label == label] if last else []
+        if not (last and chosen):
+            return
+        candidate = chosen[0]
+        if not isinstance(last[1], Search):
+            # Only the shape is taken, so that edits made since the comparison stay.
+            if len(candidate.shape) != len(session.plan.mesh):
+                raise ValueError("The mesh has other axes now. Press Compare meshes again.")
+            session.edit(session.plan.reshaped(candidate.shape))
+        elif candidate.step and self.forecast.sweep_holds(session.state):
+            subject = Subject.of_step(candidate.step, candidate.plan.device_mesh)
+            session.edit(candidate.plan, subject=subject.with_roles(session.subject.roles))
+        else:
+            raise ValueError("That plan was for another run. Press Find the best plan again.")
+        if run := self.forecast.run_for(session.state):
+            self.forecast.last_run = (session.state, run)
+
+    def _find(self) -> None:
+        if self.session.state.hardware is None:
+            self.session.commit(hardware=Hardware.preset("h100"))
+            self.controller.say("No hardware was chosen, so this is for H100s.")
+        state = self.session.with_step()
+        self.controller.tab = COMPARE
+        self.in_background(lambda: self.forecast.search(state, self._show_so_far, self.stopping))
+
+    def _show_so_far(self, line: str) -> None:
+        with self.controller.lock:
+            self.report(line)
+            self.controller.redraw()
+
+    def _compare(self) -> None:
+        state = self.session.state
+        if state.subject.step is None:  # Instant without a step.
+            self.forecast.sweep(state, iter)
+        else:
+            self.in_background(lambda: self.forecast.sweep(state, self._counted, self.stopping))
+
+    def _counted(self, candidates: list[Candidate]) -> Iterator[Candidate]:
+        for number, candidate in enumerate(candidates, 1):
+            self.report(f"Compiling {number} of {len(candidates)}: {candidate.label}")
+            yield candidate
+
+
+def _hint(found: Sweep | None) -> str:
+    if found is None:
+        return "Compare meshes tries your rules on every shape of these devices."
+    if not isinstance(found, Search):
+        return "Click a row to take that shape."
+    if found.best:
+        stopped = "" if found.is_complete else "Stopped early. "
+        return f"{stopped}Click a row to take that plan."
+    return f"Nothing fits. {found.shortfall}" if found.is_complete else "Stopped early."

@@ -1,0 +1,289 @@
+import pickle
+import re
+import threading
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxviz as jv
+from jaxviz.placement.devices import factorings
+from jaxviz.planning.presets import PRESETS
+from jaxviz.steps.search import search as searching
+from jaxviz.steps.search.layouts import Axes, with_duties
+from jaxviz.steps.search.space import Space
+from tests.helpers import struct
+
+pytestmark = pytest.mark.slow
+
+H100 = jv.Hardware.preset("h100")
+MIB = 2**20
+
+
+def mlp(examples=4096, width=2048, hold=lambda h: h):
+    """A step whose names say nothing."""
+
+    def f(a, b):
+        def g(a):
+            h = b[0]
+            for u, v in a:
+                h = hold(h + jnp.tanh(h @ u) @ v)
+            return ((h - b[1]) ** 2).mean()
+
+        return jax.tree.map(jnp.subtract, a, jax.grad(g)(a))
+
+    a = [(struct(width, 4 * width), struct(4 * width, width))] * 2
+    return jv.Step(f, a, (struct(examples, width),) * 2, donate_argnums=0)
+
+
+def search(step, devices, **options):
+    return jv.search(step, devices=devices, compiler="cpu", **options)
+
+
+def small(memory_bytes):
+    return replace(H100, name="small", memory_bytes=memory_bytes)
+
+
+@pytest.fixture(scope="module")
+def found():
+    return search(mlp(), 16)
+
+
+def test_a_best_plan_that_is_tight_names_the_next_with_more_room(found):
+    assert "More room" not in str(found)
+    best, close, roomy, *_ = found.candidates
+
+    def taking(candidate, share):
+        total = round(share * H100.memory_bytes)
+        temporaries = candidate.run.temp_bytes + total - candidate.total_bytes
+        return replace(candidate, run=replace(candidate.run, temp_bytes=temporaries))
+
+    tight = replace(found, candidates=(taking(best, 0.95), taking(close, 0.9), taking(roomy, 0.8)))
+    assert f"More room: {roomy.label}: an estimated" in str(tight)
+
+
+def language_model():
+    """With FSDP along the width, XLA sums its logits over all devices."""
+
+    def step(params, batch):
+        def loss(params):
+            x = params["embedding"][batch]
+            x += jnp.tanh(x @ params["up"]) @ params["down"]
+            return jax.nn.logsumexp(x @ params["out"], axis=-1).mean()
+
+        return jax.tree.map(jnp.subtract, params, jax.grad(loss)(params))
+
+    params = {"embedding": struct(32000, 2048), "out": struct(2048, 32000)}
+    params |= {"up": struct(2048, 8192), "down": struct(8192, 2048)}
+    return jv.Step(step, params, struct(64, 512, dtype="int32"), donate_argnums=0)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("step", "devices"), [(mlp(), 16), (mlp(16), 2), (mlp(2**18), 2), (language_model(), 4)]
+)
+def test_the_winner_is_as_fast_as_the_best_of_every_preset_on_every_shape(step, devices):
+    times = []
+    for shape in factorings(devices, 3):
+        mesh = dict(zip(("data", "fsdp", "tensor"), shape, strict=True))
+        for name in list(PRESETS)[-1 if devices > 4 else 0 :]:
+            plan = jv.Plan.preset(name, step, mesh)
+            times.append(jv.dry_run(step, plan=plan, hardware=H100, compiler="cpu").step_seconds)
+    found = search(step, devices)
+    assert found.best.step_seconds <= 1.02 * min(times)
+    assert len(found.candidates) <= 8
+
+
+def test_every_candidate_was_compiled_and_says_why_it_stands_where_it_does(found):
+    best, *losers = found.candidates
+    assert best is found.best
+    assert jv.dry_run(best.step, plan=best.plan, hardware=H100, compiler="cpu") == best.run
+    assert best.reason.startswith(f"The fastest of {len(found.candidates)} that fit")
+    times = [candidate.run.step_seconds for candidate in found.candidates]
+    assert times == sorted(times)
+    for loser in losers:
+        ratio = loser.step_seconds / best.step_seconds
+        if stated := re.match(r"([\d.]+)(% slower| times as long): \w", loser.reason):
+            number = float(stated[1])
+            number = 1 + number / 100 if "%" in stated[2] else number
+            assert number == pytest.approx(ratio, rel=0.03)
+        else:
+            assert loser.reason.startswith("About as fast")
+            assert ratio < 1.001
+        if waited := re.search(r"mainly on ([a-z-]+)s over (.*)\.", loser.reason):
+            sent = {(x.kind, " and ".join(x.axes)) for x in loser.run.collectives}
+            assert waited.groups() in sent
+    shapes = {candidate.shape for candidate in found.candidates}
+    assert sorted([*shapes, *found.rejected]) == sorted(factorings(16, 3))
+    assert all(reason.startswith("Not compiled") for reason in found.rejected.values())
+
+
+def test_a_result_pickles_without_its_step(found):
+    copy = pickle.loads(pickle.dumps(found))
+    assert (copy, str(copy), copy.best.step) == (found, str(found), None)
+    assert copy.best.to_code() == found.best.to_code()
+
+
+def test_the_pasted_code_shards_as_the_winner_does():
+    step = mlp(16)
+    best, pasted = search(step, 4, compiles=1).best, {}
+    exec(best.to_code(), pasted)
+    shardings = jax.tree.leaves(pasted["shardings"](step.arguments))
+    shards = [s.shard_shape(x.shape) for s, x in zip(shardings, best.run.placement, strict=True)]
+    assert shards == [leaf.shard_shape for leaf in best.run.placement]
+    assert shards != [leaf.shape for leaf in best.run.placement]
+
+
+def test_memory_decides_where_the_fastest_is_too_large(found):
+    tight = search(mlp(), 16, hardware=small(found.best.total_bytes - MIB))
+    assert tight.best.total_bytes < found.best.total_bytes
+    assert tight.best.step_seconds > found.best.step_seconds
+    assert [c.fits for c in tight.candidates] == sorted(c.fits for c in tight.candidates)[::-1]
+
+
+def test_if_nothing_fits_it_names_the_closest_and_enough_devices():
+    hardware = small(100 * MIB)
+    found = search(mlp(64), 2, hardware=hardware)
+    assert found.best is None
+    assert found.candidates[0].reason.startswith("The closest, but too large by")
+    assert not re.search(r"\b[Bb]est\b", f"{found} {found.figure().layout.title.text}")
+    enough = found.enough.run
+    assert enough.fits
+    assert f"{enough.mesh.size} devices would do" in str(found)
+    assert search(mlp(64), enough.mesh.size // 2, hardware=hardware).best is None
+
+
+def test_a_step_that_no_number_of_devices_can_hold_is_told_so():
+    step = jv.Step(lambda x: jnp.sort(x[:, :, None] * x[:, None], axis=1).sum(), struct(1, 4096))
+    found = search(step, 2, hardware=small(2 * MIB))
+    assert (found.best, found.enough) == (None, None)
+    assert "would not do" in found.shortfall
+
+
+@pytest.mark.parametrize("how", ["interrupt", "event"])
+def test_stopping_keeps_the_best_so_far(how):
+    stop, lines = threading.Event(), []
+
+    def progress(so_far, line):
+        lines.append(line)
+        if len(so_far.candidates) == 2:
+            stop.set()
+            if how == "interrupt":
+                raise KeyboardInterrupt
+
+    found = searching.run_search(mlp(), 16, "h100", "cpu", progress, stop)
+    assert (len(found.candidates), found.is_complete) == (2, False)
+    assert "Best so far" in str(found)
+    assert lines[-1].startswith("Compiling 3 of at most 8: ")
+
+
+def test_a_step_that_names_its_axes_gets_them_and_repeats_no_work():
+    step = mlp(hold=lambda h: jax.lax.with_sharding_constraint(h, P("dp", "mp")))
+    found = search(step, 4)
+    assert found.axes == ("dp", "mp")
+    assert all("FSDP" in candidate.remark for candidate in found.candidates)
+    assert "no work is repeated" in found.best.reason
+
+
+def test_a_step_that_is_built_for_each_mesh_may_refuse_some():
+    def build(mesh):
+        if mesh.shape["model"] > 2:
+            raise ValueError("two model shards at most")
+        specs = P(None, "model"), P("batch")
+        product = jax.shard_map(
+            lambda w, x: x @ w, mesh=mesh, in_specs=specs, out_specs=P("batch", "model")
+        )
+        w, x = (
+            jax.ShapeDtypeStruct((n, 4096), "float32", sharding=NamedSharding(mesh, spec))
+            for n, spec in zip((4096, 64), specs, strict=True)
+        )
+        return jv.Step(product, w, x)
+
+    found = search(jv.Step.per_mesh(build), 4)
+    assert dict(found.best.plan.mesh) == {"batch": 2, "model": 2}
+    assert not found.best.run.collectives
+    assert "two model shards at most" in found.rejected[1, 4]
+
+
+@pytest.mark.parametrize(
+    ("named", "axes"),
+    [
+        ([], Axes()),
+        (["model"], Axes(tensor="model")),
+        (["x", "y"], Axes("x", "", tensor="y")),
+        (["fsdp", "seq", "data", "ep"], Axes(expert="ep", idle=("seq",))),
+    ],
+)
+def test_named_axes_get_their_duties(named, axes):
+    assert with_duties(named) == axes
+
+
+def test_hardware_without_rates_is_searched_without_times():
+    found = search(mlp(), 4, hardware=jv.Hardware("bare", 8e9))
+    assert found.best.step_seconds is None
+    assert found.best.run.flops == min(candidate.run.flops for candidate in found.candidates)
+    assert "estimated" not in f"{found} {found.figure().layout.title.text}".lower()
+
+
+@pytest.mark.once
+def test_a_training_step_gets_the_remat_and_accumulation_that_make_it_fit():
+    given = jv.training_step("transformer", batch=64, length=256, remat="none")
+    plan = jv.Plan.preset("fsdp", given, 2)
+    whole = jv.dry_run(given, plan=plan, compiler="cpu").total_bytes
+    fixed = {"tensor": 1, "remat": "minimal"}
+    best = search(given, 2, hardware=small(whole // 8), fixed=fixed, compiles=2).best
+    assert best.options["remat"] == "minimal"
+    assert best.options["accumulation"] > 1
+    assert best.options.items() <= best.step.options.items() & best.run.training.options.items()
+    assert best.plan.mesh["tensor"] == 1
+    pasted = {}
+    exec(best.to_code(), pasted)
+    assert pasted["TRAINING_OPTIONS"] == best.options
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("model", "axis"), [("llama-3-70b", "tensor"), ("mixtral-8x7b", "expert")])
+def test_arithmetic_comes_close_to_the_compiler(model, axis):
+    fixed = {"data": 1, "fsdp": 16, axis: 4, "remat": "qkv", "accumulation": 2}
+    step = jv.training_step(model, batch=128)
+    space = Space(step, 64, H100, fixed, None)
+    assert ("expert" in space.axes.names) == (axis == "expert")
+    trial = space.chooser(64).untried[-1]
+    run = jv.dry_run(space.step_for(trial), plan=trial.plan, hardware=H100, compiler="cpu")
+    guess = space.guess(trial)
+    assert guess.argument_bytes == run.argument_bytes
+    assert guess.seconds == pytest.approx(run.step_seconds, rel=0.15)
+    assert guess.temp_bytes == pytest.approx(run.temp_bytes, rel=0.4)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"step": {"w": struct(8)}}, "needs a step, not a dict"),
+        ({"step": jv.Step(lambda x: 1 / 0, struct(8))}, "division by zero"),
+        ({"devices": 0}, "devices is 0"),
+        ({"devices": None}, "Give devices=, or name a slice"),
+        ({"hardware": None}, "needs hardware"),
+        ({"compiles": 0}, "compiles must be"),
+        ({"fixed": {"tensr": 2}}, "Did you mean 'tensor'"),
+        ({"fixed": {"remat": "full"}}, "no axis of the mesh"),
+        ({"fixed": {"tensor": 3}}, "does not divide 4"),
+    ],
+)
+def test_bad_input_is_named(options, words):
+    with pytest.raises((TypeError, ValueError, ZeroDivisionError), match=words):
+        search(**{"step": mlp(), "devices": 4} | options)
+
+
+def test_a_slice_gives_the_number_of_devices():
+    found = jv.search(mlp(), hardware="v5p-8", compiles=1)
+    assert found.best.run.mesh.size == 4
+
+
+def test_the_best_plan_says_how_many_slices_it_takes(found):
+    assert "Slices" not in str(found)
+    text = str(search(mlp(), 8, hardware="v5e-4", compiles=1, fixed={"fsdp": 1, "tensor": 1}))
+    assert "Slices: 2 slices of 2 × 2 chips, no wraparound. Crossing slices: 'data'." in text
