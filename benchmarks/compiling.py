@@ -22,7 +22,7 @@ import jaxviz as jv
 from jaxviz._jax_internals import cuda_plugin
 from jaxviz.models import training
 from jaxviz.planning.execution import mesh_on
-from jaxviz.steps.compiling import backends, worker
+from jaxviz.steps import compiling, worker
 
 MODEL = "llama-3-70b"
 MOST_BYTES = 2e9
@@ -74,7 +74,7 @@ def measure(make: Callable[[], Case], compiler: str, repeats: int) -> tuple[floa
     """Median seconds of a dry run and of a bare compile, and the sum of both processes' peaks."""
     jv.setup()
     fn, arguments, plan = make()
-    mesh = mesh_on(plan.device_mesh, backends.devices_for(compiler, plan.device_mesh.size))
+    mesh = mesh_on(plan.device_mesh, compiling.devices_for(compiler, plan.device_mesh.size))
     arrays = [
         jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, P(*x.spec or ())))
         for x in plan.preview(arguments)

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.steps.compiling import dump
+from jaxviz.steps import dump
 
 LAYERS = (20, 200)
 MOST_GROWTH = 12

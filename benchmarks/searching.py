@@ -22,7 +22,7 @@ from benchmarks.compiling import cpu_seconds, peak_bytes
 from jaxviz.placement.devices import factorings
 from jaxviz.placement.specs import axes_of
 from jaxviz.planning.presets import PRESETS
-from jaxviz.steps.compiling import worker
+from jaxviz.steps import worker
 from jaxviz.steps.search.results import Search
 from jaxviz.steps.search.search import run_search
 

@@ -11,7 +11,7 @@ from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement import roles
 from jaxviz.placement.records import Placement
 from jaxviz.planning import assignment
-from jaxviz.steps.compiling.backends import CUDA
+from jaxviz.steps.dump import CUDA
 from jaxviz.steps.run import DryRun
 from jaxviz.text import size
 

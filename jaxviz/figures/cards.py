@@ -18,8 +18,8 @@ from jaxviz.placement.devices import Roster
 from jaxviz.placement.specs import format_spec
 from jaxviz.planning.plan import Plan
 from jaxviz.steps.comparison import MEASURES, Comparison
-from jaxviz.steps.compiling.backends import CPU, CUDA
 from jaxviz.steps.cost import Timing, constants_of
+from jaxviz.steps.dump import CPU, CUDA
 from jaxviz.steps.records import Collective
 from jaxviz.steps.run import DryRun
 from jaxviz.text import count, duration, listed, printable, shape_text, size

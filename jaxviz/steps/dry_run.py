@@ -2,29 +2,36 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
+from jax._src.sharding_impls import parse_flatten_op_sharding
+from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
+from jaxviz._jax_internals import cuda_plugin
+from jaxviz.checks.report import Finding
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
 from jaxviz.placement import trees
 from jaxviz.placement.reader import read_items, read_mesh
 from jaxviz.placement.records import Leaf, Placement
+from jaxviz.placement.specs import padded, splitting_axes
 from jaxviz.planning.parsing import as_mesh
 from jaxviz.planning.plan import Plan, require_plan
-from jaxviz.steps import arguments, reading, stopping
+from jaxviz.steps import arguments, compiling, dump, reading, stopping, worker
 from jaxviz.steps.arguments import Arrangement, FlatCall, as_planned, as_they_are, jax_mesh
-from jaxviz.steps.compiling import jobs, worker
-from jaxviz.steps.compiling.backends import CPU, CUDA, CompileResult
-from jaxviz.steps.compiling.dump import Context, Dump, Totals
-from jaxviz.steps.lowering.stablehlo import LoweredStep, lower
+from jaxviz.steps.compiling import CompileJob, CompileResult, custom_calls
+from jaxviz.steps.dump import CPU, CUDA, Dump, DumpContext, Totals
+from jaxviz.steps.lowering import LoweredStep, lower
 from jaxviz.steps.run import DryRun
+from jaxviz.steps.stand_ins import RAGGED_ALL_TO_ALL
 from jaxviz.steps.step import Step
+from jaxviz.steps.stopping import Stopped
+from jaxviz.steps.worker import CompilerCrash, Worker, read_result
 
 _ONE_DEVICE = as_mesh({"data": 1})
 
@@ -43,20 +50,20 @@ def read_lowered(lowered: Lowered, hardware: Hardware | None, chosen: str | None
     with worker.borrowed() as process:
 
         def using(name: str, note: str) -> DryRun:
-            job = jobs.job_for(lowered, name, options)
-            dump, outcome = jobs.run(job, process, None)
+            job = job_for(lowered, name, options)
+            texts, outcome = _run(job, process, None)
             structs = [_struct(inputs[n].value, s) for n, s in zip(kept, given, strict=True)]
-            placed = dict(zip(kept, jobs.placed_as(outcome.inputs, structs), strict=True))
+            placed = dict(zip(kept, placed_as(outcome.inputs, structs), strict=True))
             results = jax.tree.leaves(lowered.out_info)
             open_results = [_struct(x, _named(x.sharding, mesh)) for x in results]
-            returned = jobs.placed_as(outcome.outputs, open_results)
+            returned = placed_as(outcome.outputs, open_results)
             context = _context(lowered, inputs, placed, returned, mesh, hardware)
             context = replace(context, compiler=name, target=outcome.target, note=note)
             if not outcome.outputs:  # JAX 0.9's CUDA compiler does not tell how it placed them.
                 context = replace(context, successors={})
-            return reading.read(dump, jobs.with_caveats(context, outcome, (), job.offloads))
+            return reading.read(texts, with_caveats(context, outcome, (), job.offloads))
 
-        return jobs.with_best_compiler(using, chosen, is_for_gpus)
+        return with_best_compiler(using, chosen, is_for_gpus)
 
 
 def read_compiled(compiled: Compiled, hardware: Hardware | None) -> DryRun:
@@ -76,8 +83,8 @@ def read_compiled(compiled: Compiled, hardware: Hardware | None) -> DryRun:
     context = _context(compiled, inputs, placed, returned, mesh, hardware)
     [device, *_] = next(x for x in [*shardings, *(r.sharding for r in results)] if x).device_set
     name = CUDA if device.platform == "gpu" else device.platform
-    dump = Dump(finished=compiled.as_text() or "", totals=Totals.of(compiled.memory_analysis()))
-    return reading.read(dump, replace(context, compiler=name, target=device.device_kind))
+    texts = Dump(optimized=compiled.as_text() or "", totals=Totals.of(compiled.memory_analysis()))
+    return reading.read(texts, replace(context, compiler=name, target=device.device_kind))
 
 
 def _inputs(stage: Lowered | Compiled, labels: Sequence[str] | None) -> list[trees.Item]:
@@ -102,7 +109,7 @@ def _context(
     returned: Sequence[jax.ShapeDtypeStruct],
     mesh: Any,
     hardware: Hardware | None,
-) -> Context:
+) -> DumpContext:
     donated = [inputs[number] for number in placed if inputs[number].value.donated]
     args, kwargs = stage.args_info
     state = [x for x in (*args, *kwargs.values()) if any(a.donated for a in jax.tree.leaves(x))]
@@ -111,7 +118,7 @@ def _context(
     successors = [
         x._replace(value=following[id(x.value)]) for x in donated if id(x.value) in following
     ]
-    return Context(
+    return DumpContext(
         placement=read_items([inputs[n]._replace(value=struct) for n, struct in placed.items()]),
         mesh=read_mesh(mesh),
         hardware=hardware,
@@ -208,10 +215,10 @@ def compile_step(
         def using(name: str, note: str) -> DryRun:
             lowering = partial(lower, step, where, hardware, name, is_for_gpus or name == CUDA)
             program = stopping.unless_stopped(lowering, stop)
-            job = jobs.job_for(program.lowered, name, step.jit.compiler_options)
-            dump, outcome = jobs.run(job, process, stop)
+            job = job_for(program.lowered, name, step.jit.compiler_options)
+            texts, outcome = _run(job, process, stop)
             call = program.call
-            context = Context(
+            context = DumpContext(
                 placement=_placed(step, call, where),
                 mesh=where.mesh,
                 hardware=hardware,
@@ -223,10 +230,10 @@ def compile_step(
                 donated=frozenset(call.paths[number] for number in call.donated),
                 successors=_successors(step, program, where, outcome),
             )
-            context = jobs.with_caveats(context, outcome, program.notes, program.offloads)
-            return stopping.unless_stopped(partial(reading.read, dump, context), stop)
+            context = with_caveats(context, outcome, program.notes, program.offloads)
+            return stopping.unless_stopped(partial(reading.read, texts, context), stop)
 
-        return jobs.with_best_compiler(using, chosen, is_for_gpus)
+        return with_best_compiler(using, chosen, is_for_gpus)
 
 
 def _arranged(step: Step, plan: Plan | None, hardware: Hardware | None) -> tuple[Step, Arrangement]:
@@ -264,10 +271,135 @@ def _successors(
     for output, result in enumerate(program.lowered.out_info):
         sharding = arguments[replaced[output]] if output in replaced else anywhere
         results.append(jax.ShapeDtypeStruct(result.shape, result.dtype, sharding=sharding))
-    results = jobs.placed_as(outcome.outputs, results)
+    results = placed_as(outcome.outputs, results)
     items = [
         step.items[step.slots[number]]._replace(value=results[output])
         for number, output in call.successors.items()
         if number in call.donated or number in call.in_place
     ]
     return read_items(items).by_path
+
+
+_CONFIG = (
+    "jax_use_shardy_partitioner",
+    "jax_compiler_enable_remat_pass",
+    "jax_disable_most_optimizations",
+    "jax_optimization_level",
+    "jax_memory_fitting_level",
+    "jax_memory_fitting_effort",
+    "jax_exec_time_optimization_effort",
+)
+
+
+def job_for(lowered: jax.stages.Lowered, compiler: str, options: Mapping[str, Any]) -> CompileJob:
+    module: Any = lowered.compiler_ir()
+    main: Any = mlir.ir.SymbolTable(module.operation)["main"]
+    called, offloads = set(), False
+    for call in custom_calls(module):
+        called.add(name := call.attributes["call_target_name"].value)
+        if name == "annotate_device_placement":
+            offloads |= "_host" in str(call.attributes["mhlo.frontend_attributes"])
+    return CompileJob(
+        module=mlir.module_to_bytecode(module),
+        compiler=compiler,
+        devices=module.operation.attributes["mhlo.num_partitions"].value,
+        open_inputs=_open(main, "arg_attrs", len(main.type.inputs)),
+        open_outputs=_open(main, "res_attrs", len(main.type.results)),
+        kernels=frozenset(called),
+        offloads=offloads,
+        config={name: value for name, value in jax.config.values.items() if name in _CONFIG},
+        options=options,
+    )
+
+
+def _open(main: Any, side: str, number: int) -> list[bool]:
+    """Which of the function's inputs, or results, have a sharding that is left to the compiler."""
+    if side not in main.attributes:
+        return [True] * number
+    found = []
+    for attributes in main.attributes[side]:
+        keys = [key for key in ("sdy.sharding", "mhlo.sharding") if key in attributes]
+        found.append(not keys or "?" in str(attributes[keys[0]]))
+    return found
+
+
+def placed_as(chosen: Sequence[Any], structs: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    """`structs` with the shardings that XLA chose for them. On one device it chooses none."""
+    if not chosen:
+        return list(structs)
+    pairs = zip(chosen[len(chosen) - len(structs) :], structs, strict=True)  # Effects come first.
+    return [struct.update(sharding=_as_named(sharding, struct)) for sharding, struct in pairs]
+
+
+def _as_named(chosen: Any, argument: jax.ShapeDtypeStruct) -> NamedSharding:
+    own, rank = argument.sharding, argument.ndim
+    try:
+        [spec] = parse_flatten_op_sharding(chosen, own.mesh)
+    except Exception:  # XLA can split a result in a way that has no spec on this mesh.
+        return own
+    entries = (padded(tuple(x)[:rank], rank) for x in (spec, own.spec))
+    new, old = (splitting_axes(x, own.mesh.shape) for x in entries)
+    return own if new == old else own.update(spec=spec)
+
+
+# `custom_partitioning` has XLA call back into Python functions, which only this process has.
+_CALLS_BACK = "CustomSPMDPartitioning"
+_DRIFT_UNKNOWN = (
+    "Not checked: whether results are placed like the arguments that they replace. With the CUDA "
+    "compiler that needs JAX 0.10."
+)
+_OFFLOAD_IGNORED = (
+    "The step offloads values to host memory. The CPU compiler ignores that, and counts them "
+    "among the temporaries, so it cannot tell whether the step fits."
+)
+
+
+def with_best_compiler(
+    using: Callable[[str, str], DryRun], chosen: str | None, is_for_gpus: bool
+) -> DryRun:
+    """`using` takes the compiler's name, and the reason why it is not the better one."""
+    if chosen == CUDA and not cuda_plugin.installed():
+        raise ModuleNotFoundError(
+            "The CUDA compiler is not installed. On Linux, install jaxviz-explorer with its "
+            "cuda-compiler extra, which needs no GPU. Or pass compiler='cpu'."
+        )
+    if chosen or not is_for_gpus or not cuda_plugin.installed():
+        return using(chosen or CPU, "")
+    try:
+        return using(CUDA, "")
+    except (Stopped, CompilerCrash, dump.TemporaryFolderError):
+        raise
+    except Exception as error:  # Some operations need a real GPU. A faulty step fails again below.
+        reason = str(error).strip().partition("\n")[0][:200]
+    return using(CPU, f"The CUDA compiler could not compile this step: {reason}")
+
+
+def _run(
+    job: CompileJob, worker: Worker, stop: threading.Event | None
+) -> tuple[dump.Dump, CompileResult]:
+    if _CALLS_BACK not in job.kernels:
+        return worker.compile(job, stop)
+    with dump.temporary_folder() as folder:
+        outcome = compiling.compile_job(job, folder)
+        return read_result(folder, outcome), outcome
+
+
+def with_caveats(
+    context: DumpContext, outcome: CompileResult, stood_in: Sequence[str], offloads: bool
+) -> DumpContext:
+    """`stood_in` has a sentence for each stand-in that went in while the step was lowered."""
+    unknown = [
+        f"The foreign function {name!r} is compiled as an opaque call. Its inputs and results "
+        "count. Its FLOPs, and any traffic or scratch memory of its own, are left out."
+        for name in outcome.unknown_kernels
+    ]
+    fix = "allow for what is left out, or measure on the hardware and open that with jv.read_dump."
+    notes = [Finding("stand-in", "note", (), note, fix) for note in [*stood_in, *unknown]]
+    unread = ["ragged-all-to-all"] if RAGGED_ALL_TO_ALL in stood_in else []
+    if context.compiler == CPU and offloads:
+        fix = "compile for a GPU with the cuda-compiler extra, or open a real job's dump."
+        notes.append(Finding("partly-checked", "note", (), _OFFLOAD_IGNORED, fix))
+        context = replace(context, fit_unknown=_OFFLOAD_IGNORED)
+    if context.successors and context.mesh.size > 1 and not outcome.outputs:
+        context = replace(context, note=f"{context.note} {_DRIFT_UNKNOWN}".strip())
+    return replace(context, findings=[*context.findings, *notes], unread=unread)

@@ -15,10 +15,8 @@ from jaxviz.checks.report import Finding
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
 from jaxviz.placement.moments import with_step_roles
 from jaxviz.placement.records import Placement
-from jaxviz.steps import redaction, source_text
-from jaxviz.steps.compiling import dump
-from jaxviz.steps.compiling.backends import CPU, CUDA
-from jaxviz.steps.compiling.dump import Context, Dump, Totals
+from jaxviz.steps import dump, redaction, source_text
+from jaxviz.steps.dump import CPU, CUDA, Dump, DumpContext, Totals
 from jaxviz.steps.findings import judge
 from jaxviz.steps.findings.evidence import Evidence
 from jaxviz.steps.hlo import collectives, live_ranges, values, work
@@ -66,7 +64,7 @@ def completed_buffers(buffers: Sequence[Buffer], totals: Totals, gap: str) -> tu
     return tuple(sorted([*buffers, *gaps], key=lambda buffer: -buffer.bytes))
 
 
-def read(dump: Dump, context: Context) -> DryRun:
+def read(dump: Dump, context: DumpContext) -> DryRun:
     """Call this in the user's process, which alone has the text of notebook cells."""
     return _Reading(dump, context).result()
 
@@ -74,15 +72,15 @@ def read(dump: Dump, context: Context) -> DryRun:
 class _Reading:
     """A part that cannot be read is left out and named, so the rest of the result stands."""
 
-    def __init__(self, dump: Dump, context: Context) -> None:
+    def __init__(self, dump: Dump, context: DumpContext) -> None:
         self.dump, self.context = dump, context
         self.files: dict[str, str] = {}
         self.unknown: dict[str, str] = {}
         self.evidence = Evidence(
-            has_remat="rematted_computation" in dump.finished,
-            has_loop=bool(re.search(r"transpose\([^\"]*/while", dump.finished)),
+            has_remat="rematted_computation" in dump.optimized,
+            has_loop=bool(re.search(r"transpose\([^\"]*/while", dump.optimized)),
         )
-        texts = (dump.whole, dump.partitioned, dump.finished)
+        texts = (dump.pre_spmd, dump.post_spmd, dump.optimized)
         self.whole, self.partitioned, self.finished = (Program(x, self.files) for x in texts)
         # One device's program, as close to what the user wrote as there is.
         self.local = self.partitioned or (context.mesh.size == 1 and self.whole) or self.finished
@@ -322,7 +320,7 @@ def _chosen(folder: Path, module: str | int | None) -> tuple[Path, list[Finding]
     return chosen, [Finding("partly-checked", "note", (), message, fix)]
 
 
-def _opened(file: Path, hardware: Hardware | None) -> tuple[dump.Dump, Context]:
+def _opened(file: Path, hardware: Hardware | None) -> tuple[dump.Dump, DumpContext]:
     prefix, _, backend = _FINISHED.findall(file.name)[0]
     for text in file.parent.glob("*.txt"):
         if text.name.startswith(prefix) and not text.stat().st_size:
@@ -332,14 +330,14 @@ def _opened(file: Path, hardware: Hardware | None) -> tuple[dump.Dump, Context]:
     if not before.is_file():
         raise UnreadableError(f"{before.name} is missing")
     given = _whole(before.read_text("utf-8", errors="replace"), "before optimisation")
-    finished = _whole(texts.finished, "after optimisation")
+    finished = _whole(texts.optimized, "after optimisation")
     mesh = values.mesh_of(given)
     propagated = None
-    if texts.partitioned:
-        _whole(texts.partitioned, "after partitioning")
-        propagated = _whole(texts.whole, "before partitioning")
+    if texts.post_spmd:
+        _whole(texts.post_spmd, "after partitioning")
+        propagated = _whole(texts.pre_spmd, "before partitioning")
     elif mesh.size > 1:  # Its values have no shardings yet.
-        texts = replace(texts, whole="")
+        texts = replace(texts, pre_spmd="")
     found = values.read_arguments(given, propagated, finished, mesh)
     compiler = {"cpu": CPU, "gpu": CUDA}.get(backend.rpartition("_")[2], "other")
     fit_unknown = ""
@@ -348,14 +346,14 @@ def _opened(file: Path, hardware: Hardware | None) -> tuple[dump.Dump, Context]:
     if compiler == "other":
         fit_unknown = "Only the memory of the CPU and CUDA compilers is known to be read right."
     totals = live_ranges.checked_totals(texts.buffers, texts.live_ranges)
-    context = Context(
+    context = DumpContext(
         placement=with_step_roles(found.placement, found.donated or found.successors),
         mesh=mesh,
         hardware=hardware,
         compiler=compiler,
         target=backend.removesuffix("_gpu"),
         note=f"Read from the dump of {prefix.rstrip('.')}.",
-        findings=list(_left_out(fit_unknown, has_values=bool(texts.whole))),
+        findings=list(_left_out(fit_unknown, has_values=bool(texts.pre_spmd))),
         donated=found.donated,
         successors={x: leaf for x, leaf in found.successors.items() if x in found.donated},
         fit_unknown=fit_unknown,

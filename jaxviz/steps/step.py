@@ -21,10 +21,10 @@ from jaxviz.placement.records import Leaf, Placement
 from jaxviz.placement.roles import INPUT
 from jaxviz.planning import execution
 from jaxviz.planning.parsing import as_mesh
+from jaxviz.steps import stand_ins
 from jaxviz.steps.arguments import Arrangement, FlatCall
-from jaxviz.steps.lowering import tracing
-from jaxviz.steps.lowering.tracing import able_to_pose
 from jaxviz.steps.records import Training
+from jaxviz.steps.stand_ins import able_to_pose
 from jaxviz.steps.stopping import cached_property
 from jaxviz.text import printable
 
@@ -155,7 +155,7 @@ class Step:
         found = with_updated(call.donated)
         if not call.donated or INPUT not in found.roles:  # A batch can be donated too.
             # A step that needs its mesh cannot be traced yet. Names then decide the roles.
-            with suppress(Exception), tracing.isolated():
+            with suppress(Exception), stand_ins.isolated():
                 jax.eval_shape(call, *call.structs([None] * len(self.slots)))
                 found = with_updated(call.successors)
         return self._with_own_specs(found)
@@ -227,8 +227,8 @@ class PerMesh(Step):
     def on(self, mesh: DeviceMesh | None, hardware: Hardware | None = None) -> Step:
         if mesh is None:
             return self._default
-        planned = execution.mesh_on(mesh, tracing.stand_in_devices(mesh.size))
-        with tracing.isolated(hardware=hardware), machine.under_mesh(None):
+        planned = execution.mesh_on(mesh, stand_ins.stand_in_devices(mesh.size))
+        with stand_ins.isolated(hardware=hardware), machine.under_mesh(None):
             built = self.build(able_to_pose(planned))
         step = _require_step(built).with_options(None, None)
         step.keeps_specs = True

@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.steps.compiling import dump
+from jaxviz.steps import dump
 from tests.helpers import mesh_of, struct
 
 DATA = jv.Plan("data=8", {"x": "data"})

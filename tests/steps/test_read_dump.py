@@ -92,7 +92,7 @@ def test_so_does_the_cuda_compilers_dump(tmp_path):
 import sys, numpy as np, jaxviz as jv
 jv.setup()
 from jax.sharding import Mesh
-from jaxviz.steps.compiling.backends import devices_for
+from jaxviz.steps.compiling import devices_for
 from tests.steps.test_read_dump import PASSES, dumped
 mesh = Mesh(np.reshape(devices_for("cuda", 8), (4, 2)), ("data", "model"))
 dumped(sys.argv[1], mesh, **PASSES)

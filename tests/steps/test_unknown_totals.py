@@ -11,8 +11,7 @@ import pytest
 from jax import lax
 
 import jaxviz as jv
-from jaxviz.steps import reading
-from jaxviz.steps.compiling import dump, worker
+from jaxviz.steps import dump, reading, worker
 from jaxviz.steps.hlo import collectives, work
 from jaxviz.steps.hlo.module import UnreadableError
 from tests.helpers import struct
@@ -54,7 +53,7 @@ def test_a_full_temporary_folder_is_named_and_the_next_run_works(whole, room):
     assert run_of().flops == whole.flops
 
 
-@pytest.mark.parametrize("part", ["whole", "partitioned", "finished", "buffers"])
+@pytest.mark.parametrize("part", ["pre_spmd", "post_spmd", "optimized", "buffers"])
 def test_a_file_that_xla_cuts_short_in_silence_is_an_error(part, monkeypatch):
     read_folder = dump.read_folder
 

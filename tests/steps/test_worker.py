@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.steps.compiling import worker
+from jaxviz.steps import worker
 from jaxviz.steps.dry_run import compile_step
 from jaxviz.steps.stopping import Stopped
 from tests.helpers import python, struct

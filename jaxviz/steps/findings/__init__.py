@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from jaxviz.checks.report import Finding, merged
 from jaxviz.planning.assignment import fraction_findings
-from jaxviz.steps.compiling.dump import Context
+from jaxviz.steps.dump import DumpContext
 from jaxviz.steps.findings import over_memory, partitioning, state
 from jaxviz.steps.findings.evidence import Evidence
 from jaxviz.steps.run import DryRun
 from jaxviz.text import listed
 
 
-def judge(run: DryRun, context: Context, evidence: Evidence) -> list[Finding]:
+def judge(run: DryRun, context: DumpContext, evidence: Evidence) -> list[Finding]:
     """Every finding of a run whose `findings` so far are the plan's own warnings."""
     return [
         *over_memory.over_memory(run, context, evidence),

@@ -9,7 +9,7 @@ from jaxviz.checks.report import Finding, Severity
 from jaxviz.placement.roles import INPUT
 from jaxviz.placement.specs import format_spec, type_text, used_axes
 from jaxviz.planning import assignment
-from jaxviz.steps.compiling.dump import Context
+from jaxviz.steps.dump import DumpContext
 from jaxviz.steps.findings.evidence import Evidence, at, axes_text, spec_with
 from jaxviz.steps.records import Buffer, Value
 from jaxviz.steps.run import DryRun
@@ -23,7 +23,7 @@ _AS_ARGUMENT = "pass the array to the step as an argument, and shard it"
 _LESS_BATCH = "give each device less of the batch, or accumulate gradients over microbatches"
 
 
-def over_memory(run: DryRun, context: Context, evidence: Evidence) -> list[Finding]:
+def over_memory(run: DryRun, context: DumpContext, evidence: Evidence) -> list[Finding]:
     if run.hardware is None or run.fits is not False:
         return []
     if state := assignment.state_findings(run.placement, run.hardware):
@@ -78,7 +78,7 @@ def _described(group: Sequence[Buffer]) -> str:
     return f"{size(_bytes(group))} {kind} {at(first)}: {listed(shown, most=2)}"
 
 
-def _donation_would_free(run: DryRun, context: Context) -> int:
+def _donation_would_free(run: DryRun, context: DumpContext) -> int:
     """The bytes of results that have the type of an argument which is not donated."""
     results = Counter((x.shape, x.dtype, x.bytes) for x in run.peak if x.kind == "result")
     kept = [leaf for leaf in run.placement if leaf.path not in context.donated]

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from jaxviz.checks.report import Finding, Severity
 from jaxviz.placement.records import Leaf
 from jaxviz.placement.specs import LeafInfo, format_spec, splitting_axes, trimmed
-from jaxviz.steps.compiling.dump import Context
+from jaxviz.steps.dump import DumpContext
 from jaxviz.steps.findings.evidence import Evidence, Result, at
 from jaxviz.steps.records import Where
 
 _NOTICEABLE = 2**20
 
 
-def drifts(context: Context, evidence: Evidence) -> Iterator[Finding]:
+def drifts(context: DumpContext, evidence: Evidence) -> Iterator[Finding]:
     for path, after in context.successors.items():
         before = context.placement[path]
         if _has_drifted(before.info, after.info):
@@ -52,7 +52,7 @@ def _maker(successor: Leaf, evidence: Evidence) -> Where:
     return Where()
 
 
-def unused_donations(context: Context, evidence: Evidence) -> Iterator[Finding]:
+def unused_donations(context: DumpContext, evidence: Evidence) -> Iterator[Finding]:
     for path in evidence.unreused:
         before, after = context.placement[path], context.successors.get(path)
         dtype = before.dtype

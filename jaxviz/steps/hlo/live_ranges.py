@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from jaxviz.steps.compiling.dump import Totals
+from jaxviz.steps.dump import Totals
 from jaxviz.steps.hlo import flow, program
 from jaxviz.steps.hlo.flow import Spot, is_plumbing
 from jaxviz.steps.hlo.module import UnreadableError, arrays_in, integers

@@ -20,8 +20,8 @@ from jaxviz.placement.specs import axes_of, used_axes, ways
 from jaxviz.planning import assignment, presets
 from jaxviz.planning.plan import Plan
 from jaxviz.steps import arguments, stopping
-from jaxviz.steps.compiling.backends import CPU
-from jaxviz.steps.lowering.stablehlo import lower
+from jaxviz.steps.dump import CPU
+from jaxviz.steps.lowering import lower
 from jaxviz.steps.step import PerMesh, Step
 from jaxviz.text import closest
 

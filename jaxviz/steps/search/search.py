@@ -19,8 +19,8 @@ from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import problems, used_axes
 from jaxviz.planning import assignment, execution
 from jaxviz.planning.plan import Plan, require_plan
-from jaxviz.steps.compiling.dump import TemporaryFolderError
 from jaxviz.steps.dry_run import as_compiler, compile_step
+from jaxviz.steps.dump import TemporaryFolderError
 from jaxviz.steps.search import results
 from jaxviz.steps.search.layouts import Trial, as_devices, as_fixed, swept_shapes
 from jaxviz.steps.search.results import Candidate, Search, Sweep, failure, ranked

@@ -16,9 +16,8 @@ from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.reader import read_mesh
 from jaxviz.placement.specs import padded
-from jaxviz.steps import stopping
+from jaxviz.steps import stand_ins, stopping
 from jaxviz.steps.arguments import Arrangement, FlatCall, jax_mesh
-from jaxviz.steps.lowering import stand_ins, tracing
 from jaxviz.steps.step import Step
 
 _MESHES_DIFFER = re.compile(
@@ -54,7 +53,7 @@ def lower(
     errors = []
     for setting in _settings(step, where):
         try:
-            with tracing.isolated(where.logical_axes, hardware), _under(setting, where):
+            with stand_ins.isolated(where.logical_axes, hardware), _under(setting, where):
                 traced, call = _trace(step, where, setting.devices)
                 stopping.end_if_abandoned()
                 lowered, notes = stand_ins.lower(traced, platform, is_for_gpus)
@@ -79,7 +78,7 @@ def _settings(step: Step, where: Arrangement) -> list[_Setting]:
     JAX insists that a mesh which the step names is the very one that is set: with the same
     devices in the same order, or abstract like it. A step over several meshes may need none set.
     """
-    devices = tracing.stand_in_devices(where.mesh.size)
+    devices = stand_ins.stand_in_devices(where.mesh.size)
     placed = [item for item, leaf in zip(step.items, step.arrays, strict=True) if leaf.info.mesh]
     shardings = [getattr(item.value, "sharding", None) for item in placed]
     for sharding in [*shardings, *step.jit.in_shardings.values()]:

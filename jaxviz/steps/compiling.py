@@ -16,8 +16,8 @@ from jax.interpreters import mlir
 from jaxlib import lapack, xla_client
 from jaxlib.mlir import ir
 
-from jaxviz.steps.compiling import dump
-from jaxviz.steps.compiling.dump import Dump
+from jaxviz.steps import dump
+from jaxviz.steps.dump import CPU, CUDA, Dump
 
 # Making the CPU compiler hold a bfloat16 step in memory as an accelerator's would.
 #
@@ -66,7 +66,6 @@ def restore_bf16(dump: Dump) -> Dump:
     return replace(dump, **texts)
 
 
-CPU, CUDA = "cpu", "cuda"
 OPAQUE = "jaxviz_stand_in"
 _GPUS_PER_HOST = 8
 _NO_SUCH_KERNEL = re.compile(r"No (?:FFI handler registered|registered implementation) for .*")
@@ -79,7 +78,7 @@ _CPU_OPTIONS = {
 
 
 @dataclass(frozen=True, repr=False)
-class Job:
+class CompileJob:
     """A lowered program, and all else that compiling it takes.
 
     Attributes:
@@ -115,7 +114,7 @@ class CompileResult:
     is_disguised: bool = False  # Whether its texts have float16 in place of bfloat16.
 
 
-def compile_job(job: Job, folder: str) -> CompileResult:
+def compile_job(job: CompileJob, folder: str) -> CompileResult:
     """Compile, and leave XLA's texts in `folder`. Unknown foreign functions get a stand-in."""
     devices = devices_for(job.compiler, job.devices)
     _register_opaque(job.compiler)
@@ -154,7 +153,7 @@ def custom_calls(module: Any) -> list[Any]:
     return found
 
 
-def _module(job: Job, unknown: frozenset[str]) -> tuple[Any, Bf16Disguise | None]:
+def _module(job: CompileJob, unknown: frozenset[str]) -> tuple[Any, Bf16Disguise | None]:
     ir = mlir.ir
     with mlir.make_ir_context():
         module = ir.Module.parse(job.module)
@@ -169,7 +168,7 @@ def _module(job: Job, unknown: frozenset[str]) -> tuple[Any, Bf16Disguise | None
 
 
 def _compile(
-    job: Job, module: Any, devices: Sequence[Any], folder: str, disguise: Bf16Disguise | None
+    job: CompileJob, module: Any, devices: Sequence[Any], folder: str, disguise: Bf16Disguise | None
 ) -> Any:
     extra: dict[str, Any] = dict(_CPU_OPTIONS) if job.compiler == CPU else {}
     if disguise:

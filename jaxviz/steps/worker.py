@@ -24,9 +24,8 @@ import jax
 import psutil
 
 from jaxviz._jax_internals import cuda_plugin
-from jaxviz.steps import stopping
-from jaxviz.steps.compiling import backends, dump
-from jaxviz.steps.compiling.backends import CompileResult, Job
+from jaxviz.steps import compiling, dump, stopping
+from jaxviz.steps.compiling import CompileJob, CompileResult
 
 _DONE = "jaxviz: done"
 _JOB, _ANSWER = "job.pickle", "answer.pickle"
@@ -47,7 +46,7 @@ def read_result(folder: str, outcome: CompileResult) -> dump.Dump:
     """What a compile left in `folder`, with the dtypes that the user wrote."""
     found = dump.read_folder(folder, outcome.totals)
     dump.require_whole(found)
-    return backends.restore_bf16(found) if outcome.is_disguised else found
+    return compiling.restore_bf16(found) if outcome.is_disguised else found
 
 
 class Worker:
@@ -69,7 +68,9 @@ class Worker:
         self._answered: queue.SimpleQueue[bool] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def compile(self, job: Job, stop: threading.Event | None) -> tuple[dump.Dump, CompileResult]:
+    def compile(
+        self, job: CompileJob, stop: threading.Event | None
+    ) -> tuple[dump.Dump, CompileResult]:
         with dump.temporary_folder() as folder:
             Path(folder, _JOB).write_bytes(pickle.dumps(job))
             self._log.clear()
@@ -220,7 +221,7 @@ def _work(folders: queue.SimpleQueue[str]) -> None:
             job = pickle.loads(Path(folder, _JOB).read_bytes())
             for name, value in job.config.items():
                 jax.config.update(name, value)
-            answer = backends.compile_job(job, folder)
+            answer = compiling.compile_job(job, folder)
         except jax.errors.JaxRuntimeError as error:
             answer = error
         except Exception as error:  # Not every exception can be pickled.

@@ -14,11 +14,13 @@ from jaxviz.placement.records import Leaf, Placement
 from jaxviz.steps import source_text
 from jaxviz.steps.records import Training
 
+CPU, CUDA = "cpu", "cuda"  # The compilers, by JAX's names for their platforms.
+CPU, CUDA = "cpu", "cuda"  # The compilers, by JAX's names for their platforms.
 # The end of each text's file name.
 _FILES = {
-    "whole": "before_spmd-partitioning.txt",
-    "partitioned": "after_spmd-partitioning.*.txt",
-    "finished": "after_optimizations.txt",
+    "pre_spmd": "before_spmd-partitioning.txt",
+    "post_spmd": "after_spmd-partitioning.*.txt",
+    "optimized": "after_optimizations.txt",
     "buffers": "after_optimizations-buffer-assignment.txt",
     "live_ranges": "after_optimizations-live-range.txt",
 }
@@ -44,23 +46,31 @@ class Totals:
 
 @dataclass(frozen=True, repr=False)
 class Dump:
-    """A text that the compile did not leave is empty. A `Compiled` has only `finished`.
+    """A text that the compile did not leave is empty. A `Compiled` has only `optimized`.
 
     Attributes:
-        whole: The module just before partitioning, with global shapes and their shardings.
-        partitioned: The module just after, which is one device's program.
-        finished: The module after every optimisation.
-        buffers: Where in memory each value of `finished` lies.
+        pre_spmd: The module just before partitioning, with global shapes and their shardings.
+        post_spmd: The module just after, which is one device's program.
+        optimized: The module after every optimisation.
+        buffers: Where in memory each value of `optimized` lies.
         live_ranges: When each of those is alive.
         totals: None until they are known.
     """
 
-    whole: str = ""
-    partitioned: str = ""
-    finished: str = ""
+    pre_spmd: str = ""
+    post_spmd: str = ""
+    optimized: str = ""
     buffers: str = ""
     live_ranges: str = ""
     totals: Totals | None = None
+
+    def per_device_hlo(self, devices: int) -> str:
+        """One device's program, as close to what the user wrote as there is."""
+        if self.post_spmd:
+            return self.post_spmd
+        if devices == 1 and self.pre_spmd:  # For one device, nothing is partitioned.
+            return self.pre_spmd
+        return self.optimized
 
 
 class TemporaryFolderError(OSError):
@@ -84,7 +94,7 @@ def temporary_folder() -> Iterator[str]:
 
 def require_whole(found: Dump) -> None:
     """XLA carries on when it cannot write a file, and leaves it missing or cut short."""
-    for text in (found.whole, found.partitioned or found.whole, found.finished):
+    for text in (found.pre_spmd, found.post_spmd or found.pre_spmd, found.optimized):
         if "\n}" not in text.partition("\nENTRY ")[2]:
             raise OSError("a program's text is missing or cut short")
     if not found.buffers.endswith("\n") or "(peak)" not in (found.live_ranges or found.buffers):
@@ -108,15 +118,15 @@ def read_folder(folder: str | Path, totals: Totals | None = None, module: str = 
     for part, ending in _FILES.items():
         if found := [file for file in files if file.match(f"*{ending}")]:
             texts[part] = found[-1].read_text("utf-8", errors="replace")
-    if "whole" not in texts:  # For one device, nothing is partitioned.
+    if "pre_spmd" not in texts:  # For one device, nothing is partitioned.
         for file in files:
             if file.name.endswith(".before_optimizations.txt"):
-                texts["whole"] = file.read_text("utf-8", errors="replace")
+                texts["pre_spmd"] = file.read_text("utf-8", errors="replace")
     return Dump(**texts, totals=totals)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Context:
+class DumpContext:
     """What `reading.read` needs besides a `Dump`.
 
     Attributes:

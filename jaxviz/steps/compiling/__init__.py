@@ -1,1 +1,0 @@
-"""Compiling a lowered step with XLA, in a process of its own."""

@@ -1,1 +1,0 @@
-"""From a step to StableHLO, for a mesh that need not be there."""
