@@ -19,7 +19,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz._jax_internals import cuda_plugin
+from jaxviz.hardware import cuda_plugin
 from jaxviz.models import training
 from jaxviz.planning.execution import mesh_on
 from jaxviz.steps import compiling, worker

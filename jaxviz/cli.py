@@ -12,11 +12,8 @@ from pathlib import Path
 
 from jaxviz.checkpoints import formats
 from jaxviz.checkpoints.locate import read_checkpoint
-from jaxviz.checks.tree import check
 from jaxviz.cluster import doctor
-from jaxviz.figures.listing import listing_text
-from jaxviz.figures.renderers import START, page
-from jaxviz.figures.step import peak_text
+from jaxviz.figures import renderers
 from jaxviz.files import load
 from jaxviz.placement import documents
 from jaxviz.placement.records import Placement
@@ -27,7 +24,6 @@ from jaxviz.text import printable
 from jaxviz.workshop import wrong_results
 
 Record = DryRun | Placement | Plan
-_MOST_LINES = 40
 _DUMPED = "module_[0-9]*.txt"
 
 
@@ -35,13 +31,13 @@ def shown(path: str, html: str | None, **dump_options: str | None) -> str:
     """What to print. With `html`, the page is written and only its name is printed."""
     record = _opened(path, dump_options)
     if html is None:
-        return _described(record)
+        return renderers.long_text(record)
     if _holds_other_content(Path(html).expanduser()):
         raise FileExistsError(
             f"--html would overwrite {html}, which is not a page that jaxviz wrote. "
             "Give another name, or remove that file first."
         )
-    documents.write_text(html, page(record, Path(path).name))
+    documents.write_text(html, renderers.page(record, Path(path).name))
     return f"Wrote {html}."
 
 
@@ -49,7 +45,7 @@ def _holds_other_content(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open(encoding="utf-8", errors="replace") as file:
-        return file.read(len(START)) not in ("", START)
+        return file.read(len(renderers.PAGE_START)) not in ("", renderers.PAGE_START)
 
 
 def _opened(given: str, dump_options: dict[str, str | None]) -> Record:
@@ -70,15 +66,6 @@ def _opened(given: str, dump_options: dict[str, str | None]) -> Record:
 
 def _is_checkpoint_file(path: Path) -> bool:
     return path.match(formats.INDEX) or path.suffix.lower() in formats.SUFFIXES - {".json"}
-
-
-def _described(record: Record) -> str:
-    parts = [str(record)]
-    if isinstance(record, DryRun):
-        parts += [peak_text(record), listing_text(record.listing(), _MOST_LINES)]
-    elif isinstance(record, Placement) and record.devices and not record.planned:
-        parts.append(str(check(record)))
-    return "\n\n".join(parts)
 
 
 TOUR = "00_tour.ipynb"

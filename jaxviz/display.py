@@ -1,6 +1,10 @@
-"""How records show themselves. `figures/hooks.py` registers their words and pictures here."""
+"""How records show themselves, through one table of renderers that `figures/renderers.py` fills.
 
-from functools import singledispatch
+Records lie below figures, so they reach their text and pictures only through this table.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxviz.text import printable
@@ -13,20 +17,50 @@ _REDRAW = """<style class="jv-redraw">
 ?.querySelector(".plot-img[src]")?.dispatchEvent(new Event("mouseenter"))</script>"""
 
 
-@singledispatch
-def wording(record: object) -> str:
-    return object.__repr__(record)
+@dataclass(frozen=True)
+class Renderer:
+    """One row of the table: all the ways to show one kind of record. Each is a function of it.
+
+    Attributes:
+        text: What `str()` gives.
+        card: The HTML that a notebook shows, with its style sheet.
+        figures: The figures by name. One that has nothing to draw returns None.
+        usual_figures: The names of those that a notebook shows unasked. By default, all.
+        long_text: What `jaxviz show` prints, if that is more than `text`.
+        page: The HTML sections that `jaxviz show --html` writes, for a record that it can open.
+    """
+
+    text: Callable[[Any], str]
+    card: Callable[[Any], str] | None = None
+    figures: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    usual_figures: Callable[[Any], Iterable[str]] | None = None
+    long_text: Callable[[Any], str] | None = None
+    page: Callable[[Any], Iterable[str]] | None = None
 
 
-@singledispatch
-def mimebundle(record: object) -> dict[str, Any]:
-    return {}
+RENDERERS: dict[type, Renderer] = {object: Renderer(text=object.__repr__)}
+# For each package outside the core, a function that imports its figures and gives its rows.
+LAZY_RENDERERS: dict[str, Callable[[], Mapping[type, Renderer]]] = {}
 
 
-@singledispatch
-def pictures(result: object, *views: str) -> list[Any]:
-    """The figures that go with a result: all of them, or those of the named views."""
-    return []
+def renderer_of(record: object) -> Renderer:
+    """The row of the record's class, or of its nearest base class that has one."""
+    for kind in type(record).__mro__:
+        for package, load_rows in LAZY_RENDERERS.items():
+            if kind not in RENDERERS and kind.__module__.startswith(package):
+                RENDERERS.update(load_rows())
+    return next(RENDERERS[kind] for kind in type(record).__mro__ if kind in RENDERERS)
+
+
+def pictures(record: object, *names: str) -> list[Any]:
+    """The record's figures of these names, or else its usual ones."""
+    renderer = renderer_of(record)
+    if not names:
+        names = tuple(
+            renderer.usual_figures(record) if renderer.usual_figures else renderer.figures
+        )
+    drawn = [renderer.figures[name](record) for name in names]
+    return [figure for figure in drawn if figure is not None]
 
 
 def display_in_kernel(*outputs: Any, raw: bool = False) -> None:
@@ -48,16 +82,23 @@ class Shown:
     __slots__ = ()
 
     def __repr__(self) -> str:
-        return printable(wording(self))
+        return printable(renderer_of(self).text(self))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        return {"text/plain": str(self), **mimebundle(self)}
+        bundle = {"text/plain": str(self)}
+        if card := renderer_of(self).card:
+            bundle["text/html"] = card(self)
+        return bundle
 
 
 class Drawn(Shown):
     """A record that a notebook shows as one figure."""
 
     __slots__ = ()
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        [figure] = pictures(self)
+        return {"text/plain": str(self), **figure._repr_mimebundle_()}
 
     def _ipython_display_(self) -> None:
         from IPython.display import display
@@ -67,7 +108,7 @@ class Drawn(Shown):
 
 
 class Illustrated(Shown):
-    """A result that a notebook shows as text, followed by its figures."""
+    """A result that a notebook shows as a card, followed by its figures."""
 
     __slots__ = ()
 

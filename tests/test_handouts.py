@@ -25,7 +25,7 @@ def vary(size):
 vary.widget.children[0].value = 5
 """,
     """
-from jaxviz.widgets.exports import CodeView
+from jaxviz.widgets.plan_tabs import CodeView
 hidden = w.VBox([w.HTML("unseen")], layout={"display": "none"})
 closed = w.HTML("unseen")
 tabs = w.Tab([w.HTML("unseen"), w.Label("<open tab>")], selected_index=1)

@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxviz.figures import theme
-from jaxviz.figures.bars import Bar, capacity, draw_bars, outline, stacked_part
-from jaxviz.figures.cards import Facts, facts, facts_text, trust, utilisation_facts
+from jaxviz.figures.cards import Facts, facts_text
+from jaxviz.figures.charts import Bar, capacity, draw_bars, outline, stacked_part
+from jaxviz.figures.step import trust, utilisation_facts
 from jaxviz.figures.theme import escape
 from jaxviz.hardware.links import slices_text
 from jaxviz.placement.devices import Shape
@@ -28,8 +29,7 @@ _UNCONSTRAINED = (
 _UNTIMED = "By FLOPs on a device and then by traffic, since not every step's time is known."
 
 
-@facts.register
-def _sweep(sweep: Sweep) -> Facts:
+def sweep_facts(sweep: Sweep) -> Facts:
     runs = [candidate.run for candidate in sweep.candidates if candidate.run]
     verdict = f"{len(sweep.candidates)} valid"
     if runs and sweep.hardware:
@@ -56,8 +56,7 @@ def _sweep(sweep: Sweep) -> Facts:
         yield "…", "See .rejected for the other invalid shapes."
 
 
-@facts.register
-def _search(search: Search) -> Facts:
+def search_facts(search: Search) -> Facts:
     compiled = len(search.candidates)
     text = f"{compiled} of {count(search.considered, 'plan')} compiled for {_devices(search)}."
     if not search.is_complete:
@@ -130,7 +129,15 @@ def candidate_line(candidate: Candidate) -> str:
 
 
 def sweep_text(sweep: Sweep) -> str:
-    lines = [facts_text(sweep)]
+    return _with_candidates(sweep_facts(sweep), sweep)
+
+
+def search_text(search: Search) -> str:
+    return _with_candidates(search_facts(search), search)
+
+
+def _with_candidates(facts: Facts, sweep: Sweep) -> str:
+    lines = [facts_text(facts)]
     lines += [f"  {candidate_line(candidate)}" for candidate in sweep.candidates[:_MOST_LISTED]]
     if len(sweep.candidates) > _MOST_LISTED:
         lines.append("  …")

@@ -3,26 +3,19 @@
 import html
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from functools import singledispatch
+from collections.abc import Iterable, Iterator
 from importlib.resources import files
 
 from jaxviz.checks.report import Report
 from jaxviz.checks.specs import SpecsReport
 from jaxviz.checks.transfers import TransferReport
+from jaxviz.cluster.launch import LaunchReport
 from jaxviz.hardware.accelerators import Hardware
-from jaxviz.hardware.links import slices_text
 from jaxviz.hardware.machine import Machine
-from jaxviz.models.training_step import TrainingStep
 from jaxviz.placement.devices import Roster
 from jaxviz.placement.specs import format_spec
 from jaxviz.planning.plan import Plan
-from jaxviz.steps.comparison import MEASURES, Comparison
-from jaxviz.steps.cost import Timing, constants_of
-from jaxviz.steps.dump import CPU, CUDA
-from jaxviz.steps.records import Collective
-from jaxviz.steps.run import DryRun
-from jaxviz.text import count, duration, listed, printable, shape_text, size
+from jaxviz.text import count, printable, shape_text, size
 
 Facts = Iterator[tuple[str, str]]
 _UNKNOWN = "not known"
@@ -48,9 +41,8 @@ def hardware_facts(hardware: Hardware) -> Facts:
     streamed = f"{bandwidth / 1e9:,g} GB/s" if bandwidth else _UNKNOWN
     yield "Memory bandwidth", sourced(streamed, "memory_bandwidth")
     yield "Peak TFLOP/s", sourced(rates or _UNKNOWN, "flops")
-    if rates:
-        share = f"{constants_of(hardware).efficiency:.0%} of the peak, in estimates"
-        yield "Sustained", sourced(share, "efficiency")
+    if rates and (efficiency := _assumed_efficiency(hardware)):
+        yield "Sustained", sourced(f"{efficiency:.0%} of the peak, in estimates", "efficiency")
     yield "Devices a host", sourced(str(hardware.devices_per_host), "host")
     if hardware.slice_shape:
         yield "Slice", f"{shape_text(hardware.slice_shape)} chips. A larger mesh takes several."
@@ -62,48 +54,16 @@ def hardware_facts(hardware: Hardware) -> Facts:
     yield network, sourced(speed(hardware.network_bandwidth), "network")
 
 
-def timing_line(timing: Timing) -> str:
-    text = f"An estimated {duration(timing.step_seconds)} a step"
-    if timing.tokens_per_second:
-        text += f", or {_rounded(timing.tokens_per_second)} tokens a second"
-    return f"{text}, limited by {timing.limit}."
+def _assumed_efficiency(hardware: Hardware) -> float | None:
+    """None if steps cannot be imported, since there are no estimates then."""
+    try:
+        from jaxviz.steps.cost import constants_of
+    except ImportError:
+        return None
+    return constants_of(hardware).efficiency
 
 
-def _rounded(number: float) -> str:
-    return f"{float(f'{number:.3g}'):,.0f}"
-
-
-def timing_facts(timing: Timing) -> Facts:
-    text = f"About {duration(timing.step_seconds)}, an estimate and not a measurement"
-    if timing.traffic_seconds:
-        compute, exposed = duration(timing.compute_seconds), duration(timing.exposed_seconds)
-        text += f": {compute} of compute and {exposed} of exposed traffic"
-    text += f". Limited by {timing.limit}."
-    if timing.floor_seconds:
-        text += f" No run can beat {duration(timing.floor_seconds)}."
-    yield "Step time", text
-    yield from utilisation_facts(timing)
-
-
-def utilisation_facts(timing: Timing) -> Facts:
-    if not timing.utilisation:
-        return
-    text = f"An estimated {timing.utilisation:.0%} of the peak FLOP/s"
-    if timing.tokens_per_second:
-        text += (
-            f", or {timing.model_utilisation:.0%} by the model's own FLOPs (MFU). "
-            f"About {_rounded(timing.tokens_per_second)} tokens a second"
-        )
-    yield "Utilisation", f"{text}."
-
-
-@singledispatch
-def facts(record: object) -> Facts:
-    return iter(())
-
-
-@facts.register
-def _machine(machine: Machine) -> Facts:
+def machine_facts(machine: Machine) -> Facts:
     kinds = Counter(f"{d.device_kind} ({d.platform})" for d in machine.accelerators)
     real = ", ".join(f"{number} × {kind}" for kind, number in kinds.items())
     yield "Real", real or "no accelerator is attached"
@@ -114,88 +74,8 @@ def _machine(machine: Machine) -> Facts:
         yield "Note", note
 
 
-facts.register(Hardware, hardware_facts)
-facts.register(Timing, timing_facts)
-
-
-@facts.register
-def _training_step(step: TrainingStep) -> Facts:
-    yield from step.training.facts()
-
-
-@facts.register
-def _dry_run(run: DryRun) -> Facts:
-    devices = f"{run.mesh.size:,} × {run.hardware.name}" if run.hardware else run.mesh.roster
-    yield "Dry run", f"{run.mesh} on {devices}. Compiled only: nothing was executed."
-    if run.hardware and (slices := slices_text(run.mesh, run.hardware)):
-        yield "Slices", slices
-    if run.training:
-        yield from run.training.facts()
-    memory = (
-        f"{size(run.total_bytes)} a device: {size(run.argument_bytes)} of arguments, "
-        f"{size(run.output_bytes)} of results, {size(run.temp_bytes)} of temporaries."
-    )
-    if "memory" in run.unknown:
-        memory = f"At least {memory}"
-    if run.hardware:
-        verdict = {True: "Fits", False: "Does not fit", None: "It is not known whether it fits"}
-        memory += f" {verdict[run.fits]} in {run.hardware.capacity}."
-    yield "Memory", memory
-    sent = "No collective that could be read." if run.unread else "No collective."
-    if run.collectives:
-        number = count(len(run.collectives), "collective")
-        least = "at least " if run.unread else ""
-        sent = f"{number}. In one call, each device moves {least}{traffic(run, run.collectives)}."
-    if run.unread:
-        sent += f" The total and the step's time are unknown: could not read {listed(run.unread)}."
-    if run.seconds:
-        sent += " Times are lower-bound estimates from link speeds, not measurements."
-    yield "Traffic", sent
-    for reason in dict.fromkeys(run.unknown.values()):
-        yield "Unknown", f"{reason} So there is no estimate of the step's time."
-    if timing := run.timing:
-        yield from timing_facts(timing)
-        if run.is_partial or not all(work.is_sure for work in run.work):
-            yield "Caution", "The estimate leaves out, or takes once, what could not be counted."
-    yield "Compiler", f"{trust(run)} {run.note}".rstrip()
-
-
-@facts.register
-def _comparison(comparison: Comparison) -> Facts:
-    yield "Comparison", "One device's figures against the baseline's, both from the compiler."
-    for name, change in comparison.changes.items():
-        yield MEASURES[name].title, MEASURES[name].describe(change)
-
-
-def trust(run: DryRun) -> str:
-    if run.compiler == CUDA:
-        return (
-            f"XLA's CUDA compiler, for the {run.target}. Argument bytes are exact. "
-            "Temporaries and collectives are read after optimisation. On hardware, "
-            "autotuning and communication buffers can add memory."
-        )
-    if run.compiler != CPU:
-        return "The job's own XLA compiler."
-    text = (
-        "XLA's CPU compiler. Argument bytes are exact. Temporaries are only a rough guide to "
-        "an accelerator's. An accelerator's compiler may merge or move some collectives."
-    )
-    if run.hardware and run.hardware.platform == "gpu" and not run.note:
-        text += " The cuda-compiler extra comes closer for GPUs."
-    return text
-
-
-def traffic(run: DryRun, collectives: Sequence[Collective]) -> str:
-    text = size(sum(collective.total_bytes for collective in collectives))
-    if run.seconds is not None:
-        text += f", ≥ {duration(run.cost(collectives))}"
-    if any(collective.count is None for collective in collectives):
-        text += " (count unknown, taken as 1)"
-    return text
-
-
-def facts_text(record: object) -> str:
-    return "\n".join(f"{name}: {fact}" for name, fact in facts(record))
+def facts_text(facts: Facts) -> str:
+    return "\n".join(f"{name}: {fact}" for name, fact in facts)
 
 
 def report_text(report: Report) -> str:
@@ -214,11 +94,21 @@ def transfers_text(report: TransferReport) -> str:
     return f"{intact} of {pairs} intact on {Roster.of(report.devices)}\n{report_text(report)}"
 
 
-def dry_run_text(run: DryRun) -> str:
-    text = facts_text(run)
-    for (kind, axes), group in run.grouped(lambda c: (c.kind, c.axes)).items():
-        text += f"\n  {kind} over {', '.join(axes)}: {traffic(run, group)}"
-    return "\n\n".join([text, *map(str, run.findings), *ignored_text(run)])
+def launch_text(report: LaunchReport) -> str:
+    return f"{_launch_verdict(report)}\n\n{report_text(report)}"
+
+
+def launch_card(report: LaunchReport) -> str:
+    heading = notice(_launch_verdict(report)) if _is_undecided(report) else ""
+    return heading + report_card(report)
+
+
+def _launch_verdict(report: LaunchReport) -> str:
+    return f"undecided: {report.summary}." if _is_undecided(report) else f"{report.summary}."
+
+
+def _is_undecided(report: LaunchReport) -> bool:
+    return report.used is None or (report.allocated is None and bool(report.nodes))
 
 
 STYLE = f"<style>{files(__package__).joinpath('style.css').read_text(encoding='utf-8')}</style>"
@@ -288,7 +178,7 @@ def plan_card(plan: Plan) -> str:
     if plan.logical_axes:
         rows.append(("Logical axes", _logical_axes(plan)))
     rows.append(("Anything else", "its Flax annotation, or replicated"))
-    return _table(rows) + (notice("\n".join(plan.changes)) if plan.changes else "")
+    return facts_card(rows) + (notice("\n".join(plan.changes)) if plan.changes else "")
 
 
 def _logical_axes(plan: Plan) -> str:
@@ -299,16 +189,8 @@ def _logical_axes(plan: Plan) -> str:
     return "; ".join(groups)
 
 
-def facts_card(record: object) -> str:
-    return _table(facts(record))
-
-
-def dry_run_card(run: DryRun) -> str:
-    return facts_card(run) + (report_card(run) if run.findings or run.ignored else "")
-
-
-def _table(rows: Iterable[tuple[str, str]]) -> str:
+def facts_card(facts: Iterable[tuple[str, str]]) -> str:
     cells = "".join(
-        f"<b>{html_text(name)}</b><span>{html_text(value)}</span>" for name, value in rows
+        f"<b>{html_text(name)}</b><span>{html_text(value)}</span>" for name, value in facts
     )
     return f'<div class="jv-facts">{cells}</div>'

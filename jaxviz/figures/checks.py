@@ -2,38 +2,23 @@
 
 import math
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxviz.checks.function import FunctionReport
-from jaxviz.checks.function.calls import is_update
 from jaxviz.checks.transfers import SIZES, TransferReport
 from jaxviz.cluster.launch import LaunchReport
-from jaxviz.figures import cards, grid, theme
+from jaxviz.figures import charts, theme
 from jaxviz.placement.devices import Roster
 from jaxviz.text import count, ranges, size
+
+if TYPE_CHECKING:
+    from jaxviz.checks.function import FunctionReport
 
 # Neighbouring processes alternate between two cool colours, which leaves the warm ones to faults.
 _COLOURS = (theme.BLUE, theme.TEAL, theme.ALERT, theme.YELLOW)
 _IDLE, _WITHOUT = 2, 3
 _MOST_NODES, _MOST_GPUS, _ROW_HEIGHT = 10, 16, 36
-
-
-def launch_text(report: LaunchReport) -> str:
-    return f"{_verdict(report)}\n\n{cards.report_text(report)}"
-
-
-def launch_card(report: LaunchReport) -> str:
-    heading = cards.notice(_verdict(report)) if _is_undecided(report) else ""
-    return heading + cards.report_card(report)
-
-
-def _verdict(report: LaunchReport) -> str:
-    return f"undecided: {report.summary}." if _is_undecided(report) else f"{report.summary}."
-
-
-def _is_undecided(report: LaunchReport) -> bool:
-    return report.used is None or (report.allocated is None and bool(report.nodes))
 
 
 def draw_launch(report: LaunchReport) -> theme.Drawing:
@@ -44,21 +29,21 @@ def draw_launch(report: LaunchReport) -> theme.Drawing:
     gpus = max(len(node.owners) for node in nodes)
     columns = gpus + any(node.stranded for node in nodes)
 
-    def cell(row: int, column: int) -> grid.Cell:
+    def cell(row: int, column: int) -> charts.Cell:
         node = nodes[row]
         if len(node.owners) <= column < gpus or (column == gpus and not node.stranded):
-            return grid.Cell(None, "", [f"node {row}"])
+            return charts.Cell(None, "", [f"node {row}"])
         tasks = node.stranded if column == gpus else node.owners[column]
         place = f"node {row}" if column == gpus else f"node {row}, GPU {column}"
         if not tasks:
-            return grid.Cell(_IDLE, "idle", [place, "allocated, but no process takes it"])
+            return charts.Cell(_IDLE, "idle", [place, "allocated, but no process takes it"])
         ranks = ranges([first[row] + task for task in tasks])
         name = f"processes {ranks}" if len(tasks) > 1 else f"process {ranks}"
         text = name if columns <= 9 else ranks
         if column == gpus:
-            return grid.Cell(_WITHOUT, text, [place, name, "asked for a GPU that is not there"])
+            return charts.Cell(_WITHOUT, text, [place, name, "asked for a GPU that is not there"])
         colour = _WITHOUT if len(tasks) > 1 else (row + tasks[0]) % 2
-        return grid.Cell(colour, text, [place, name])
+        return charts.Cell(colour, text, [place, name])
 
     notes = [f"{count(first[-1], 'task')} on {count(len(nodes), 'node')}."]
     if not report.exact:
@@ -66,9 +51,9 @@ def draw_launch(report: LaunchReport) -> theme.Drawing:
     key = {"in use": theme.BLUE, "idle": theme.ALERT, "no GPU of its own": theme.YELLOW}
     legend = theme.coloured("■", theme.TEAL) + theme.legend(key)
     lines = [*theme.heading(report.summary, notes, 120), legend]
-    down = grid.Side(len(nodes), _MOST_NODES, "node {}".format)
-    across = grid.Side(columns, _MOST_GPUS, lambda c: f"GPU {c}" if c < gpus else "missing")
-    drawing = grid.draw_grid(lines, down, across, cell, compact=False)
+    down = charts.Side(len(nodes), _MOST_NODES, "node {}".format)
+    across = charts.Side(columns, _MOST_GPUS, lambda c: f"GPU {c}" if c < gpus else "missing")
+    drawing = charts.draw_grid(lines, down, across, cell, compact=False)
 
     # The grid's own palette has warm colours, among which idle GPUs would not stand out.
     [trace], frame = drawing["data"], drawing["layout"]
@@ -83,15 +68,15 @@ def draw_transfers(report: TransferReport) -> theme.Drawing:
     devices = report.devices
     by_pair = {(t.source, t.destination): t for t in report.transfers}
 
-    def cell(row: int, column: int) -> grid.Cell:
+    def cell(row: int, column: int) -> charts.Cell:
         if (transfer := by_pair.get((devices[row], devices[column]))) is None:
-            return grid.Cell(None, "", ["the same device"])
+            return charts.Cell(None, "", ["the same device"])
         route = f"{transfer.source} → {transfer.destination}"
         if transfer.fault:
             sizes = ", ".join(map(size, transfer.bad_sizes))
-            return grid.Cell(grid.BAD, transfer.fault, [route, f"{transfer.fault} at {sizes}"])
+            return charts.Cell(charts.BAD, transfer.fault, [route, f"{transfer.fault} at {sizes}"])
         speed = f"{(transfer.bytes_per_second or 0) / 1e9:.1f}"
-        return grid.Cell(grid.GOOD, speed, [route, f"intact, {speed} GB/s"])
+        return charts.Cell(charts.GOOD, speed, [route, f"intact, {speed} GB/s"])
 
     broken = sum(transfer.fault is not None for transfer in report.transfers)
     pairs = count(len(by_pair), "ordered pair")
@@ -103,17 +88,20 @@ def draw_transfers(report: TransferReport) -> theme.Drawing:
         facts.append("These devices share the host's memory, so speeds say nothing about hardware.")
     if report.custom_copy:
         facts.append("Made by a custom copy function: a fault here may be injected, not real.")
-    lines = [*theme.heading(title, facts, 120), grid.verdict_legend("intact", "corrupt")]
+    lines = [*theme.heading(title, facts, 120), charts.verdict_legend("intact", "corrupt")]
     number = max(len(devices), 1)
-    down = grid.Side(len(devices), number, lambda row: f"from {devices[row]}")
-    across = grid.Side(len(devices), number, lambda column: f"to {devices[column]}")
-    return grid.draw_grid(lines, down, across, cell, compact=False)
+    down = charts.Side(len(devices), number, lambda row: f"from {devices[row]}")
+    across = charts.Side(len(devices), number, lambda column: f"to {devices[column]}")
+    return charts.draw_grid(lines, down, across, cell, compact=False)
 
 
 _MOST_ROWS, _MOST_COLUMNS = 16, 16
 
 
-def draw_mismatches(report: FunctionReport) -> theme.Drawing:
+def draw_mismatches(report: "FunctionReport") -> theme.Drawing:
+    # Here, since check_function needs JAX's internals and the other checks do not.
+    from jaxviz.checks.function.calls import is_update
+
     first, *others = report.mismatches
     shape = first.wrong.shape
     flat = (math.prod(shape[:-1]), math.prod(shape[-1:]))
@@ -121,16 +109,16 @@ def draw_mismatches(report: FunctionReport) -> theme.Drawing:
     rows, columns = _blocks(flat[0], _MOST_ROWS), _blocks(flat[1], _MOST_COLUMNS)
     is_whole = (len(rows), len(columns)) == flat
 
-    def cell(row: int, column: int) -> grid.Cell:
+    def cell(row: int, column: int) -> charts.Cell:
         block = (rows[row], columns[column])
         worst = np.argmax(wrong[block])
         pair = [side[block].flat[worst].item() for side in (got, expected)]
         if not (number := int(wrong[block].sum())):
-            return grid.Cell(grid.GOOD, f"{pair[0]:.4g}" if is_whole else "", ["agrees"])
+            return charts.Cell(charts.GOOD, f"{pair[0]:.4g}" if is_whole else "", ["agrees"])
         value, right = _told_apart(*pair)
         hover = [f"{number:,} of {wrong[block].size:,} differ", f"{value}, not {right}"]
         text = f"{value} ≠ {right}" if is_whole else f"{100 * number / wrong[block].size:.3g}%"
-        return grid.Cell(grid.BAD, text, hover)
+        return charts.Cell(charts.BAD, text, hover)
 
     reading = "read: as placed ≠ reference" if is_whole else "give the share that differs"
     facts = [f"Run on {report.where}. Cells {reading}."]
@@ -141,10 +129,10 @@ def draw_mismatches(report: FunctionReport) -> theme.Drawing:
     if others:
         facts.append(f"The findings name {count(len(others), 'more leaf')} with a difference.")
     title = f"{first.path} {shape}: {wrong.sum():,} of {count(wrong.size, 'value')} differ"
-    lines = [*theme.heading(title, facts, 120), grid.verdict_legend("agrees", "differs")]
-    down = grid.Side(len(rows), _MOST_ROWS, lambda r: _span(rows[r]) if shape[1:] else "")
-    across = grid.Side(len(columns), _MOST_COLUMNS, lambda c: _span(columns[c]) if shape else "")
-    return grid.draw_grid(lines, down, across, cell, compact=False)
+    lines = [*theme.heading(title, facts, 120), charts.verdict_legend("agrees", "differs")]
+    down = charts.Side(len(rows), _MOST_ROWS, lambda r: _span(rows[r]) if shape[1:] else "")
+    across = charts.Side(len(columns), _MOST_COLUMNS, lambda c: _span(columns[c]) if shape else "")
+    return charts.draw_grid(lines, down, across, cell, compact=False)
 
 
 def _told_apart(one: complex, other: complex) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxviz.figures import grid, theme
+from jaxviz.figures import charts, theme
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.links import crossing, hosts_of
 from jaxviz.placement.devices import DeviceMesh
@@ -37,10 +37,10 @@ def draw_layout(
             f"{leaf.path}  {info.type_text}  {info.place_text}", _facts(info), 120
         )
     if info.holder is None:
-        whole = grid.Side(1, 1, lambda _: "")
+        whole = charts.Side(1, 1, lambda _: "")
         nowhere = "cannot be placed" if info.status == "invalid" else "on no device"
-        cell = grid.Cell(None, nowhere, [nowhere])
-        return grid.draw_grid(lines, whole, whole, lambda *_: cell, compact)
+        cell = charts.Cell(None, nowhere, [nowhere])
+        return charts.draw_grid(lines, whole, whole, lambda *_: cell, compact)
     draw = _tiles if view == "tiles" else _panels
     return draw(info, info.holder, lines, most, compact)
 
@@ -128,7 +128,7 @@ def _tiles(
         tile = np.unravel_index(row * columns + column, info.shard_counts) if info.shape else ()
         return _spans(info, list(map(int, tile)))
 
-    def cell(row: int, column: int) -> grid.Cell:
+    def cell(row: int, column: int) -> charts.Cell:
         ids = mesh.roster.ids[holders[row, column]]
         prefix = f"{platform}:" if len(ids) == 1 else f"{platform} "
         roomy = not (bare or compact) and columns <= 4
@@ -138,14 +138,14 @@ def _tiles(
         if any(position in holders[row, column] for position in marked):
             text += " ✗"
         hover = [f"[{', '.join(spans(row, column))}]", prefix + ranges(ids, 16)]
-        return grid.Cell(_colour(row, column, columns), text, hover)
+        return charts.Cell(_colour(row, column, columns), text, hover)
 
-    down = grid.Side(rows, most, lambda row: ", ".join(spans(row, 0)[:-1]))
+    down = charts.Side(rows, most, lambda row: ", ".join(spans(row, 0)[:-1]))
     most_across = (6 if is_crowded else 8) if compact else most
-    across = grid.Side(columns, most_across, lambda c: "".join(spans(0, c)[-1:]))
+    across = charts.Side(columns, most_across, lambda c: "".join(spans(0, c)[-1:]))
     if len(info.shape) > 2:
         lines = [*lines, f"Down: dims 0–{len(info.shape) - 2}, nested. Across: the last dim."]
-    return grid.draw_grid(lines, down, across, cell, compact)
+    return charts.draw_grid(lines, down, across, cell, compact)
 
 
 def _panels(
@@ -254,7 +254,7 @@ def draw_mesh_map(
         indices = np.unravel_index(row * columns + column, mesh.axis_sizes) if mesh.sizes else ()
         return [f"{name}={index}" for name, index in zip(mesh.axis_names, indices, strict=True)]
 
-    def cell(row: int, column: int) -> grid.Cell:
+    def cell(row: int, column: int) -> charts.Cell:
         device = mesh.roster[row * columns + column]
         process = int(processes.flat[row * columns + column])
         host = [f"host {process}"] if has_hosts else []
@@ -262,11 +262,13 @@ def draw_mesh_map(
         if len(hosts) > 1 and columns <= 4 and not compact:
             text += f" · {host[0]}"
         hover = [str(device), *host, ", ".join(coordinates(row, column))]
-        return grid.Cell(hosts[process], text, hover)
+        return charts.Cell(hosts[process], text, hover)
 
-    down = grid.Side(rows, 16 if compact else 32, lambda row: ", ".join(coordinates(row, 0)[:last]))
-    across = grid.Side(
+    down = charts.Side(
+        rows, 16 if compact else 32, lambda row: ", ".join(coordinates(row, 0)[:last])
+    )
+    across = charts.Side(
         columns, 8 if compact else 32, lambda c: "".join(coordinates(0, c)[last : last + 1])
     )
     lines = theme.heading(f"A mesh of {mesh.roster}", facts, 50 if compact else 120)
-    return grid.draw_grid(lines, down, across, cell, compact)
+    return charts.draw_grid(lines, down, across, cell, compact)

@@ -1,115 +1,42 @@
-"""The words, card and figures with which each record shows itself, in a notebook or on a page."""
+"""The table of renderers: the text, card and figures of each kind of record.
+
+`str()`, notebooks, `jaxviz show` and its HTML page all look a record up here. The rows of steps
+and of `check_function` import their modules when first needed, so that the core's rows still work
+on a JAX whose internals have changed.
+"""
 
 import html
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import plotly.io as pio
 from plotly.offline import get_plotlyjs
 
-from jaxviz.checks.function import FunctionReport
 from jaxviz.checks.report import Report
 from jaxviz.checks.specs import SpecsReport
 from jaxviz.checks.transfers import TransferReport
 from jaxviz.checks.tree import check
 from jaxviz.cluster.launch import LaunchReport
-from jaxviz.display import mimebundle, pictures, wording
-from jaxviz.figures import candidates, cards, listing, theme
-from jaxviz.figures.bars import draw_memory
-from jaxviz.figures.candidates import draw_candidates
-from jaxviz.figures.checks import (
-    draw_launch,
-    draw_mismatches,
-    draw_transfers,
-    launch_card,
-    launch_text,
-)
+from jaxviz.display import LAZY_RENDERERS, RENDERERS, Renderer, renderer_of
+from jaxviz.figures import cards, theme
+from jaxviz.figures.checks import draw_launch, draw_mismatches, draw_transfers
 from jaxviz.figures.device_map import draw_device_map
 from jaxviz.figures.layout import draw_layout, draw_mesh_map
-from jaxviz.figures.listing import source_html
-from jaxviz.figures.step import draw_peak, draw_sources, draw_timeline, draw_traffic
-from jaxviz.figures.theme import Figure
+from jaxviz.figures.theme import Drawing, Figure
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.machine import Machine
-from jaxviz.models.training_step import TrainingStep
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning.plan import Plan
-from jaxviz.steps.comparison import Comparison
-from jaxviz.steps.cost import Timing
-from jaxviz.steps.listing import Line, Listing
-from jaxviz.steps.redaction import for_export
-from jaxviz.steps.run import DryRun
-from jaxviz.steps.search.results import Candidate, Sweep
 from jaxviz.text import printable
 
-_DRY_RUN_VIEWS: dict[str, Callable[[DryRun], theme.Drawing]] = {
-    "memory": lambda run: draw_memory(run.placement, run.hardware, run),
-    "timeline": draw_timeline,
-    "peak": draw_peak,
-    "traffic": draw_traffic,
-    "sources": draw_sources,
-}
-
-
-def register() -> None:
-    for record in (Machine, Hardware, Timing, TrainingStep):
-        wording.register(record, cards.facts_text)
-    wording.register(Report, cards.report_text)
-    wording.register(LaunchReport, launch_text)
-    wording.register(TransferReport, cards.transfers_text)
-    wording.register(DryRun, cards.dry_run_text)
-    wording.register(Comparison, lambda c: f"{cards.facts_text(c)}\n\n{cards.report_text(c)}")
-    wording.register(Listing, listing.listing_text)
-    wording.register(Line, listing.line_text)
-    wording.register(Sweep, candidates.sweep_text)
-    wording.register(Candidate, candidates.candidate_line)
-
-    mimebundle.register(Placement, lambda placement: _as_figure(draw_device_map(placement)))
-    mimebundle.register(Leaf, lambda leaf: _as_figure(draw_layout(leaf)))
-    mimebundle.register(Report, _as_html(cards.report_card))
-    mimebundle.register(LaunchReport, _as_html(launch_card))
-    mimebundle.register(Plan, _as_html(cards.plan_card))
-    for result in (Machine, Hardware, Timing, Sweep, TrainingStep):
-        mimebundle.register(result, _as_html(cards.facts_card))
-    mimebundle.register(DryRun, _as_html(_dry_run_card))
-    mimebundle.register(Comparison, _as_html(lambda c: cards.facts_card(c) + cards.report_card(c)))
-    mimebundle.register(Listing, _as_html(listing.source_html))
-    mimebundle.register(Line, _as_html(listing.line_html))
-    mimebundle.register(SpecsReport, _as_html(cards.specs_card))
-
-    pictures.register(DryRun, _dry_run_pictures)
-    pictures.register(Sweep, lambda s: [Figure(draw_candidates(s)[0])] if s.candidates else [])
-    pictures.register(LaunchReport, lambda report: [Figure(draw_launch(report))])
-    pictures.register(TransferReport, lambda report: [Figure(draw_transfers(report))])
-    pictures.register(
-        FunctionReport, lambda r: [Figure(draw_mismatches(r))] if r.mismatches else []
-    )
-
-
-def _dry_run_card(run: DryRun) -> str:
-    return cards.dry_run_card(run) + listing.folded_html(run.listing())
-
-
-def _dry_run_pictures(run: DryRun, *views: str) -> list[Figure]:
-    usual = ["memory", "peak"] if run.fits is False else ["memory"]
-    if run.collectives:
-        usual += ["traffic", "sources"]
-    return [Figure(_DRY_RUN_VIEWS[view](run)) for view in views or usual]
-
-
-def _as_figure(drawing: theme.Drawing) -> dict[str, Any]:
-    return Figure(drawing)._repr_mimebundle_()
-
-
-def _as_html(card: Callable[[Any], str]) -> Callable[[Any], dict[str, Any]]:
-    return lambda record: {"text/html": cards.STYLE + card(record)}
-
-
+_PRINTED_SOURCE_LINES = 40  # Chosen, to keep `jaxviz show` to a few screens.
+# A page can load nothing and send nothing, whatever text the record holds.
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 )
 # Every page starts so, which tells an earlier one from a file that must not be replaced.
-START = (
+PAGE_START = (
     '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
     f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
 )
@@ -121,35 +48,180 @@ section {{ margin: 18px 0; }}
 """
 
 
-def page(record: DryRun | Placement | Plan, title: str) -> str:
+def register() -> None:
+    """Fill the table. Importing jaxviz does this."""
+    RENDERERS.update(_core_rows())
+    LAZY_RENDERERS["jaxviz.checks.function"] = _function_rows
+    LAZY_RENDERERS["jaxviz.steps"] = _step_rows
+    LAZY_RENDERERS["jaxviz.models"] = _step_rows
+
+
+def long_text(record: object) -> str:
+    """What `jaxviz show` prints."""
+    renderer = renderer_of(record)
+    return (renderer.long_text or renderer.text)(record)
+
+
+def page(record: object, title: str) -> str:
+    """One HTML file that opens offline, for `jaxviz show --html`."""
+    sections = renderer_of(record).page
+    if sections is None:
+        raise TypeError(f"A {type(record).__name__} has no page.")
     name = html.escape(printable(title))
-    body = "\n".join(f"<section>{part}</section>" for part in _parts(record))
+    body = "\n".join(f"<section>{section}</section>" for section in sections(record))
     return (
-        f"{START}<title>{name}</title>{cards.STYLE}<style>{_CSS}</style>\n"
+        f"{PAGE_START}<title>{name}</title>{cards.STYLE}<style>{_CSS}</style>\n"
         f"<script>{get_plotlyjs()}</script></head>\n"
         f"<body><h1>{name}</h1>\n{body}</body></html>\n"
     )
 
 
-def _parts(record: DryRun | Placement | Plan) -> Iterator[str]:
-    if isinstance(record, Plan):
-        yield cards.plan_card(record)
-        yield _plot(draw_mesh_map(record.device_mesh, None))
-    elif isinstance(record, Placement):
-        if record.devices and not record.planned:
-            yield cards.report_card(check(record))
-        yield _plot(draw_device_map(record))
-    else:
-        record = for_export(record)
-        yield cards.dry_run_card(record)
-        yield from (_plot(x.to_dict()) for x in pictures(record, "memory", "timeline", "peak"))
-        yield source_html(record.listing())
-        if record.collectives:
-            yield from (_plot(x.to_dict()) for x in pictures(record, "traffic", "sources"))
-        yield _plot(draw_device_map(record.placement))
+def _core_rows() -> dict[type, Renderer]:
+    # Leaves, placements and plans write their own `__repr__`.
+    return {
+        Leaf: Renderer(text=repr, figures={"layout": _figure(draw_layout)}),
+        Placement: Renderer(
+            text=repr,
+            figures={"map": _figure(draw_device_map)},
+            long_text=_placement_with_findings,
+            page=_placement_page,
+        ),
+        Plan: Renderer(text=repr, card=_card(cards.plan_card), page=_plan_page),
+        Machine: _facts_row(cards.machine_facts),
+        Hardware: _facts_row(cards.hardware_facts),
+        Report: Renderer(text=cards.report_text, card=_card(cards.report_card)),
+        SpecsReport: Renderer(text=cards.report_text, card=_card(cards.specs_card)),
+        TransferReport: Renderer(
+            text=cards.transfers_text,
+            card=_card(cards.report_card),
+            figures={"transfers": _figure(draw_transfers)},
+        ),
+        LaunchReport: Renderer(
+            text=cards.launch_text,
+            card=_card(cards.launch_card),
+            figures={"launch": _figure(draw_launch)},
+        ),
+    }
 
 
-def _plot(drawing: theme.Drawing) -> str:
+@cache
+def _function_rows() -> dict[type, Renderer]:
+    from jaxviz.checks.function import FunctionReport
+
+    return {
+        FunctionReport: Renderer(
+            text=cards.report_text,
+            card=_card(cards.report_card),
+            figures={"mismatches": _figure(draw_mismatches)},
+            usual_figures=lambda report: ["mismatches"] if report.mismatches else [],
+        ),
+    }
+
+
+@cache
+def _step_rows() -> dict[type, Renderer]:
+    from jaxviz.figures import candidates, listing, step
+    from jaxviz.models.training_step import TrainingStep
+    from jaxviz.steps.comparison import Comparison
+    from jaxviz.steps.cost import Timing
+    from jaxviz.steps.listing import Line, Listing
+    from jaxviz.steps.redaction import for_export
+    from jaxviz.steps.run import DryRun
+    from jaxviz.steps.search.results import Candidate, Search, Sweep
+
+    def run_with_source(run: DryRun) -> str:
+        source = listing.listing_text(run.listing(), _PRINTED_SOURCE_LINES)
+        return "\n\n".join([step.dry_run_text(run), step.peak_text(run), source])
+
+    def run_page(run: DryRun) -> Iterator[str]:
+        run = for_export(run)  # A page gets passed on, so it holds no more source than a saved run.
+        yield step.dry_run_card(run)
+        yield _plot(step.draw_run_memory(run))
+        yield _plot(step.draw_timeline(run))
+        yield _plot(step.draw_peak(run))
+        yield listing.source_html(run.listing())
+        if run.collectives:
+            yield _plot(step.draw_traffic(run))
+            yield _plot(step.draw_sources(run))
+        yield _plot(draw_device_map(run.placement))
+
+    def draw_ranking(sweep: Sweep) -> Figure | None:
+        return Figure(candidates.draw_candidates(sweep)[0]) if sweep.candidates else None
+
+    return {
+        TrainingStep: _facts_row(step.training_step_facts),
+        Timing: _facts_row(step.timing_facts),
+        DryRun: Renderer(
+            text=step.dry_run_text,
+            card=_card(lambda run: step.dry_run_card(run) + listing.folded_html(run.listing())),
+            figures={
+                "memory": _figure(step.draw_run_memory),
+                "timeline": _figure(step.draw_timeline),
+                "peak": _figure(step.draw_peak),
+                "traffic": _figure(step.draw_traffic),
+                "sources": _figure(step.draw_sources),
+            },
+            usual_figures=step.usual_views,
+            long_text=run_with_source,
+            page=run_page,
+        ),
+        Comparison: Renderer(text=step.comparison_text, card=_card(step.comparison_card)),
+        Listing: Renderer(text=listing.listing_text, card=_card(listing.source_html)),
+        Line: Renderer(text=listing.line_text, card=_card(listing.line_html)),
+        Candidate: Renderer(text=candidates.candidate_line),
+        Sweep: Renderer(
+            text=candidates.sweep_text,
+            card=_facts_card(candidates.sweep_facts),
+            figures={"candidates": draw_ranking},
+        ),
+        Search: Renderer(
+            text=candidates.search_text,
+            card=_facts_card(candidates.search_facts),
+            figures={"candidates": draw_ranking},
+        ),
+    }
+
+
+def _facts_row(facts: Callable[[Any], cards.Facts]) -> Renderer:
+    """The row of a record that is shown as named facts and nothing else."""
+    return Renderer(text=lambda record: cards.facts_text(facts(record)), card=_facts_card(facts))
+
+
+def _facts_card(facts: Callable[[Any], cards.Facts]) -> Callable[[Any], str]:
+    return _card(lambda record: cards.facts_card(facts(record)))
+
+
+def _card(markup: Callable[[Any], str]) -> Callable[[Any], str]:
+    return lambda record: cards.STYLE + markup(record)
+
+
+def _figure(draw: Callable[[Any], Drawing]) -> Callable[[Any], Figure]:
+    return lambda record: Figure(draw(record))
+
+
+def _can_be_checked(placement: Placement) -> bool:
+    """A preview is judged by its plan's check, and a tree on no device has nothing to judge."""
+    return bool(placement.devices) and not placement.planned
+
+
+def _placement_with_findings(placement: Placement) -> str:
+    if _can_be_checked(placement):
+        return f"{placement}\n\n{check(placement)}"
+    return str(placement)
+
+
+def _placement_page(placement: Placement) -> Iterator[str]:
+    if _can_be_checked(placement):
+        yield cards.report_card(check(placement))
+    yield _plot(draw_device_map(placement))
+
+
+def _plan_page(plan: Plan) -> Iterator[str]:
+    yield cards.plan_card(plan)
+    yield _plot(draw_mesh_map(plan.device_mesh, None))
+
+
+def _plot(drawing: Drawing) -> str:
     return pio.to_html(
         theme.with_page_ink(drawing),
         config=theme.CONFIG | {"responsive": True},

@@ -6,23 +6,218 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import chain
 
-from jaxviz.figures import bars, theme
-from jaxviz.figures.bars import Bar, counted, draw_bars
-from jaxviz.figures.cards import traffic
+from jaxviz.figures import cards, theme
+from jaxviz.figures.cards import Facts
+from jaxviz.figures.charts import Bar, capacity, draw_bars
 from jaxviz.figures.theme import escape
-from jaxviz.hardware.links import KINDS
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.hardware.links import KINDS, slices_text
+from jaxviz.models.training_step import TrainingStep
+from jaxviz.placement import roles
+from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import type_text
 from jaxviz.planning.assignment import by_role
+from jaxviz.steps.comparison import MEASURES, Comparison
+from jaxviz.steps.cost import Timing
+from jaxviz.steps.dump import CPU, CUDA
 from jaxviz.steps.listing import Holder, holders
 from jaxviz.steps.records import Buffer, Collective, Moment
 from jaxviz.steps.run import DryRun
 from jaxviz.steps.source_text import Code
-from jaxviz.text import count, duration, size
+from jaxviz.text import count, duration, listed, size
 
+RESULTS, TEMPORARIES = "results", "temporaries"
+MEMORY_COLOURS = {
+    roles.PARAMETER: theme.BLUE,
+    roles.OPTIMIZER: theme.TEAL,
+    roles.INPUT: theme.TILE_COLOURS[-1],
+    roles.OTHER: theme.GREY,
+    RESULTS: theme.PLUM,
+    TEMPORARIES: theme.YELLOW,
+}
 COLLECTIVE_COLOURS = dict(
     zip(KINDS, (theme.BLUE, theme.YELLOW, theme.TEAL, theme.PLUM, theme.GREY), strict=True)
 )
 _MOST_ROWS = 8
+
+
+def dry_run_text(run: DryRun) -> str:
+    text = cards.facts_text(dry_run_facts(run))
+    for (kind, axes), group in run.grouped(lambda c: (c.kind, c.axes)).items():
+        text += f"\n  {kind} over {', '.join(axes)}: {traffic(run, group)}"
+    return "\n\n".join([text, *map(str, run.findings), *cards.ignored_text(run)])
+
+
+def dry_run_card(run: DryRun) -> str:
+    card = cards.facts_card(dry_run_facts(run))
+    if run.findings or run.ignored:
+        card += cards.report_card(run)
+    return card
+
+
+def comparison_text(comparison: Comparison) -> str:
+    return f"{cards.facts_text(comparison_facts(comparison))}\n\n{cards.report_text(comparison)}"
+
+
+def comparison_card(comparison: Comparison) -> str:
+    return cards.facts_card(comparison_facts(comparison)) + cards.report_card(comparison)
+
+
+def training_step_facts(step: TrainingStep) -> Facts:
+    yield from step.training.facts()
+
+
+def dry_run_facts(run: DryRun) -> Facts:
+    devices = f"{run.mesh.size:,} × {run.hardware.name}" if run.hardware else run.mesh.roster
+    yield "Dry run", f"{run.mesh} on {devices}. Compiled only: nothing was executed."
+    if run.hardware and (slices := slices_text(run.mesh, run.hardware)):
+        yield "Slices", slices
+    if run.training:
+        yield from run.training.facts()
+    memory = (
+        f"{size(run.total_bytes)} a device: {size(run.argument_bytes)} of arguments, "
+        f"{size(run.output_bytes)} of results, {size(run.temp_bytes)} of temporaries."
+    )
+    if "memory" in run.unknown:
+        memory = f"At least {memory}"
+    if run.hardware:
+        verdict = {True: "Fits", False: "Does not fit", None: "It is not known whether it fits"}
+        memory += f" {verdict[run.fits]} in {run.hardware.capacity}."
+    yield "Memory", memory
+    sent = "No collective that could be read." if run.unread else "No collective."
+    if run.collectives:
+        number = count(len(run.collectives), "collective")
+        least = "at least " if run.unread else ""
+        sent = f"{number}. In one call, each device moves {least}{traffic(run, run.collectives)}."
+    if run.unread:
+        sent += f" The total and the step's time are unknown: could not read {listed(run.unread)}."
+    if run.seconds:
+        sent += " Times are lower-bound estimates from link speeds, not measurements."
+    yield "Traffic", sent
+    for reason in dict.fromkeys(run.unknown.values()):
+        yield "Unknown", f"{reason} So there is no estimate of the step's time."
+    if timing := run.timing:
+        yield from timing_facts(timing)
+        if run.is_partial or not all(work.is_sure for work in run.work):
+            yield "Caution", "The estimate leaves out, or takes once, what could not be counted."
+    yield "Compiler", f"{trust(run)} {run.note}".rstrip()
+
+
+def comparison_facts(comparison: Comparison) -> Facts:
+    yield "Comparison", "One device's figures against the baseline's, both from the compiler."
+    for name, change in comparison.changes.items():
+        yield MEASURES[name].title, MEASURES[name].describe(change)
+
+
+def trust(run: DryRun) -> str:
+    if run.compiler == CUDA:
+        return (
+            f"XLA's CUDA compiler, for the {run.target}. Argument bytes are exact. "
+            "Temporaries and collectives are read after optimisation. On hardware, "
+            "autotuning and communication buffers can add memory."
+        )
+    if run.compiler != CPU:
+        return "The job's own XLA compiler."
+    text = (
+        "XLA's CPU compiler. Argument bytes are exact. Temporaries are only a rough guide to "
+        "an accelerator's. An accelerator's compiler may merge or move some collectives."
+    )
+    if run.hardware and run.hardware.platform == "gpu" and not run.note:
+        text += " The cuda-compiler extra comes closer for GPUs."
+    return text
+
+
+def traffic(run: DryRun, collectives: Sequence[Collective]) -> str:
+    text = size(sum(collective.total_bytes for collective in collectives))
+    if run.seconds is not None:
+        text += f", ≥ {duration(run.cost(collectives))}"
+    if any(collective.count is None for collective in collectives):
+        text += " (count unknown, taken as 1)"
+    return text
+
+
+def timing_line(timing: Timing) -> str:
+    text = f"An estimated {duration(timing.step_seconds)} a step"
+    if timing.tokens_per_second:
+        text += f", or {_rounded(timing.tokens_per_second)} tokens a second"
+    return f"{text}, limited by {timing.limit}."
+
+
+def _rounded(number: float) -> str:
+    return f"{float(f'{number:.3g}'):,.0f}"
+
+
+def timing_facts(timing: Timing) -> Facts:
+    text = f"About {duration(timing.step_seconds)}, an estimate and not a measurement"
+    if timing.traffic_seconds:
+        compute, exposed = duration(timing.compute_seconds), duration(timing.exposed_seconds)
+        text += f": {compute} of compute and {exposed} of exposed traffic"
+    text += f". Limited by {timing.limit}."
+    if timing.floor_seconds:
+        text += f" No run can beat {duration(timing.floor_seconds)}."
+    yield "Step time", text
+    yield from utilisation_facts(timing)
+
+
+def utilisation_facts(timing: Timing) -> Facts:
+    if not timing.utilisation:
+        return
+    text = f"An estimated {timing.utilisation:.0%} of the peak FLOP/s"
+    if timing.tokens_per_second:
+        text += (
+            f", or {timing.model_utilisation:.0%} by the model's own FLOPs (MFU). "
+            f"About {_rounded(timing.tokens_per_second)} tokens a second"
+        )
+    yield "Utilisation", f"{text}."
+
+
+def counted(run: DryRun | None) -> str:
+    if run is None:
+        return "Activations, gradients and other temporaries are not counted; a dry run adds them."
+    rough = "" if run.compiler == CUDA else ", which is only a rough guide to an accelerator's"
+    return f"Temporaries are the estimate of XLA's {run.compiler.upper()} compiler{rough}."
+
+
+def usual_views(run: DryRun) -> list[str]:
+    """The figures that a notebook shows under a run's card."""
+    views = ["memory"]
+    if run.fits is False:
+        views.append("peak")
+    if run.collectives:
+        views += ["traffic", "sources"]
+    return views
+
+
+def draw_run_memory(run: DryRun) -> theme.Drawing:
+    return draw_memory(run.placement, run.hardware, run)
+
+
+def draw_memory(
+    preview: Placement, hardware: Hardware | None, run: DryRun | None = None
+) -> theme.Drawing:
+    parts = by_role(preview)
+    if run:
+        parts = parts | {RESULTS: run.output_bytes, TEMPORARIES: run.temp_bytes}
+    total = run.total_bytes if run else sum(parts.values())
+    is_over = hardware is not None and total > hardware.memory_bytes
+    if run and run.fits is None:
+        is_over = False
+    summary = size(total)
+    if hardware:
+        summary += f", {total / hardware.memory_bytes:.0%}"
+    if is_over:
+        summary += ": does not fit"
+    facts = [counted(run)]
+    if invalid := sum(leaf.status == "invalid" for leaf in preview):
+        facts.append(f"Leaves whose spec does not fit are left out: {invalid:,}.")
+    amounts = {f"{name} {size(nbytes)}": name for name, nbytes in parts.items()}
+    return draw_bars(
+        theme.heading("Memory on each device", facts, 120),
+        [Bar("", {label: parts[name] for label, name in amounts.items()}, summary, is_over)],
+        {label: MEMORY_COLOURS[name] for label, name in amounts.items()},
+        lambda nbytes: f"{nbytes / total:.0%}",
+        limit=capacity(hardware),
+    )
 
 
 def draw_traffic(run: DryRun) -> theme.Drawing:
@@ -155,7 +350,7 @@ def peak_text(run: DryRun) -> str:
 
 _PHASES = {"forward": theme.BLUE, "backward": theme.PLUM}
 _CONSTANTS = "constants"
-_TIMELINE_COLOURS = bars.MEMORY_COLOURS | {_CONSTANTS: theme.TILE_COLOURS[-2]}
+_TIMELINE_COLOURS = MEMORY_COLOURS | {_CONSTANTS: theme.TILE_COLOURS[-2]}
 _NEAR = 2  # A capacity further above the peak than this would flatten the picture.
 _BOTTOM = 40
 _TITLE = "Memory through the step, on each device"
@@ -171,12 +366,12 @@ def draw_timeline(run: DryRun, height: int = 300) -> theme.Drawing:
         return theme.words_only(_TITLE, fact)
     held = _held_throughout(run)
     key = {f"{name} {size(nbytes)}": _TIMELINE_COLOURS[name] for name, nbytes in held.items()}
-    key[bars.TEMPORARIES] = _TIMELINE_COLOURS[bars.TEMPORARIES]
-    lines = [*theme.heading(_TITLE, [bars.counted(run)], 120), theme.legend(key)]
+    key[TEMPORARIES] = _TIMELINE_COLOURS[TEMPORARIES]
+    lines = [*theme.heading(_TITLE, [counted(run)], 120), theme.legend(key)]
     top = theme.heading_height(lines)
     frame = theme.base_frame(lines, max(height - top - _BOTTOM, 40), t=top, b=_BOTTOM, l=64, r=8)
 
-    limit = bars.capacity(run.hardware)
+    limit = capacity(run.hardware)
     if limit and limit.value > _NEAR * run.total_bytes:
         limit = None
     highest = 1.16 * max(run.total_bytes, limit.value if limit else 1)
@@ -207,7 +402,7 @@ def draw_timeline(run: DryRun, height: int = 300) -> theme.Drawing:
 def _held_throughout(run: DryRun) -> dict[str, int]:
     """Without the parts that are too thin to see."""
     held = by_role(run.placement)
-    held |= {bars.RESULTS: run.output_bytes, _CONSTANTS: run.constant_bytes}
+    held |= {RESULTS: run.output_bytes, _CONSTANTS: run.constant_bytes}
     return {name: nbytes for name, nbytes in held.items() if nbytes > run.total_bytes / 1000}
 
 
@@ -220,9 +415,9 @@ def _bands(
         look = {"fillcolor": _TIMELINE_COLOURS[name], "line": {"width": 0}, "hoverinfo": "skip"}
         traces.append({"name": name, "x": list(span), "y": [top, top], **band, **look})
     padded = [moments[0], *moments, moments[-1]]
-    colour = _TIMELINE_COLOURS[bars.TEMPORARIES]
+    colour = _TIMELINE_COLOURS[TEMPORARIES]
     temporaries = {
-        "name": bars.TEMPORARIES,
+        "name": TEMPORARIES,
         "x": [span[0], *range(len(moments)), span[1]],
         "y": [moment.bytes for moment in padded],
         "fillcolor": theme.faded(colour),

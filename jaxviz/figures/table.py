@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxviz.figures import theme
-from jaxviz.figures.grid import GAP, Side
+from jaxviz.figures.charts import GAP, Side
 from jaxviz.figures.theme import Drawing, escape
 from jaxviz.placement.devices import Device, DeviceMesh, Roster
 from jaxviz.placement.records import Placement

@@ -12,9 +12,8 @@ import jax
 import numpy as np
 import psutil
 
-from jaxviz._jax_internals import cuda_plugin
 from jaxviz.display import Shown
-from jaxviz.hardware import catalog
+from jaxviz.hardware import catalog, cuda_plugin
 from jaxviz.hardware.catalog import CATALOG, Entry
 from jaxviz.hardware.torus import CUBES, SHEET, Torus
 from jaxviz.text import size

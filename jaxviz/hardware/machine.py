@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 
 from jaxviz import limits
-from jaxviz._jax_internals import cuda_plugin
 from jaxviz.display import Shown
+from jaxviz.hardware import cuda_plugin
 from jaxviz.text import count, size
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"

@@ -13,8 +13,8 @@ from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
-from jaxviz._jax_internals import cuda_plugin
 from jaxviz.checks.report import Finding
+from jaxviz.hardware import cuda_plugin
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
 from jaxviz.placement import trees
 from jaxviz.placement.reader import read_items, read_mesh

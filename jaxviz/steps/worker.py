@@ -23,7 +23,7 @@ from pathlib import Path
 import jax
 import psutil
 
-from jaxviz._jax_internals import cuda_plugin
+from jaxviz.hardware import cuda_plugin
 from jaxviz.steps import compiling, dump, stopping
 from jaxviz.steps.compiling import CompileJob, CompileResult
 

@@ -192,7 +192,7 @@ _UNSAVED = " It holds the plan alone: remat and accumulation are in the Code tab
 
 class CodeView(anywidget.AnyWidget):
     _esm = Path(__file__).with_name("code_view.js").read_text(encoding="utf-8")
-    results = traitlets.Unicode().tag(sync=True)
+    code = traitlets.Unicode().tag(sync=True)
 
 
 class CodeTab(Panel):

@@ -7,8 +7,8 @@ import ipywidgets as w
 
 from jaxviz.checks.report import Report
 from jaxviz.figures import cards
-from jaxviz.figures.cards import timing_line
 from jaxviz.figures.device_map import fullest
+from jaxviz.figures.step import timing_line
 from jaxviz.steps.run import DryRun
 from jaxviz.text import count, size
 from jaxviz.widgets.controls import Controller, Panel, column, mark_if, named, reveal_if, row

@@ -7,11 +7,17 @@ from functools import partial
 import ipywidgets as w
 
 from jaxviz.figures import cards, listing, theme
-from jaxviz.figures.bars import draw_memory
-from jaxviz.figures.candidates import draw_candidates
+from jaxviz.figures.candidates import draw_candidates, search_facts, sweep_facts
 from jaxviz.figures.layout import draw_layout
 from jaxviz.figures.listing import source_html
-from jaxviz.figures.step import draw_peak, draw_timeline, draw_traffic
+from jaxviz.figures.step import (
+    draw_memory,
+    draw_peak,
+    draw_run_memory,
+    draw_timeline,
+    draw_traffic,
+    dry_run_facts,
+)
 from jaxviz.hardware import links
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.steps.listing import Listing
@@ -89,7 +95,7 @@ _VIEWS: dict[str, Callable[[DryRun], theme.Drawing]] = {
     _SOURCE: partial(draw_timeline, height=_ABOVE_SOURCE),
     "Peak": partial(draw_peak, height=460),
     "Traffic": draw_traffic,
-    _SUMMARY: lambda run: draw_memory(run.placement, run.hardware, run),
+    _SUMMARY: draw_run_memory,
 }
 _MOST_VALUES = 50
 
@@ -140,7 +146,7 @@ class StepTab(CompileTab):
             self.plot.draw(_draw_value(self._values[self._value]))
         else:
             self.plot.draw(_VIEWS[self.view.value](run))
-        self.facts.value = cards.facts_card(run) if view == _SUMMARY else ""
+        self.facts.value = cards.facts_card(dry_run_facts(run)) if run and view == _SUMMARY else ""
         mark_if(self.result, "outdated", run is not current)
 
     def _list(self, run: DryRun) -> None:
@@ -215,7 +221,8 @@ class CompareTab(CompileTab):
         reveal_if(self.take, bool(found and found.candidates))
         if found is None:
             return
-        self.facts.value = cards.facts_card(found) if self.worker is None else ""
+        facts = search_facts(found) if isinstance(found, Search) else sweep_facts(found)
+        self.facts.value = cards.facts_card(facts) if self.worker is None else ""
         present = self.forecast.candidate_for(state)
         labels = [(candidate.label, candidate.label) for candidate in offered(found)]
         show_choices(self.take, [("A plan…", ""), *labels], present.label if present else "")

@@ -1,7 +1,7 @@
 """The picture of notebook 06: a product's three layouts, and what XLA sent to get there."""
 
-from jaxviz.figures.cards import traffic
 from jaxviz.figures.layout import Panel, draw_side_by_side
+from jaxviz.figures.step import traffic
 from jaxviz.figures.theme import Figure
 from jaxviz.placement.records import Placement
 from jaxviz.steps.run import DryRun

@@ -12,7 +12,7 @@ from flax import linen as nn
 from flax import nnx
 
 from jaxviz.checks.transfers import default_devices
-from jaxviz.figures import grid, theme
+from jaxviz.figures import charts, theme
 from jaxviz.placement.reader import inspect
 
 FIXES = ("under jit", "with out_shardings", "on the CPU, then device_put", "under default_device")
@@ -53,18 +53,18 @@ def what_moves(before: Any, fixed: Mapping[str, Any]) -> theme.Figure:
     trees = [inspect(tree) for tree in (before, *fixed.values())]
     paths = trees[0].paths
 
-    def cell(row: int, column: int) -> grid.Cell:
+    def cell(row: int, column: int) -> charts.Cell:
         was, now = trees[0][paths[column]], trees[row][paths[column]]
         text = str(now.devices[0])
         if now.devices != was.devices:
             text = f"{was.devices[0]} → {text}"
         text += ", committed" if now.committed else ", uncommitted"
-        return grid.Cell(grid.GOOD if now.committed else grid.BAD, text, [now.path, text])
+        return charts.Cell(charts.GOOD if now.committed else charts.BAD, text, [now.path, text])
 
     lines = theme.heading("Where each fix puts the parameters", ["An arrow marks a move."], 120)
-    down = grid.Side(len(names), len(names), names.__getitem__)
-    across = grid.Side(len(paths), len(paths), paths.__getitem__)
-    return theme.Figure(grid.draw_grid(lines, down, across, cell, compact=False))
+    down = charts.Side(len(names), len(names), names.__getitem__)
+    across = charts.Side(len(paths), len(paths), paths.__getitem__)
+    return theme.Figure(charts.draw_grid(lines, down, across, cell, compact=False))
 
 
 def init_conv(library: str, way: str, key_device: Any, input_device: Any) -> Any:

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from jaxviz.figures import grid, theme
+from jaxviz.figures import charts, theme
 
 FAULTY_RELEASE = "0.4.34"
 # Its dependencies are pinned too, so that no later release of theirs can break it.
@@ -137,16 +137,18 @@ def verdicts(runs: list[Run]) -> theme.Figure:
     rows = list(dict.fromkeys((run.version, run.name) for run in runs))
     meshes = list(dict.fromkeys(run.mesh for run in runs))
 
-    def cell(row: int, column: int) -> grid.Cell:
+    def cell(row: int, column: int) -> charts.Cell:
         run = table[(*rows[row], meshes[column])]
         hover = [f"ends in {run.sharded[-1]:.4g}; on one device, {run.expected[-1]:.4g}"]
-        return grid.Cell(grid.GOOD if run.verdict == "right" else grid.BAD, run.verdict, hover)
+        return charts.Cell(
+            charts.GOOD if run.verdict == "right" else charts.BAD, run.verdict, hover
+        )
 
     facts = ["Real runs on simulated CPU devices. Arrays are split over 'data'; 'model' is unused."]
     lines = theme.heading("Sharded results against one device's", facts, 120)
-    down = grid.Side(len(rows), len(rows), lambda row: "JAX {}  {}".format(*rows[row]))
-    across = grid.Side(len(meshes), len(meshes), lambda c: "data={}, model={}".format(*meshes[c]))
-    return theme.Figure(grid.draw_grid(lines, down, across, cell, compact=False))
+    down = charts.Side(len(rows), len(rows), lambda row: "JAX {}  {}".format(*rows[row]))
+    across = charts.Side(len(meshes), len(meshes), lambda c: "data={}, model={}".format(*meshes[c]))
+    return theme.Figure(charts.draw_grid(lines, down, across, cell, compact=False))
 
 
 def why_it_multiplies(data: int, model: int) -> theme.Figure:
@@ -169,12 +171,12 @@ def why_it_multiplies(data: int, model: int) -> theme.Figure:
     values = np.vstack([buffers, buffers.sum(axis=0)])
     labels = [f"data={d}, model={m}" for d, m in np.ndindex(data, model)] + ["all-reduce"]
 
-    def cell(row: int, column: int) -> grid.Cell:
+    def cell(row: int, column: int) -> charts.Cell:
         value = int(values[row, column])
-        colour = {0: None, 1: grid.GOOD}.get(value, grid.BAD)
-        return grid.Cell(colour, str(value), [f"{labels[row]}, element {column}"])
+        colour = {0: None, 1: charts.GOOD}.get(value, charts.BAD)
+        return charts.Cell(colour, str(value), [f"{labels[row]}, element {column}"])
 
     facts = ["An illustration, not a run: a row for each device's buffer, then their sum."]
     lines = theme.heading(f"Summing over all {data * model} devices gives {model}", facts, 120)
-    down, across = grid.Side(len(labels), 33, labels.__getitem__), grid.Side(16, 16, str)
-    return theme.Figure(grid.draw_grid(lines, down, across, cell, compact=False))
+    down, across = charts.Side(len(labels), 33, labels.__getitem__), charts.Side(16, 16, str)
+    return theme.Figure(charts.draw_grid(lines, down, across, cell, compact=False))

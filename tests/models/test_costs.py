@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz._jax_internals import cuda_plugin
+from jaxviz.hardware import cuda_plugin
 from jaxviz.models import training
 from jaxviz.models.activations import UNCONSTRAINED
 from jaxviz.models.config import Options

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from jaxviz._jax_internals import cuda_plugin
+from jaxviz.hardware import cuda_plugin
 from tests.helpers import struct
 
 needs_cuda = pytest.mark.skipif(

@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz._jax_internals import cuda_plugin
+from jaxviz.hardware import cuda_plugin
 from jaxviz.models import training
 from tests.helpers import fitting, mesh_of, mesh_sizes, output_of, put, python, struct
 from tests.steps.helpers import bf16, codes, needs_cuda, seen

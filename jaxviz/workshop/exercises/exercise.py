@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxviz.checks.report import Finding
-from jaxviz.display import Illustrated, pictures
+from jaxviz.display import RENDERERS, Illustrated, Renderer
 from jaxviz.figures import cards
 from jaxviz.figures.device_map import draw_device_map, fullest
 from jaxviz.figures.layout import Panel, draw_side_by_side
@@ -17,7 +17,7 @@ from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning.plan import Plan
 from jaxviz.steps import dry_run as compiled
 from jaxviz.steps.run import DryRun
-from jaxviz.text import printable, size
+from jaxviz.text import size
 
 _LABELS = {True: "✓ Right.", False: "✗ Not right yet.", None: "○ Not yet tried."}
 _STYLES = {True: "ok", False: "error", None: "note"}
@@ -44,15 +44,12 @@ class Verdict(Illustrated):
     def __bool__(self) -> bool:
         return bool(self.passed)
 
-    def __repr__(self) -> str:
-        return printable(f"{_LABELS[self.passed]} {self.hint}".rstrip())
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        card = cards.STYLE + cards.notice(str(self), _STYLES[self.passed])
-        return {"text/plain": str(self), "text/html": card}
-
-
-pictures.register(Verdict, lambda verdict: [] if verdict.picture is None else [verdict.picture])
+RENDERERS[Verdict] = Renderer(
+    text=lambda verdict: f"{_LABELS[verdict.passed]} {verdict.hint}".rstrip(),
+    card=lambda verdict: cards.STYLE + cards.notice(str(verdict), _STYLES[verdict.passed]),
+    figures={"picture": lambda verdict: verdict.picture},
+)
 
 
 class WrongAnswer(Exception):

@@ -1,22 +1,102 @@
-"""Rows of stacked bars, and the bar of what one device holds against its capacity."""
+"""The two kinds of chart that most figures are built on: a grid of cells, and stacked bars."""
 
 import math
 import re
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxviz.figures import theme
 from jaxviz.figures.theme import escape
 from jaxviz.hardware.accelerators import Hardware
-from jaxviz.placement import roles
-from jaxviz.placement.records import Placement
-from jaxviz.planning import assignment
-from jaxviz.steps.dump import CUDA
-from jaxviz.steps.run import DryRun
-from jaxviz.text import size
 
+GAP = "⋯"
+_SMALL_FONT = 10
+GOOD, BAD = 4, 1  # Pale blue and orange among the shard colours.
 _NO_BREAK = "\N{NO-BREAK SPACE}"  # Plotly drops other spaces at the ends, and joins runs of them.
 _THICKNESS = (0.75, 0.75, 0.4)  # By level.
+
+
+class Cell(NamedTuple):
+    colour: int | None
+    text: str
+    hover: Sequence[str]
+
+
+class Side(NamedTuple):
+    length: int
+    most: int
+    label: Callable[[int], str]
+
+    @property
+    def shown(self) -> list[int | None]:
+        """All indices, or the first ones, None for the gap, and the last."""
+        if self.length <= self.most:
+            return list(range(self.length))
+        return [*range(self.most - 2), None, self.length - 1]
+
+    @property
+    def labels(self) -> list[str]:
+        return [GAP if index is None else self.label(index) for index in self.shown]
+
+
+def verdict_legend(good: str, bad: str) -> str:
+    return theme.legend({good: theme.TILE_COLOURS[GOOD], bad: theme.TILE_COLOURS[BAD]})
+
+
+def draw_grid(
+    lines: list[str], down: Side, across: Side, cell: Callable[[int, int], Cell], compact: bool
+) -> theme.Drawing:
+    if down.length > down.most or across.length > across.most:
+        lines = [*lines, f"{down.length:,} × {across.length:,} in all; {GAP} marks those left out."]
+    gap = Cell(None, GAP, ["left out"])
+    grey = len(theme.TILE_COLOURS)
+    cells = [
+        [gap if row is None or column is None else cell(row, column) for column in across.shown]
+        for row in down.shown
+    ]
+    row_labels = [theme.clip(label, 24 if compact else 60) for label in down.labels]
+    column_labels = [theme.clip(label, 24) for label in across.labels]
+    widest = max(map(len, column_labels))
+    slanted = len(column_labels) * (6 * widest + 6) > (230 if compact else 680)
+    height = max(
+        (19 if compact else 24) * len(cells), min(90 * len(cells), 130 if compact else 260)
+    )
+    frame = theme.base_frame(
+        lines,
+        height,
+        t=theme.heading_height(lines),
+        b=14 + 5 * widest if slanted else 22,
+        l=max(10 + 6 * max(map(len, row_labels)), 4 * widest * slanted),
+        r=6,
+    )
+    frame["xaxis"] = theme.axis(
+        (-0.5, len(cells[0]) - 0.5), list(map(escape, column_labels)), tickangle=-45 * slanted
+    )
+    frame["yaxis"] = theme.axis((len(cells) - 0.5, -0.5), list(map(escape, row_labels)))
+    # Left to fit the text itself, plotly measures every cell.
+    texts = [[[c.text] for c in row] for row in cells]
+    room = 1.7 * (200 if compact else 680) / len(cells[0])
+    if _longest(texts) * _SMALL_FONT > room and height / len(cells) >= 2 * theme.LINE_HEIGHT:
+        wrap = textwrap.TextWrapper(_longest(texts) // 2 + 3, break_long_words=False).wrap
+        texts = [[wrap(c.text) for c in row] for row in cells]
+    fitting_font = int(room / _longest(texts))
+    trace = theme.heatmap(
+        [[grey if c.colour is None else c.colour % grey for c in row] for row in cells],
+        [*theme.TILE_COLOURS, "#CCCCCC"],
+        text=[["<br>".join(map(escape, text)) for text in row] for row in texts],
+        texttemplate="%{text}",
+        textfont={"color": theme.INK_ON_FILL, "size": max(7, min(12, fitting_font))},
+        customdata=[["<br>".join(map(escape, c.hover)) for c in row] for row in cells],
+        hovertemplate="%{customdata}<extra></extra>",
+        xgap=3,
+        ygap=3,
+    )
+    return {"data": [trace], "layout": frame}
+
+
+def _longest(texts: list[list[list[str]]]) -> int:
+    return max(1, *(len(line) for row in texts for text in row for line in text))
 
 
 class Bar(NamedTuple):
@@ -30,6 +110,12 @@ class Bar(NamedTuple):
 class Limit(NamedTuple):
     value: float
     label: str
+
+
+def capacity(hardware: Hardware | None) -> Limit | None:
+    if hardware is None:
+        return None
+    return Limit(hardware.memory_bytes, f"{hardware.name}: {hardware.capacity}")
 
 
 def draw_bars(
@@ -124,55 +210,3 @@ def _markup(bar: Bar, text: str, is_faulty: bool = False) -> str:
         re.sub(r"\A +| {2,}| \Z", lambda run: _NO_BREAK * len(run[0]), text), is_faulty
     )
     return f"<b>{markup}</b>" if bar.level == 1 else markup
-
-
-RESULTS, TEMPORARIES = "results", "temporaries"
-MEMORY_COLOURS = {
-    roles.PARAMETER: theme.BLUE,
-    roles.OPTIMIZER: theme.TEAL,
-    roles.INPUT: theme.TILE_COLOURS[-1],
-    roles.OTHER: theme.GREY,
-    RESULTS: theme.PLUM,
-    TEMPORARIES: theme.YELLOW,
-}
-
-
-def capacity(hardware: Hardware | None) -> Limit | None:
-    if hardware is None:
-        return None
-    return Limit(hardware.memory_bytes, f"{hardware.name}: {hardware.capacity}")
-
-
-def counted(run: DryRun | None) -> str:
-    if run is None:
-        return "Activations, gradients and other temporaries are not counted; a dry run adds them."
-    rough = "" if run.compiler == CUDA else ", which is only a rough guide to an accelerator's"
-    return f"Temporaries are the estimate of XLA's {run.compiler.upper()} compiler{rough}."
-
-
-def draw_memory(
-    preview: Placement, hardware: Hardware | None, run: DryRun | None = None
-) -> theme.Drawing:
-    parts = assignment.by_role(preview)
-    if run:
-        parts = parts | {RESULTS: run.output_bytes, TEMPORARIES: run.temp_bytes}
-    total = run.total_bytes if run else sum(parts.values())
-    is_over = hardware is not None and total > hardware.memory_bytes
-    if run and run.fits is None:
-        is_over = False
-    summary = size(total)
-    if hardware:
-        summary += f", {total / hardware.memory_bytes:.0%}"
-    if is_over:
-        summary += ": does not fit"
-    facts = [counted(run)]
-    if invalid := sum(leaf.status == "invalid" for leaf in preview):
-        facts.append(f"Leaves whose spec does not fit are left out: {invalid:,}.")
-    amounts = {f"{name} {size(nbytes)}": name for name, nbytes in parts.items()}
-    return draw_bars(
-        theme.heading("Memory on each device", facts, 120),
-        [Bar("", {label: parts[name] for label, name in amounts.items()}, summary, is_over)],
-        {label: MEMORY_COLOURS[name] for label, name in amounts.items()},
-        lambda nbytes: f"{nbytes / total:.0%}",
-        limit=capacity(hardware),
-    )
