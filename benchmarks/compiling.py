@@ -20,8 +20,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
 from jaxviz.hardware import cuda_plugin
+from jaxviz.hardware.machine import mesh_on
 from jaxviz.models import training
-from jaxviz.planning.execution import mesh_on
 from jaxviz.steps import compiling, worker
 
 MODEL = "llama-3-70b"

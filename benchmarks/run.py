@@ -22,7 +22,7 @@ import jax
 import treescope
 
 import jaxviz as jv
-from jaxviz.placement import devices, moments, patterns, roles, trees
+from jaxviz.placement import devices, patterns, roles, trees
 from tests.lab import Notebook, running_lab
 
 
@@ -35,7 +35,7 @@ class Result(NamedTuple):
 
 def forget() -> None:
     """A repeat must not profit from what the last one cached."""
-    for module in (devices, patterns, patterns, moments, roles, trees):
+    for module in (devices, patterns, roles, trees):
         for cached in vars(module).values():
             if hasattr(cached, "cache_clear"):
                 cached.cache_clear()

@@ -4,7 +4,7 @@ from os import PathLike
 
 import msgspec
 
-from jaxviz.placement import documents, snapshot
+from jaxviz.placement import documents
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning import export
 from jaxviz.planning.plan import Plan
@@ -32,7 +32,7 @@ def load(path: str | PathLike[str]) -> Placement | Plan | DryRun:
             return Plan(**export.read_plan(document))
         if kind == documents.RUN:
             return run_file.read(document, DryRun)
-        return Placement(tuple(Leaf(*fields) for fields in snapshot.read(document)))
+        return Placement(tuple(Leaf(*fields) for fields in documents.read_snapshot(document)))
     except msgspec.ValidationError as error:
         raise ValueError(
             f"Cannot open {path}: it is corrupt: {error}. Correct that, or save it again."

@@ -128,7 +128,7 @@ def _unboxed(node: Any) -> Any:
     return [child(x) for x in node] if isinstance(node, list | tuple) else node
 
 
-def _info(item: trees.Item) -> LeafInfo:
+def _info(item: trees.TreeLeaf) -> LeafInfo:
     saved = item.value
     if getattr(saved, "dtype", None) is None:
         kind = "str" if isinstance(saved, ocp.metadata.StringMetadata) else "object"

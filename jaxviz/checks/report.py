@@ -41,7 +41,7 @@ class Finding:
     def where(self) -> str:
         """The paths as short text, with repeated layers folded."""
         total = f" ({count(len(self.paths), 'leaf')})" if len(self.paths) > 1 else ""
-        return listed(patterns.labels(self.paths)) + total
+        return listed(patterns.folded_globs(self.paths)) + total
 
     @property
     def heading(self) -> str:
@@ -117,7 +117,7 @@ class Report(Illustrated):
             elif glob is None:
                 ignored.append(finding)
             else:
-                selected = patterns.selected(glob, finding.paths)
+                selected = patterns.matching_subtrees(glob, finding.paths)
                 matched = tuple(path for n, path in enumerate(finding.paths) if n in selected)
                 others = tuple(path for n, path in enumerate(finding.paths) if n not in selected)
                 if matched:

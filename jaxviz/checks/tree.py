@@ -1,256 +1,59 @@
-"""`check`: the mistakes that a tree's placement alone reveals."""
+"""`check`: the mistakes that a tree's placement alone reveals.
+
+`check` comes first. Each function that it calls yields one family of findings, and is followed by
+its own helpers.
+"""
 
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Set
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from jaxviz.checks import replication, report
-from jaxviz.checks.report import Finding, Report, merged
-from jaxviz.checks.specs import spec_findings
-from jaxviz.placement import moments, patterns
+from jaxviz.checks import report
+from jaxviz.checks.report import Finding, Report, Severity, merged
+from jaxviz.checks.specs import nearest_spec, spec_findings
+from jaxviz.placement import patterns
 from jaxviz.placement.devices import Device, DeviceMesh, Roster
-from jaxviz.placement.moments import Owners, is_moment
 from jaxviz.placement.reader import inspect
-from jaxviz.placement.records import Placement
-from jaxviz.placement.roles import INPUT, OPTIMIZER
-from jaxviz.placement.specs import Entries, LeafInfo, axes_of, entry_of, trimmed, used_axes
+from jaxviz.placement.records import Placement, moments_of
+from jaxviz.placement.roles import INPUT, OPTIMIZER, MomentMatches, is_prng_key
+from jaxviz.placement.specs import (
+    Entries,
+    LeafInfo,
+    axes_of,
+    entry_of,
+    format_spec,
+    trimmed,
+    used_axes,
+)
 from jaxviz.text import count, listed, ranges, size
 
-Side = TypeVar("Side", bound=Hashable)
+_Side = TypeVar("_Side", bound=Hashable)
+_Devices = tuple[Device, ...]
 
+# Chosen so that healthy models raise no alarm. A replicated leaf under _LARGE bytes is never a
+# finding, and one of _HUGE bytes can be one even if its sharded peers are larger still.
+_LARGE, _HUGE = 2**20, 2**27
+_TOLERATED = 0.05  # The share of a device's bytes that may be wasted without a warning.
 
-def side_of_weights(placement: Placement, sides: Mapping[LeafInfo, Side]) -> Side:
-    """The side that has most of the weights' bytes. Leaves that are not in `sides` abstain."""
-    if len(set(sides.values())) == 1:
-        return next(iter(sides.values()))
-    voters = [
-        (leaf.info, role)
-        for leaf, role in zip(placement, placement.roles, strict=True)
-        if leaf.info in sides
-    ]
-    # A batch or an optimizer's state can outweigh the model, but it is the one that should follow.
-    weights = [info for info, role in voters if role not in (INPUT, OPTIMIZER)]
-    members: defaultdict[Side, list[LeafInfo]] = defaultdict(list)
-    for info in weights or [info for info, _ in voters]:
-        members[sides[info]].append(info)
-
-    def strength(side: Side) -> tuple[bool, int, int]:
-        infos = members[side]
-        # One stray table, however large, does not outvote the layers.
-        has_layers = sum(len(info.shape) > 1 for info in infos) > 1
-        widest = max(info.mesh.size for info in infos if info.mesh)
-        return has_layers, sum(info.nbytes for info in infos), widest
-
-    return max(members, key=strength)
-
-
-Devices = tuple[Device, ...]
-_MOVE = (
+_MOVE_FIX = (
     "move it with jax.device_put(leaf, sharding), or create the whole tree in place with "
     "jax.jit(init, out_shardings=...)."
 )
-
-
-def _mixed_devices(placement: Placement, owners: Owners, explained: set[str]) -> Iterator[Finding]:
-    """Uncommitted leaves in `explained` are left out, since another finding covers them."""
-    alike = placement.alike
-    real = {x: x.holder.devices for x in alike if x.holder and not x.holder.planned}
-    if not real:
-        return
-    # Uncommitted arrays follow committed ones, so as a rule only those can say where home is.
-    committed = {info: devices for info, devices in real.items() if info.committed}
-    anchors = {} if _is_dragging(committed, real) else committed
-    home = side_of_weights(placement, anchors or real)
-    is_home = cache(lambda mesh: mesh.devices == home)
-
-    for info, paths in alike.items():
-        if info.status == "host" and info.shape and info.item_bits and committed:
-            message = f"On the host, so every call copies it to {_named(home)}."
-            yield Finding("mixed-devices", "warning", tuple(paths), message, _MOVE)
-        elif info not in real or is_home(info.holder):
-            continue
-        elif info in anchors:
-            yield _conflict(tuple(paths), real[info], home)
-        elif info.committed:
-            message = (
-                f"Committed to {_named(real[info])}, while the weights are uncommitted on "
-                f"{_named(home)}. Every call copies them over to it."
-            )
-            yield Finding("mixed-devices", "warning", tuple(paths), message, _MOVE)
-        else:
-            for path in paths:
-                if path not in explained:
-                    yield _detour(path, real[info], _is_bookkeeping(info, path, owners), home)
-
-
-def _is_dragging(committed: dict[LeafInfo, Devices], real: dict[LeafInfo, Devices]) -> bool:
-    """Whether vectors and scalars alone are committed, all to one device, beside matrices."""
-    places = set(committed.values())
-    if len(places) != 1 or len(places.pop()) != 1:
-        return False
-    matrices = [info for info in real if len(info.shape) > 1]
-    return bool(matrices) and not any(info.committed for info in matrices)
-
-
-def _conflict(paths: tuple[str, ...], devices: Devices, home: Devices) -> Finding:
-    if set(devices) == set(home):
-        mine, usual = (listed([str(d.id) for d in order], 8) for order in (devices, home))
-        message = (
-            f"Its mesh has the devices in the order {mine}, and the others' {usual}. "
-            "The meshes print alike, but JAX raises 'incompatible devices'."
-        )
-        fix = "build one mesh, use it everywhere, and jax.device_put these leaves onto it."
-        return Finding("device-order", "error", paths, message, fix)
-    message = (
-        f"Committed to {_named(devices)}, while the rest is on {_named(home)}. "
-        "A call that uses both raises 'incompatible devices'."
-    )
-    return Finding("mixed-devices", "error", paths, message, _MOVE)
-
-
-def _detour(path: str, devices: Devices, is_bookkeeping: bool, home: Devices) -> Finding:
-    where = f"Uncommitted on {_named(devices)}, while the rest is on {_named(home)}."
-    if is_bookkeeping:
-        message = f"{where} Counters and small factors start there; it costs one extra compile."
-        return Finding("mixed-devices", "note", (path,), message, f"none is needed. Or {_MOVE}")
-    message = f"{where} Every call copies it, and JAX raises once it is committed there."
-    return Finding("mixed-devices", "warning", (path,), message, _MOVE)
-
-
-def _is_bookkeeping(info: LeafInfo, path: str, owners: Owners) -> bool:
-    is_key = info.dtype.startswith("key<") or (info.dtype, info.shape) == ("uint32", (2,))
-    if not info.shape or is_key:
-        return True
-    if path in owners:
-        return not is_moment(info, owners[path])
-    return info.optimizer and len(info.shape) == 1
-
-
-def _named(devices: Devices) -> str:
-    if len(devices) == 1:
-        return str(devices[0])
-    return f"{Roster.of(devices)} ({ranges([device.id for device in devices])})"
-
-
-_FIX = (
+_ONE_MESH_FIX = (
     "build one mesh, and jax.device_put(leaf, NamedSharding(mesh, spec)) these leaves onto it; "
     "restore a checkpoint to targets on that mesh."
 )
-
-
-def _mixed_axis_types(placement: Placement, elsewhere: set[str]) -> Iterator[Finding]:
-    """Auto meshes mix freely, but one with an Explicit axis mixes only with its like.
-
-    Paths in `elsewhere` are on other devices, which another finding covers.
-    """
-    meshes = {}
-    for info, paths in placement.alike.items():
-        # A leaf with a note has a sharding without a mesh, whose axes the reader made up.
-        is_named = info.spec is not None and not info.note
-        if (mesh := info.holder) and mesh.axis_names and is_named and paths[0] not in elsewhere:
-            meshes[info] = DeviceMesh(mesh.axis_names, mesh.axis_sizes, mesh.axis_types)
-    if not any("Explicit" in mesh.axis_types for mesh in meshes.values()):
-        return
-    usual = side_of_weights(placement, meshes)
-    for info, mesh in meshes.items():
-        if mesh == usual or "Explicit" not in mesh.axis_types + usual.axis_types:
-            continue
-        message = (
-            f"Its mesh is {mesh}, while the rest is on {usual}. Once an axis is Explicit, an "
-            "operation that uses both raises, and so does one under jax.set_mesh of the other."
-        )
-        fix = _FIX
-        if set(mesh.axis_types) != set(usual.axis_types):
-            fix += " By default, jax.make_mesh gives Explicit axes and Mesh gives Auto ones."
-        yield Finding("axis-types", "error", tuple(placement.alike[info]), message, fix)
-
-
-def _misplaced_moments(placement: Placement, owned: Owners) -> Iterator[Finding]:
-    is_worse = cache(_is_worse)
-    pairs = defaultdict(list)
-    for path, candidates in owned.items():
-        moment = placement[path]
-        parameters = [leaf for leaf in candidates if leaf.shape == moment.shape]
-        if is_moment(moment.info, parameters) and all(
-            is_worse(moment.info, parameter.info) for parameter in parameters
-        ):
-            pairs[moment.info.place_text].append((moment, parameters[0]))
-    for where, leaves in pairs.items():
-        wasted = sum(
-            max(0, moment.shard_bytes - moment.info.bytes_of(math.prod(p.info.shard_shape)))
-            for moment, p in leaves
-        )
-        specs = {parameter.path: parameter.info.place_text for _, parameter in leaves}
-        named = []
-        for spec in dict.fromkeys(specs.values()):
-            labels = patterns.labels([path for path in specs if specs[path] == spec])
-            named += [f"{label} is {spec}" for label in labels]
-        cost = f"That wastes {size(wasted)} on each device that holds them."
-        yield Finding(
-            "optimizer-mismatch",
-            "warning",
-            tuple(moment.path for moment, _ in leaves),
-            f"The optimizer state of {count(len(specs), 'parameter')} is {where}, but "
-            f"{listed(named)}. {cost if wasted else 'It must be copied before it can be used.'}",
-            "jit does not pass shardings on to zeros. Call optimizer.init(params) outside jit, or "
-            "give it the parameters' shardings: jax.jit(optimizer.init, out_shardings=...).",
-        )
-
-
-def _is_worse(moment: LeafInfo, parameter: LeafInfo) -> bool:
-    """A moment that is split finer than its parameter, or offloaded, is taken as deliberate."""
-    if not (moment.holder and parameter.holder) or moment.memory != "device":
-        return False
-    if moment.holder.planned != parameter.holder.planned:
-        return False
-    fewer_devices = moment.holder.size < parameter.holder.size
-    return fewer_devices or math.prod(moment.shard_shape) > math.prod(parameter.shard_shape)
-
-
-_STACKED = (
+_STACKED_FIX = (
     "when stacking layers with vmap or scan, name the new dimension: "
     "transform_metadata={nnx.PARTITION_NAME: None}, or metadata_params in linen."
 )
-_MOVED = (
+_ANNOTATION_FIX = (
     "before nnx.update, jax.device_put the value to the annotated sharding. If the array is where "
     "it should be, correct the annotation, since Flax also applies it to optimizer state."
 )
-
-
-def _stale_annotations(alike: dict[LeafInfo, list[str]]) -> Iterator[Finding]:
-    mesh_axes = {axis for info in alike if info.holder for axis in info.holder.axis_names}
-    for info, paths in alike.items():
-        names, rank = info.annotation, len(info.shape)
-        # Optimizer state copies its parameter's annotation, whatever its own shape.
-        if names is None or info.optimizer or not used_axes(names) or not info.placeable:
-            continue
-        disagrees = _disagrees(info, names, mesh_axes)
-        if len(names) > rank or (len(names) < rank and (len(names) > 1 or disagrees)):
-            message = (
-                f"The annotation {names} describes {count(len(names), 'dimension')}, "
-                f"but {info.type_text} has {rank}."
-            )
-            yield Finding("annotation-mismatch", "warning", tuple(paths), message, _STACKED)
-        elif disagrees:
-            message = f"The annotation is {names}, but the array is {info.place_text}."
-            yield Finding("annotation-mismatch", "warning", tuple(paths), message, _MOVED)
-
-
-def _disagrees(info: LeafInfo, names: Entries, mesh_axes: set[str]) -> bool:
-    """Only names of mesh axes are judged. The rules for logical names are not in the tree."""
-    mesh, axes = info.holder, set(used_axes(names))
-    if mesh is None or info.spec is None:
-        return info.status != "unplaced" and (info.eager or axes <= mesh_axes)
-
-    def splits(axis: str) -> bool:
-        return mesh.sizes[axis] > 1
-
-    def effective(spec: Entries) -> Entries:
-        return trimmed([entry_of(filter(splits, axes_of(entry))) for entry in spec])
-
-    return axes <= set(mesh.sizes) and effective(names) != effective(info.spec)
 
 
 def check(tree: Any) -> Report:
@@ -271,10 +74,10 @@ def check(tree: Any) -> Report:
     """
     placement = inspect(tree)
     alike = placement.alike
-    owners = moments.owners(placement)
-    mismatches = list(_misplaced_moments(placement, owners))
+    moments = moments_of(placement)
+    mismatches = list(_misplaced_moments(placement, moments))
     explained = {path for finding in mismatches for path in finding.paths}
-    strays = list(_mixed_devices(placement, owners, explained))
+    strays = list(_mixed_devices(placement, moments, explained))
     elsewhere = {path for finding in strays for path in finding.paths}
     findings = [
         *report.coverage_findings(placement),
@@ -283,7 +86,7 @@ def check(tree: Any) -> Report:
         *strays,
         *_mixed_axis_types(placement, elsewhere),
         *mismatches,
-        *replication.findings(placement, owners),
+        *_large_replicated(placement, moments),
         *_stale_annotations(alike),
         *_aliased(placement),
     ]
@@ -316,3 +119,320 @@ def _aliased(placement: Placement) -> Iterator[Finding]:
             "One array is at several paths. Its bytes count once, and donating the tree raises."
         )
         yield Finding("aliased", "note", paths, message, "before donating, copy one with jnp.copy.")
+
+
+def _mixed_devices(
+    placement: Placement, moments: MomentMatches, explained: set[str]
+) -> Iterator[Finding]:
+    """Uncommitted leaves in `explained` are left out, since another finding covers them."""
+    alike = placement.alike
+    real = {x: x.holder.devices for x in alike if x.holder and not x.holder.planned}
+    if not real:
+        return
+    # Uncommitted arrays follow committed ones, so as a rule only those can say where home is.
+    committed = {info: devices for info, devices in real.items() if info.committed}
+    anchors = {} if _only_vectors_committed(committed, real) else committed
+    home = _side_of_weights(placement, anchors or real)
+    is_home = cache(lambda mesh: mesh.devices == home)
+    matched = {placement.paths[moment.leaf] for moment in moments.matched}
+
+    for info, paths in alike.items():
+        if info.status == "host" and info.shape and info.item_bits and committed:
+            message = f"On the host, so every call copies it to {_devices_text(home)}."
+            yield Finding("mixed-devices", "warning", tuple(paths), message, _MOVE_FIX)
+        elif info not in real or is_home(info.holder):
+            continue
+        elif info in anchors:
+            yield _committed_finding(tuple(paths), real[info], home)
+        elif info.committed:
+            message = (
+                f"Committed to {_devices_text(real[info])}, while the weights are uncommitted on "
+                f"{_devices_text(home)}. Every call copies them over to it."
+            )
+            yield Finding("mixed-devices", "warning", tuple(paths), message, _MOVE_FIX)
+        else:
+            for path in paths:
+                if path not in explained:
+                    is_small = _is_bookkeeping(info, path, moments.factors, matched)
+                    yield _uncommitted_finding(path, real[info], is_small, home)
+
+
+def _side_of_weights(placement: Placement, sides: Mapping[LeafInfo, _Side]) -> _Side:
+    """The side that has most of the weights' bytes. Leaves that are not in `sides` abstain."""
+    if len(set(sides.values())) == 1:
+        return next(iter(sides.values()))
+    voters = [
+        (leaf.info, role)
+        for leaf, role in zip(placement, placement.roles, strict=True)
+        if leaf.info in sides
+    ]
+    # A batch or an optimizer's state can outweigh the model, but it is the one that should follow.
+    weights = [info for info, role in voters if role not in (INPUT, OPTIMIZER)]
+    members: defaultdict[_Side, list[LeafInfo]] = defaultdict(list)
+    for info in weights or [info for info, _ in voters]:
+        members[sides[info]].append(info)
+
+    def strength(side: _Side) -> tuple[bool, int, int]:
+        infos = members[side]
+        # One stray table, however large, does not outvote the layers.
+        has_layers = sum(len(info.shape) > 1 for info in infos) > 1
+        widest = max(info.mesh.size for info in infos if info.mesh)
+        return has_layers, sum(info.nbytes for info in infos), widest
+
+    return max(members, key=strength)
+
+
+def _only_vectors_committed(
+    committed: dict[LeafInfo, _Devices], real: dict[LeafInfo, _Devices]
+) -> bool:
+    """Whether vectors and scalars alone are committed, all to one device, beside matrices."""
+    places = set(committed.values())
+    if len(places) != 1 or len(places.pop()) != 1:
+        return False
+    matrices = [info for info in real if len(info.shape) > 1]
+    return bool(matrices) and not any(info.committed for info in matrices)
+
+
+def _committed_finding(paths: tuple[str, ...], devices: _Devices, home: _Devices) -> Finding:
+    if set(devices) == set(home):
+        mine, usual = (listed([str(d.id) for d in order], 8) for order in (devices, home))
+        message = (
+            f"Its mesh has the devices in the order {mine}, and the others' {usual}. "
+            "The meshes print alike, but JAX raises 'incompatible devices'."
+        )
+        fix = "build one mesh, use it everywhere, and jax.device_put these leaves onto it."
+        return Finding("device-order", "error", paths, message, fix)
+    message = (
+        f"Committed to {_devices_text(devices)}, while the rest is on {_devices_text(home)}. "
+        "A call that uses both raises 'incompatible devices'."
+    )
+    return Finding("mixed-devices", "error", paths, message, _MOVE_FIX)
+
+
+def _uncommitted_finding(
+    path: str, devices: _Devices, is_bookkeeping: bool, home: _Devices
+) -> Finding:
+    where = f"Uncommitted on {_devices_text(devices)}, while the rest is on {_devices_text(home)}."
+    if is_bookkeeping:
+        message = f"{where} Counters and small factors start there; it costs one extra compile."
+        return Finding("mixed-devices", "note", (path,), message, f"none is needed. Or {_MOVE_FIX}")
+    message = f"{where} Every call copies it, and JAX raises once it is committed there."
+    return Finding("mixed-devices", "warning", (path,), message, _MOVE_FIX)
+
+
+def _is_bookkeeping(info: LeafInfo, path: str, factors: Set[str], matched: Set[str]) -> bool:
+    """Whether the leaf is a counter, a key, or an optimizer's factor or placeholder."""
+    if not info.shape or is_prng_key(info) or path in factors:
+        return True
+    if not info.optimizer:
+        return False
+    return math.prod(info.shape) == 1 or (len(info.shape) == 1 and path not in matched)
+
+
+def _devices_text(devices: _Devices) -> str:
+    if len(devices) == 1:
+        return str(devices[0])
+    return f"{Roster.of(devices)} ({ranges([device.id for device in devices])})"
+
+
+def _mixed_axis_types(placement: Placement, elsewhere: set[str]) -> Iterator[Finding]:
+    """Auto meshes mix freely, but one with an Explicit axis mixes only with its like.
+
+    Paths in `elsewhere` are on other devices, which another finding covers.
+    """
+    meshes = {}
+    for info, paths in placement.alike.items():
+        # A leaf with a note has a sharding without a mesh, whose axes the reader made up.
+        is_named = info.spec is not None and not info.note
+        if (mesh := info.holder) and mesh.axis_names and is_named and paths[0] not in elsewhere:
+            meshes[info] = DeviceMesh(mesh.axis_names, mesh.axis_sizes, mesh.axis_types)
+    if not any("Explicit" in mesh.axis_types for mesh in meshes.values()):
+        return
+    usual = _side_of_weights(placement, meshes)
+    for info, mesh in meshes.items():
+        if mesh == usual or "Explicit" not in mesh.axis_types + usual.axis_types:
+            continue
+        message = (
+            f"Its mesh is {mesh}, while the rest is on {usual}. Once an axis is Explicit, an "
+            "operation that uses both raises, and so does one under jax.set_mesh of the other."
+        )
+        fix = _ONE_MESH_FIX
+        if set(mesh.axis_types) != set(usual.axis_types):
+            fix += " By default, jax.make_mesh gives Explicit axes and Mesh gives Auto ones."
+        yield Finding("axis-types", "error", tuple(placement.alike[info]), message, fix)
+
+
+def _misplaced_moments(placement: Placement, moments: MomentMatches) -> Iterator[Finding]:
+    is_worse = cache(_is_worse)
+    pairs = defaultdict(list)
+    for match in moments.matched:
+        moment = placement.leaves[match.leaf]
+        parameters = [placement.leaves[index] for index in match.parameters]
+        if math.prod(moment.shape) == 1:  # Such as Adafactor's placeholders.
+            continue
+        if all(is_worse(moment.info, parameter.info) for parameter in parameters):
+            pairs[moment.info.place_text].append((moment, parameters[0]))
+    for where, leaves in pairs.items():
+        wasted = 0
+        for moment, parameter in leaves:
+            needed = moment.info.bytes_of(math.prod(parameter.info.shard_shape))
+            wasted += max(0, moment.shard_bytes - needed)
+        specs = {parameter.path: parameter.info.place_text for _, parameter in leaves}
+        named = []
+        for spec in dict.fromkeys(specs.values()):
+            labels = patterns.folded_globs([path for path in specs if specs[path] == spec])
+            named += [f"{label} is {spec}" for label in labels]
+        cost = f"That wastes {size(wasted)} on each device that holds them."
+        yield Finding(
+            "optimizer-mismatch",
+            "warning",
+            tuple(moment.path for moment, _ in leaves),
+            f"The optimizer state of {count(len(specs), 'parameter')} is {where}, but "
+            f"{listed(named)}. {cost if wasted else 'It must be copied before it can be used.'}",
+            "jit does not pass shardings on to zeros. Call optimizer.init(params) outside jit, or "
+            "give it the parameters' shardings: jax.jit(optimizer.init, out_shardings=...).",
+        )
+
+
+def _is_worse(moment: LeafInfo, parameter: LeafInfo) -> bool:
+    """A moment that is split finer than its parameter, or offloaded, is taken as deliberate."""
+    if not (moment.holder and parameter.holder) or moment.memory != "device":
+        return False
+    if moment.holder.planned != parameter.holder.planned:
+        return False
+    fewer_devices = moment.holder.size < parameter.holder.size
+    return fewer_devices or math.prod(moment.shard_shape) > math.prod(parameter.shard_shape)
+
+
+class _Suspect(NamedTuple):
+    """Replicated leaves that are alike, and their peers that are sharded."""
+
+    paths: tuple[str, ...]
+    info: LeafInfo
+    mesh: DeviceMesh
+    split: Counter[LeafInfo]
+    has_sibling: bool
+
+
+def _large_replicated(placement: Placement, moments: MomentMatches) -> Iterator[Finding]:
+    """The smallest wastes pass, for as long as they add up to little of a device's bytes."""
+    suspects = list(_suspects(placement))
+    copied = _bytes_with_moments(placement, moments) if suspects else {}
+
+    def waste(suspect: _Suspect) -> float:
+        ways = max(math.prod(peer.shard_counts) for peer in suspect.split)
+        return sum(copied[path] for path in suspect.paths) * (1 - 1 / ways)
+
+    wasted = 0.0
+    for suspect in sorted(suspects, key=waste):
+        total = placement.bytes_per_device[suspect.mesh.devices[0]]
+        wasted += waste(suspect)
+        if wasted >= _TOLERATED * total:
+            yield _replication_finding(suspect, "warning", waste(suspect), total)
+        elif suspect.has_sibling:  # Cheap, but hardly meant: other layers shard the same weight.
+            yield _replication_finding(suspect, "note", waste(suspect), total)
+
+
+def _bytes_with_moments(placement: Placement, moments: MomentMatches) -> dict[str, int]:
+    """Each leaf's bytes on a device, with those of its optimizer state if that is replicated."""
+    nbytes = {leaf.path: 0 if leaf.tied_to else leaf.info.device_bytes for leaf in placement}
+    for moment in moments.matched:
+        leaf = placement.leaves[moment.leaf]
+        if _is_suspect(leaf.info):
+            nbytes[placement.paths[moment.parameters[0]]] += nbytes[leaf.path]
+    return nbytes
+
+
+def _suspects(placement: Placement) -> Iterator[_Suspect]:
+    """Peers are the matrices under the same top-level key, or failing those, all matrices.
+
+    That keeps data parallelism, where only the batch or the optimizer state is sharded, quiet.
+    """
+    matrices = {x for x in placement.alike if x.holder and len(x.shape) > 1 and not x.optimizer}
+    if not any(map(_is_suspect, matrices)) or not any(x.is_split for x in matrices):
+        return
+    infos = {
+        leaf.path: leaf.info
+        for leaf, role in zip(placement, placement.roles, strict=True)
+        if leaf.info in matrices and role != INPUT
+    }
+    templates = dict(zip(infos, patterns.templates(tuple(infos)), strict=True))
+    split_siblings = {(templates[p], x.shape) for p, x in infos.items() if x.is_split}
+    everywhere = Counter(infos.values())
+    branches: defaultdict[str, Counter[LeafInfo]] = defaultdict(Counter)
+    for path, info in infos.items():
+        branches[path.partition("/")[0]][info] += 1
+    suspects = defaultdict(list)
+    for path, info in infos.items():
+        if _is_suspect(info):
+            has_sibling = (templates[path], info.shape) in split_siblings
+            suspects[info, path.partition("/")[0], has_sibling].append(path)
+
+    for (info, branch, has_sibling), paths in suspects.items():
+        peers = branches[branch] if branches[branch].total() > 1 else everywhere
+        split = Counter({peer: number for peer, number in peers.items() if peer.is_split})
+        if not split or not info.holder:
+            continue
+        typical = statistics.median_low(peer.nbytes for peer in split.elements())
+        mostly_split = 2 * split.total() >= peers.total() - 1
+        if has_sibling or (mostly_split and info.nbytes >= min(typical, _HUGE)):
+            yield _Suspect(tuple(paths), info, info.holder, split, has_sibling)
+
+
+def _is_suspect(info: LeafInfo) -> bool:
+    is_copied = info.replicas > 1 and not info.is_split and not info.unreduced
+    return is_copied and info.device_bytes >= _LARGE
+
+
+def _replication_finding(
+    suspect: _Suspect, severity: Severity, waste: float, total: int
+) -> Finding:
+    paths, info, mesh, split, _ = suspect
+    used = {axis for peer in split for axis in used_axes(peer.entries)}
+    axes = sorted(info.replica_axes, key=lambda axis: (axis not in used, -mesh.sizes[axis]))
+    fix = f"no mesh axis divides it; pad a dimension to a multiple of {mesh.sizes[axes[0]]}."
+    for axis in axes:
+        if spec := nearest_spec(info.shape, (axis,), mesh.sizes):
+            fix = f"shard it as {format_spec(spec)}, which divides."
+            break
+    fix += " If it is meant, use report.ignoring('large-replicated', glob)."
+    message = (
+        f"{info.type_text} ({size(info.nbytes)}) is replicated on {mesh.roster}, while its "
+        f"peers are sharded. That wastes {size(waste)} of each device's {size(total)}. "
+        "Inside jit, a constraint that does not divide replicates in silence."
+    )
+    return Finding("large-replicated", severity, paths, message, fix)
+
+
+def _stale_annotations(alike: dict[LeafInfo, list[str]]) -> Iterator[Finding]:
+    mesh_axes = {axis for info in alike if info.holder for axis in info.holder.axis_names}
+    for info, paths in alike.items():
+        names, rank = info.annotation, len(info.shape)
+        # Optimizer state copies its parameter's annotation, whatever its own shape.
+        if names is None or info.optimizer or not used_axes(names) or not info.placeable:
+            continue
+        disagrees = _disagrees(info, names, mesh_axes)
+        if len(names) > rank or (len(names) < rank and (len(names) > 1 or disagrees)):
+            message = (
+                f"The annotation {names} describes {count(len(names), 'dimension')}, "
+                f"but {info.type_text} has {rank}."
+            )
+            yield Finding("annotation-mismatch", "warning", tuple(paths), message, _STACKED_FIX)
+        elif disagrees:
+            message = f"The annotation is {names}, but the array is {info.place_text}."
+            yield Finding("annotation-mismatch", "warning", tuple(paths), message, _ANNOTATION_FIX)
+
+
+def _disagrees(info: LeafInfo, names: Entries, mesh_axes: set[str]) -> bool:
+    """Only names of mesh axes are judged. The rules for logical names are not in the tree."""
+    mesh, axes = info.holder, set(used_axes(names))
+    if mesh is None or info.spec is None:
+        return info.status != "unplaced" and (info.eager or axes <= mesh_axes)
+
+    def splits(axis: str) -> bool:
+        return mesh.sizes[axis] > 1
+
+    def effective(spec: Entries) -> Entries:
+        return trimmed([entry_of(filter(splits, axes_of(entry))) for entry in spec])
+
+    return axes <= set(mesh.sizes) and effective(names) != effective(info.spec)

@@ -8,7 +8,6 @@ from functools import cache
 import numpy as np
 
 from jaxviz import limits
-from jaxviz.checks.replication import is_split
 from jaxviz.checks.report import Report
 from jaxviz.checks.tree import check
 from jaxviz.figures import table, theme
@@ -170,10 +169,10 @@ def _is_off_device(info: LeafInfo) -> bool:
 
 def _tones(rows: Sequence[LeafRow], most_held: int) -> list[str]:
     """Where nothing but the batch is split, replication is the plan and deserves no mark."""
-    splits_state = any(is_split(row.info) and row.role == PARAMETER for row in rows)
+    splits_state = any(row.info.is_split and row.role == PARAMETER for row in rows)
     tones = []
     for row in rows:
-        is_replicated = row.info.replicas > 1 and not is_split(row.info)
+        is_replicated = row.info.replicas > 1 and not row.info.is_split
         is_large = splits_state and row.device_bytes >= _HEAVY_SHARE * most_held > 0
         if row.oddity.startswith("large-replicated"):
             tones.append(HEAVY)
@@ -203,7 +202,7 @@ def _cells(
     held = {column: position for column, position in positions.items() if position is not None}
     for column, number in zip(held, shard_numbers(info, list(held.values())), strict=True):
         fills[column] = _fill(info, tone)
-        if is_split(info):
+        if info.is_split:
             texts[column] = str(number)
             if fills[column] == theme.WHOLE:
                 colour = shard_colour(info, number)
@@ -269,7 +268,7 @@ def _facts(
         reading.append(f"Showing {matched} under {only.strip()!r}; totals count all.")
     if hidden := len(rows) - drawn:
         reading.append(f"{count(hidden, 'smaller row')} not drawn but counted; filter to see them.")
-    if any(is_split(row.info) for row in rows):
+    if any(row.info.is_split for row in rows):
         reading.append("A cell is the shard that its device holds; equal numbers are replicas.")
     if is_folded and meshes and len(placement.roster) > MOST_DEVICES:
         reading.append("Columns step along one axis at a time.")
@@ -313,7 +312,7 @@ def diff_table(before: Placement, after: Placement, *, terse: bool = False) -> T
     rows = []
     for index in table.most_telling(weights, table.MOST_FOLDED_ROWS):
         move, nbytes = moved[index], weights[index][1]
-        label = patterns.label(move.paths)
+        label = patterns.folded_glob(move.paths)
         was, now = _place(move.before, move.after), _place(move.after, move.before)
         facts = [size(nbytes), was, f"→ {now}"]
         if terse and move.after:

@@ -96,7 +96,7 @@ class _Side(NamedTuple):
     stride: int  # This many groups are interleaved, and share the links.
 
 
-class Route(NamedTuple):
+class GroupSpan(NamedTuple):
     """Where a group's members are. An island is what fast links join: a host, or a TPU slice."""
 
     members: int
@@ -112,26 +112,24 @@ def price(
 
     `nbytes` is the larger of its input and output on one device, and `mesh` has each axis's size.
     """
-    return price_on(
-        _route_along(tuple(axes), tuple(mesh.items()), hardware), kind, nbytes, hardware
-    )
+    return price_on(_span_along(tuple(axes), tuple(mesh.items()), hardware), kind, nbytes, hardware)
 
 
 @lru_cache(maxsize=1024)
-def _route_along(
+def _span_along(
     axes: tuple[str, ...], mesh: tuple[tuple[str, int], ...], hardware: Hardware
-) -> Route:
+) -> GroupSpan:
     sizes = dict(mesh)
     ids = np.arange(math.prod(sizes.values())).reshape(*sizes.values())
     last = np.moveaxis(ids, [list(sizes).index(axis) for axis in axes], range(-len(axes), 0))
-    return route(last.reshape(-1, math.prod(sizes[axis] for axis in axes)), sizes, hardware)
+    return span_of(last.reshape(-1, math.prod(sizes[axis] for axis in axes)), sizes, hardware)
 
 
-def route(groups: np.ndarray, mesh: Mapping[str, int], hardware: Hardware) -> Route:
+def span_of(groups: np.ndarray, mesh: Mapping[str, int], hardware: Hardware) -> GroupSpan:
     """`groups` has a row of row-major positions in the mesh for each group, or each pair."""
     members, share = groups.shape[1], len(groups) / math.prod(mesh.values())
     if not hardware.torus:
-        return Route(members, most_distinct(groups // hardware.devices_per_host), (), share)
+        return GroupSpan(members, most_distinct(groups // hardware.devices_per_host), (), share)
     seats = torus.seats(mesh, hardware.torus, hardware.slice_shape)
     sides = []
     for side, wraps in enumerate(hardware.torus.wraps(seats.shape)):
@@ -140,7 +138,7 @@ def route(groups: np.ndarray, mesh: Mapping[str, int], hardware: Hardware) -> Ro
             stride = int(np.ptp(places, axis=1).max()) // (length - 1)
             is_ring = wraps and length * stride >= seats.shape[side]
             sides.append(_Side(length, 2 if is_ring else 1, stride))
-    return Route(members, most_distinct(seats.slices[groups]), tuple(sides), share)
+    return GroupSpan(members, most_distinct(seats.slices[groups]), tuple(sides), share)
 
 
 def most_distinct(rows: np.ndarray) -> int:
@@ -148,29 +146,29 @@ def most_distinct(rows: np.ndarray) -> int:
     return 1 + int(np.count_nonzero(np.diff(np.sort(rows)), axis=1).max())
 
 
-def price_on(route: Route, kind: str, nbytes: float, hardware: Hardware) -> Price | None:
-    inside, between = _loads(route, kind, nbytes)
+def price_on(span: GroupSpan, kind: str, nbytes: float, hardware: Hardware) -> Price | None:
+    inside, between = _loads(span, kind, nbytes)
     link, network = hardware.link_bandwidth, hardware.network_bandwidth
     if (inside and not link) or (between and not network):
         return None
-    if route.members == 1:
+    if span.members == 1:
         return Price(0.0, 0.0, 0.0)
     rounds = 2 if kind == ALL_REDUCE else 1
     busy = rounds * max(inside / (link or 1), between / (network or 1))
-    hops = rounds * _TORUS_HOP * _hops(route, kind)
+    hops = rounds * _TORUS_HOP * _hops(span, kind)
     if hardware.platform == "tpu":
-        expected, least = busy + hops + _network_latency(route, kind), busy * _TPU_LINK_SHARE
+        expected, least = busy + hops + _network_latency(span, kind), busy * _TPU_LINK_SHARE
     else:  # A switch that reduces saves one of an all-reduce's two rounds.
-        expected, least = busy / _GPU_LINK_SHARE + _switch_latency(route, kind), busy / rounds
+        expected, least = busy / _GPU_LINK_SHARE + _switch_latency(span, kind), busy / rounds
     if kind == PERMUTE:  # Permutes of different pairs can run side by side, on any links.
         ports = 2 * hardware.torus.rank if hardware.torus else 1
-        least = nbytes * route.groups_per_device / (ports * (link or 0) + (network or 0) or 1)
+        least = nbytes * span.groups_per_device / (ports * (link or 0) + (network or 0) or 1)
     return Price(max(busy, hops), expected, least)
 
 
-def _loads(route: Route, kind: str, nbytes: float) -> tuple[float, float]:
+def _loads(span: GroupSpan, kind: str, nbytes: float) -> tuple[float, float]:
     """The bytes of one round through a device's busiest link, and through its network adapter."""
-    members, islands, sides, _ = route
+    members, islands, sides, _ = span
     near = members / islands
     if kind == PERMUTE:
         return (nbytes, 0.0) if islands == 1 else (0.0, nbytes)
@@ -184,23 +182,21 @@ def _loads(route: Route, kind: str, nbytes: float) -> tuple[float, float]:
     return nbytes * (near - 1) / near / links, nbytes * (islands - 1) / islands / near
 
 
-def _hops(route: Route, kind: str) -> float:
+def _hops(span: GroupSpan, kind: str) -> float:
     """Across a torus."""
     if kind == PERMUTE:
-        return min(1, len(route.sides))
-    return sum(
-        x.stride * (x.length / 2 if x.directions == 2 else x.length - 1) for x in route.sides
-    )
+        return min(1, len(span.sides))
+    return sum(x.stride * (x.length / 2 if x.directions == 2 else x.length - 1) for x in span.sides)
 
 
-def _switch_latency(route: Route, kind: str) -> float:
-    near = route.members / route.islands
-    hops = 2 * (near - 1) if kind == ALL_REDUCE else route.members - route.islands
-    return _START + hops * _HOST_HOP + _network_latency(route, kind)
+def _switch_latency(span: GroupSpan, kind: str) -> float:
+    near = span.members / span.islands
+    hops = 2 * (near - 1) if kind == ALL_REDUCE else span.members - span.islands
+    return _START + hops * _HOST_HOP + _network_latency(span, kind)
 
 
-def _network_latency(route: Route, kind: str) -> float:
+def _network_latency(span: GroupSpan, kind: str) -> float:
     """An all-reduce goes up and down a tree. The others pass around a ring."""
     if kind == ALL_REDUCE:
-        return 2 * math.log2(route.islands) * _TREE_HOP
-    return (route.islands - 1) * _RING_HOP
+        return 2 * math.log2(span.islands) * _TREE_HOP
+    return (span.islands - 1) * _RING_HOP

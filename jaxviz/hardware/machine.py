@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 import psutil
+from jax.sharding import AxisType, Mesh
 
 from jaxviz import limits
 from jaxviz.display import Shown
 from jaxviz.hardware import cuda_plugin
+from jaxviz.placement.devices import DeviceMesh
 from jaxviz.text import count, size
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -111,9 +113,15 @@ def attached() -> Machine:
     return Machine(accelerators, tuple(jax.devices("cpu")) if "cpu" in platforms else ())
 
 
+def mesh_on(mesh: DeviceMesh, devices: Sequence[Any]) -> Mesh:
+    """The JAX mesh that has these devices in row-major order."""
+    types = tuple(AxisType[kind] for kind in mesh.axis_types)
+    return Mesh(np.array(devices).reshape(mesh.axis_sizes), mesh.axis_names, axis_types=types)
+
+
 def under_mesh(mesh: Any) -> AbstractContextManager[None]:
     """`jax.set_mesh`, where None means no mesh. JAX 0.9 does not accept None."""
-    return jax.set_mesh(mesh or jax.sharding.Mesh(np.empty((), dtype=object), ()))
+    return jax.set_mesh(mesh or Mesh(np.empty((), dtype=object), ()))
 
 
 def require_memory(needs: Mapping[Any, int]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 
 _WILDCARD = re.compile(r"\*|\?|\[!?+\]?+[^\]]*\]")
+_NUMBER = re.compile(r"([0-9]+)")
 _CROWDED = 32  # Up to this many patterns, trying each is faster than searching inside the path.
 
 
@@ -45,7 +46,7 @@ def first_matches(patterns: tuple[str, ...], paths: tuple[str, ...]) -> tuple[in
     return tuple(first(f"/{path}") for path in paths)
 
 
-def selecting(patterns: tuple[str, ...], paths: tuple[str, ...]) -> dict[int, str]:
+def winning_patterns(patterns: tuple[str, ...], paths: tuple[str, ...]) -> dict[int, str]:
     """The pattern that selects each path, by index. One that spells a whole path has it alone."""
     spelt = {escape(path): index for index, path in enumerate(paths)}
     loose = tuple(pattern for pattern in patterns if pattern not in spelt)
@@ -63,21 +64,16 @@ def matching(pattern: str, paths: tuple[str, ...]) -> list[int]:
     return [index for index, path in enumerate(paths) if matches(f"/{path}")]
 
 
-def selected(glob: str, paths: tuple[str, ...]) -> set[int]:
+def matching_subtrees(typed: str, paths: tuple[str, ...]) -> set[int]:
     """The indices of the paths that a typed glob matches, with all that lie under a match."""
-    pattern = glob.strip().strip("/")
-    return under(pattern, paths) if pattern else set()
-
-
-def under(pattern: str, paths: tuple[str, ...]) -> set[int]:
+    pattern = typed.strip().strip("/")
+    if not pattern:
+        return set()
     indices: set[int] = set()
     for start in ("", "*."):  # Checkpoints join names with dots.
         for end in ("", "/*", ".*"):
             indices.update(matching(start + pattern + end, paths))
     return indices
-
-
-_NUMBER = re.compile(r"([0-9]+)")
 
 
 def template(path: str) -> str:
@@ -98,8 +94,8 @@ def fold(paths: tuple[str, ...], keys: Iterable[Hashable]) -> list[list[int]]:
     return list(groups.values())
 
 
-@lru_cache(maxsize=128)  # And it labels the same rows.
-def label(paths: tuple[str, ...], *, exact: bool = False) -> str:
+@lru_cache(maxsize=128)  # Every edit in the explorer names the same rows again.
+def folded_glob(paths: tuple[str, ...], *, exact: bool = False) -> str:
     """A glob that matches all `paths`, which share a template.
 
     Numbers that vary become `*`, or with `exact` a class such as `[13]` where they are digits.
@@ -118,15 +114,15 @@ def label(paths: tuple[str, ...], *, exact: bool = False) -> str:
 def common_label(names: Iterable[str]) -> str:
     """The name if all are the same, or else their glob. They share a template."""
     different = tuple(sorted(set(names)))
-    return different[0] if len(different) == 1 else label(different)
+    return different[0] if len(different) == 1 else folded_glob(different)
 
 
-def labels(paths: Sequence[str]) -> list[str]:
+def folded_globs(paths: Sequence[str]) -> list[str]:
     """One glob for each template among `paths`."""
     groups = defaultdict(list)
     for path in paths:
         groups[template(path)].append(path)
-    return [label(tuple(group)) for group in groups.values()]
+    return [folded_glob(tuple(group)) for group in groups.values()]
 
 
 def natural_order(path: str) -> list[str | tuple[int, str]]:

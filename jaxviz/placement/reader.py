@@ -54,7 +54,7 @@ def as_tree(given: Any) -> Any:
     return placement if isinstance(placement, Placement) else given
 
 
-def read_items(items: Sequence[trees.Item]) -> Placement:
+def read_items(items: Sequence[trees.TreeLeaf]) -> Placement:
     reader = _Reader()
     first_paths: dict[int, str] = {}
     paths = cache(lambda: {item.path for item in items})
@@ -103,7 +103,7 @@ class _Reader:
         self._mesh = cache(read_mesh)
         self._array = cache(self._read_array)
 
-    def info(self, item: trees.Item) -> LeafInfo:
+    def info(self, item: trees.TreeLeaf) -> LeafInfo:
         value, context = item.value, item.context
         if isinstance(value, Leaf):
             is_optimizer = value.info.optimizer or (context.optimizer and not value.info.role)
@@ -146,7 +146,7 @@ class _Reader:
         shape: tuple[int, ...],
         dtype: Any,
         sharding: Any,
-        context: trees.Context,
+        context: trees.LeafContext,
         committed: bool = True,
         deleted: bool = False,
         abstract: bool = False,

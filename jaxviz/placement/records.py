@@ -1,7 +1,7 @@
 """`Leaf` and `Placement`: the record that every check, figure and widget reads."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from os import PathLike
@@ -12,9 +12,16 @@ import numpy as np
 from msgspec.structs import replace
 
 from jaxviz.display import Drawn
-from jaxviz.placement import patterns, snapshot
+from jaxviz.placement import documents, patterns
 from jaxviz.placement.devices import Device, DeviceMesh, Roster, as_device, display_order
-from jaxviz.placement.roles import as_role, roles_of, with_role
+from jaxviz.placement.roles import (
+    MomentMatches,
+    as_role,
+    match_moments,
+    roles_of,
+    step_roles,
+    with_role,
+)
 from jaxviz.placement.specs import LeafInfo, Spec, Status
 from jaxviz.text import closest, count, printable, size
 
@@ -197,7 +204,8 @@ class Placement(Drawn):
             >>> jv.load("snapshot.json")["w"].shape
             (4,)
         """
-        snapshot.write(path, [(leaf.path, leaf.info, leaf.tied_to) for leaf in self.leaves])
+        fields = [(leaf.path, leaf.info, leaf.tied_to) for leaf in self.leaves]
+        documents.write(path, documents.SNAPSHOT, documents.pack_snapshot(fields))
 
     def with_roles(self, roles: Mapping[str, str]) -> "Placement":
         """Say what some leaves are for. Presets, checks and memory figures go by that.
@@ -217,7 +225,7 @@ class Placement(Drawn):
         if not isinstance(roles, Mapping) or not all(isinstance(glob, str) for glob in roles):
             raise TypeError("Give roles by glob, as in {'images': 'input'}.")
         wanted = {glob.strip(): as_role(role) for glob, role in roles.items()}
-        winners = patterns.selecting(tuple(wanted), self.paths)
+        winners = patterns.winning_patterns(tuple(wanted), self.paths)
         leaves = list(self.leaves)
         distinct: dict[LeafInfo, LeafInfo] = {}
         for index, glob in winners.items():
@@ -297,9 +305,24 @@ class Placement(Drawn):
         groups = patterns.fold(self.paths, [leaf.info for leaf in self.leaves])
         for members in groups[:_PRINTED_ROWS]:
             info = self.leaves[members[0]].info
-            label = patterns.label(tuple(self.paths[member] for member in members))
+            label = patterns.folded_glob(tuple(self.paths[member] for member in members))
             held = size(len(members) * info.shard_bytes) if info.holder else info.note
             lines.append(f"  {label}  {len(members)} × {info.type_text}  {info.place_text}  {held}")
         if len(groups) > _PRINTED_ROWS:
             lines.append(f"  and {count(len(groups) - _PRINTED_ROWS, 'more row')}; see .leaves")
         return printable("\n".join(lines))
+
+
+def with_step_roles(arguments: Placement, updated: Collection[str]) -> Placement:
+    """A step's arguments, with the roles that `step_roles` finds for them."""
+    roles = step_roles(arguments.paths, [leaf.info for leaf in arguments], updated)
+    return arguments.with_roles({patterns.escape(path): role for path, role in roles.items()})
+
+
+def moments_of(placement: Placement) -> MomentMatches:
+    """The placement's optimizer leaves, matched to their parameters."""
+    if not any(info.optimizer for info in placement.alike):
+        return MomentMatches()
+    shapes = tuple(leaf.info.shape for leaf in placement.leaves)
+    is_optimizer = tuple(leaf.info.optimizer for leaf in placement.leaves)
+    return match_moments(placement.paths, shapes, is_optimizer)

@@ -11,8 +11,7 @@ import numpy as np
 
 from jaxviz.placement import patterns
 from jaxviz.placement.devices import Device, DeviceMesh, display_order
-from jaxviz.placement.moments import moments_of
-from jaxviz.placement.records import Placement
+from jaxviz.placement.records import Placement, moments_of
 from jaxviz.placement.specs import LeafInfo
 
 # A row is an exception when another of its family has this many times its leaves.
@@ -60,14 +59,16 @@ def leaf_rows(
     """
     leaves, paths, roles = placement.leaves, placement.paths, placement.roles
     pattern = (only or "").strip().strip("/")
-    kept = patterns.under(pattern, paths) if pattern else range(len(paths))
+    kept = patterns.matching_subtrees(pattern, paths) if pattern else range(len(paths))
     places = {info: _place(info) for info in placement.alike}
     states = [
         (places[leaf.info], leaf.tied_to is None, faults.get(leaf.path), leaf.path in apart)
         for leaf in leaves
     ]
     joined: defaultdict[int, list[tuple[int, str]]] = defaultdict(list)
-    for moment, parameter, name in moments_of(placement) if join_moments else ():
+    matched = moments_of(placement).matched if join_moments else ()
+    for moment, parameters, name in matched:
+        parameter = parameters[0]
         if states[moment] == states[parameter] and moment in kept and parameter in kept:
             joined[parameter].append((moment, name))
     absorbed = {moment for moments in joined.values() for moment, _ in moments}
@@ -123,9 +124,9 @@ def leaf_rows(
 
 def _label(paths: tuple[str, ...], kin: list[str]) -> str:
     """Numbers become `*`, unless that would cover another row, whose first path is in `kin`."""
-    starred = patterns.label(paths)
+    starred = patterns.folded_glob(paths)
     covers_others = any(fnmatchcase(other, starred) and other not in paths for other in kin)
-    return patterns.label(paths, exact=True) if covers_others else starred
+    return patterns.folded_glob(paths, exact=True) if covers_others else starred
 
 
 def _place(info: LeafInfo) -> tuple[object, ...]:

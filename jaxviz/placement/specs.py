@@ -172,6 +172,10 @@ class LeafInfo(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
             return (1,) * len(self.shape)
         return tuple(ways(entry, self.holder.sizes) for entry in self.entries)
 
+    @property
+    def is_split(self) -> bool:
+        return math.prod(self.shard_counts) > 1
+
     @cached_property
     def shard_shape(self) -> tuple[int, ...]:
         return tuple(map(operator.floordiv, self.shape, self.shard_counts))

@@ -16,7 +16,7 @@ from jaxviz.placement.specs import Entries, Entry, entry_of, partitions
 LONE_LEAF = "array"
 
 
-class Context(NamedTuple):
+class LeafContext(NamedTuple):
     """What the containers around a leaf say about it."""
 
     annotation: Entries | None = None
@@ -25,16 +25,16 @@ class Context(NamedTuple):
     equinox: bool = False
 
 
-class Item(NamedTuple):
+class TreeLeaf(NamedTuple):
     """A leaf's value with its path, its context, and the Flax box that holds it, if any."""
 
     path: str
     value: Any
-    context: Context
+    context: LeafContext
     box: Any
 
 
-def flatten(tree: Any) -> tuple[list[Item], Callable[[Sequence[Any]], Any]]:
+def flatten(tree: Any) -> tuple[list[TreeLeaf], Callable[[Sequence[Any]], Any]]:
     """The leaves of `tree`, and a function that builds a like container around new values."""
     # nnx objects may share parts or form cycles, which JAX cannot flatten. So their state stands
     # in for them. They are split together, to keep the ties between them.
@@ -71,7 +71,7 @@ def _is_opaque(box: Any) -> bool:
     return type(box).__name__ == "HijaxVariable"
 
 
-def _reboxed(item: Item, value: Any) -> Any:
+def _reboxed(item: TreeLeaf, value: Any) -> Any:
     if not _is_opaque(item.box):
         return value
     plain = jax.tree.map(lambda _: value, item.box.copy(hijax=False))
@@ -160,7 +160,7 @@ def box_types() -> tuple[type, ...]:
     )
 
 
-def _walk(tree: Any) -> Iterator[Item]:
+def _walk(tree: Any) -> Iterator[TreeLeaf]:
     boxes, equinox = box_types(), _loaded(("equinox", "Module"))
     nnx_optimizer = _loaded(("flax.nnx", "OptState"))
 
@@ -171,7 +171,7 @@ def _walk(tree: Any) -> Iterator[Item]:
     def gives_context(kind: type) -> bool:
         return issubclass(kind, boxes + equinox) or is_optimizer(kind)
 
-    def visit(node: Any, above: tuple, context: Context) -> Iterator[Item]:
+    def visit(node: Any, above: tuple, context: LeafContext) -> Iterator[TreeLeaf]:
         box = node if isinstance(node, boxes) else None
         if _is_opaque(box):
             node = node.copy(hijax=False)
@@ -196,9 +196,9 @@ def _walk(tree: Any) -> Iterator[Item]:
             else:
                 text = _path_text(path)
                 is_named = names_optimizer(text)
-                yield Item(text, child, by_name if is_named else context, box)
+                yield TreeLeaf(text, child, by_name if is_named else context, box)
 
-    return visit(tree, (), Context())
+    return visit(tree, (), LeafContext())
 
 
 def _metadata(box: Any) -> dict[str, Any]:
@@ -232,7 +232,7 @@ def _plain_entry(entry: Any) -> Entry:
     return entry_of(map(str, entry)) if isinstance(entry, tuple | list) else str(entry)
 
 
-def _with_unique_paths(items: list[Item]) -> list[Item]:
+def _with_unique_paths(items: list[TreeLeaf]) -> list[TreeLeaf]:
     """Keys such as "a/b" can collide with nesting; each later path gains a prime."""
     seen: set[str] = set()
     for index, item in enumerate(items):

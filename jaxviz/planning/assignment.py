@@ -3,8 +3,9 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import jax
 import msgspec
@@ -28,13 +29,34 @@ from jaxviz.placement.specs import (
     problems,
     used_axes,
 )
+from jaxviz.planning.parsing import Rules
 from jaxviz.text import closest, count, size
 
-if TYPE_CHECKING:
-    from jaxviz.planning.plan import Plan
+# NCCL, cuBLAS and the CUDA context allocate outside JAX's share. NVIDIA's recipes stop about here.
+_HIGHEST_USUAL_FRACTION = 0.95
+_HEADROOM = 0.02  # The allocator cannot pack its share to the last byte.
+# Explaining an unused rule takes a pass over the paths, so only so many get one.
+_EXPLAINED_RULES = 20
 
 
-class Group(NamedTuple):
+@dataclass(frozen=True, repr=False)
+class RuleSet:
+    """The data of a plan, and all that the rest of this package needs of one.
+
+    `Plan` extends it with the methods that users call, which are built on this package.
+    """
+
+    device_mesh: DeviceMesh
+    rule_list: Rules
+    logical_axes: tuple[tuple[str, Entry], ...]
+
+    @cached_property
+    def patterns(self) -> tuple[str, ...]:
+        """The globs of the rules, in order."""
+        return tuple(pattern for pattern, _ in self.rule_list)
+
+
+class LeafGroup(NamedTuple):
     """Placeable leaves that are alike and take their spec from the same source."""
 
     members: list[int]
@@ -43,23 +65,23 @@ class Group(NamedTuple):
     spec: Entries
 
 
-def assign(plan: "Plan", placement: Placement) -> list[Group]:
+def assign(plan: RuleSet, placement: Placement) -> list[LeafGroup]:
     winners = patterns.first_matches(plan.patterns, placement.paths)
     members = defaultdict(list)
     for index, (leaf, rule) in enumerate(zip(placement.leaves, winners, strict=True)):
         members[leaf.info, rule].append(index)
     return [
-        Group(indices, info, rule, _spec(plan, info, rule))
+        LeafGroup(indices, info, rule, _spec(plan, info, rule))
         for (info, rule), indices in members.items()
         if info.placeable
     ]
 
 
-def specs_by_leaf(plan: "Plan", placement: Placement) -> dict[int, Entries]:
+def specs_by_leaf(plan: RuleSet, placement: Placement) -> dict[int, Entries]:
     return {index: group.spec for group in assign(plan, placement) for index in group.members}
 
 
-def _spec(plan: "Plan", info: LeafInfo, rule: int | None) -> Entries:
+def _spec(plan: RuleSet, info: LeafInfo, rule: int | None) -> Entries:
     if not info.shape:
         return ()
     if rule is not None:
@@ -67,9 +89,9 @@ def _spec(plan: "Plan", info: LeafInfo, rule: int | None) -> Entries:
     return logical_spec(plan, info.annotation or ())
 
 
-def logical_spec(plan: "Plan", names: Entries) -> Entries:
+def logical_spec(plan: RuleSet, names: Entries) -> Entries:
     """The spec of a value whose dimensions have these logical names."""
-    chosen = choose_logical(plan, names)
+    chosen = _choose_logical(plan, names)
     spec = []
     for dimension, entry in enumerate(names):
         targets = [chosen.get((dimension, name)) for name in axes_of(entry)]
@@ -77,14 +99,14 @@ def logical_spec(plan: "Plan", names: Entries) -> Entries:
     return tuple(spec)
 
 
-def logical_rules(plan: "Plan") -> list[tuple[str, Entry]]:
+def logical_rules(plan: RuleSet) -> list[tuple[str, Entry]]:
     """The plan's logical axes; a mesh axis that they do not mention stands for itself."""
     mapped = {name for name, _ in plan.logical_axes}
     own = [(axis, axis) for axis in plan.device_mesh.axis_names if axis not in mapped]
     return [*own, *plan.logical_axes]
 
 
-def choose_logical(plan: "Plan", annotation: Entries) -> dict[tuple[int, str], Entry]:
+def _choose_logical(plan: RuleSet, annotation: Entries) -> dict[tuple[int, str], Entry]:
     """Mesh axes by dimension and name. As in linen, the first rule whose axes are free wins."""
     chosen: dict[tuple[int, str], Entry] = {}
     taken: set[str] = set()
@@ -97,17 +119,17 @@ def choose_logical(plan: "Plan", annotation: Entries) -> dict[tuple[int, str], E
     return chosen
 
 
-def annotation_gaps(plan: "Plan", group: Group) -> list[tuple[int, str]]:
+def annotation_gaps(plan: RuleSet, group: LeafGroup) -> list[tuple[int, str]]:
     """The dimensions and annotated names that get no mesh axis, which Flax allows in silence."""
     annotation = group.info.annotation
     if group.rule is not None or annotation is None or not group.info.shape:
         return []
-    chosen = choose_logical(plan, annotation)
+    chosen = _choose_logical(plan, annotation)
     named = [(d, name) for d, entry in enumerate(annotation) for name in axes_of(entry)]
     return [key for key in named if key not in chosen]
 
 
-def preview_of(plan: "Plan", placement: Placement) -> Placement:
+def preview_of(plan: RuleSet, placement: Placement) -> Placement:
     """The placement under `plan`. As in `jax.device_put`, an array at two paths becomes two."""
     leaves = list(placement.leaves)
     distinct: dict[LeafInfo, LeafInfo] = {}  # Equal infos that are one object compare at once.
@@ -136,11 +158,6 @@ def _planned(info: LeafInfo, mesh: DeviceMesh, spec: Entries) -> LeafInfo:
         memory="device",
         note=note,
     )
-
-
-# NCCL, cuBLAS and the CUDA context allocate outside JAX's share. NVIDIA's recipes stop about here.
-_HIGHEST_USUAL_FRACTION = 0.95
-_HEADROOM = 0.02  # The allocator cannot pack its share to the last byte.
 
 
 def by_role(preview: Placement) -> dict[str, int]:
@@ -200,11 +217,7 @@ def over_memory(
     return Finding("over-memory", severity, paths, message, fix)
 
 
-# Explaining an unused rule takes a pass over the paths, so only so many get one.
-_EXPLAINED_RULES = 20
-
-
-def check_plan(plan: "Plan", placement: Placement, hardware: Hardware | None = None) -> Report:
+def check_plan(plan: RuleSet, placement: Placement, hardware: Hardware | None = None) -> Report:
     groups, paths = assign(plan, placement), placement.paths
     findings = []
     for group in groups:
@@ -225,7 +238,19 @@ def check_plan(plan: "Plan", placement: Placement, hardware: Hardware | None = N
     return Report([*merged(findings), *excess, *idle])
 
 
-def _annotation_findings(plan: "Plan", group: Group) -> Iterator[Finding]:
+def require_valid(plan: RuleSet, placement: Placement) -> Report:
+    """Raise on the plan's errors, and return its warnings."""
+    report = check_plan(plan, placement)
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    if errors:
+        raise ValueError(
+            "JAX would refuse this plan for this tree. Correct the following, "
+            f"or use plan.repair(tree).\n\n{Report(errors)}"
+        )
+    return report
+
+
+def _annotation_findings(plan: RuleSet, group: LeafGroup) -> Iterator[Finding]:
     for dimension, name in annotation_gaps(plan, group):
         targets = [target for logical, target in logical_rules(plan) if logical == name]
         if not targets:
@@ -237,7 +262,7 @@ def _annotation_findings(plan: "Plan", group: Group) -> Iterator[Finding]:
             fix = f"map it, as in logical_axes={example}, or to None if that is meant."
             yield Finding("unknown-axis", "warning", (), message, fix)
             continue
-        chosen = choose_logical(plan, group.info.annotation or ())
+        chosen = _choose_logical(plan, group.info.annotation or ())
         wanted = set(axes_of(targets[0]))
         (_, winner), axes = next(pair for pair in chosen.items() if wanted & set(axes_of(pair[1])))
         message = (
@@ -257,7 +282,7 @@ def _unused(
     return Finding("unused-rule", "warning", paths, f"Rule {pattern!r} {fault}.", fix)
 
 
-def _explain_unused(plan: "Plan", rule: int, paths: tuple[str, ...]) -> Finding:
+def _explain_unused(plan: RuleSet, rule: int, paths: tuple[str, ...]) -> Finding:
     pattern = plan.patterns[rule]
     matched = patterns.matching(pattern, paths)
     if not matched:
@@ -273,7 +298,7 @@ def _explain_unused(plan: "Plan", rule: int, paths: tuple[str, ...]) -> Finding:
 
 
 def _correction(pattern: str, paths: tuple[str, ...]) -> str:
-    labels = patterns.labels(paths[:2000])
+    labels = patterns.folded_globs(paths[:2000])
     if patterns.matching(f"{pattern.rstrip('/')}/*", tuple(labels)):
         return f"a rule must reach the end of a path: write {pattern.rstrip('/') + '/*'!r}."
     depth = len(pattern.replace(".", "/").split("/"))

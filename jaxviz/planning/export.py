@@ -4,7 +4,7 @@ import keyword
 from importlib.resources import files
 from os import PathLike
 from string import Template
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -13,40 +13,41 @@ from jaxviz.placement import documents
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import Entries, Entry, format_spec
 from jaxviz.placement.trees import LONE_LEAF
-from jaxviz.planning.assignment import logical_rules
+from jaxviz.planning.assignment import RuleSet, logical_rules
 
-if TYPE_CHECKING:
-    from jaxviz.planning.plan import Plan
+# A tree with more top-level keys is called `tree` in the usage comment, which must fit a line.
+_MOST_PARTS = 8
+_TEMPLATE = Template(files(__package__).joinpath("export.py.template").read_text(encoding="utf-8"))
 
 
-class _Rule(documents.Record):
+class _SavedRule(documents.Record):
     pattern: str
     spec: Entries | str
 
 
-class _LogicalAxis(documents.Record):
+class _SavedLogicalAxis(documents.Record):
     name: str
     axes: Entry
 
 
-class _Plan(documents.Record):
+class _SavedPlan(documents.Record):
     mesh: list[documents.Axis]
-    rules: list[_Rule]
-    logical_axes: tuple[_LogicalAxis, ...] = ()
+    rules: list[_SavedRule]
+    logical_axes: tuple[_SavedLogicalAxis, ...] = ()
 
 
-def write_plan(path: str | PathLike[str], plan: "Plan") -> None:
-    body = _Plan(
+def write_plan(path: str | PathLike[str], plan: RuleSet) -> None:
+    body = _SavedPlan(
         documents.axes_of_mesh(plan.device_mesh),
-        [_Rule(*rule) for rule in plan.rule_list],
-        tuple(_LogicalAxis(*pair) for pair in plan.logical_axes),
+        [_SavedRule(*rule) for rule in plan.rule_list],
+        tuple(_SavedLogicalAxis(*pair) for pair in plan.logical_axes),
     )
     documents.write(path, documents.PLAN, body, indent=2)
 
 
 def read_plan(document: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `Plan`."""
-    saved = msgspec.convert(document, _Plan, strict=False)
+    saved = msgspec.convert(document, _SavedPlan, strict=False)
     mesh = documents.mesh_of_axes(saved.mesh)
     return {
         "mesh": mesh.sizes,
@@ -56,11 +57,7 @@ def read_plan(document: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-_MOST_PARTS = 8
-_TEMPLATE = Template(files(__package__).joinpath("export.py.template").read_text(encoding="utf-8"))
-
-
-def to_code(plan: "Plan", placement: Placement | None) -> str:
+def to_code(plan: RuleSet, placement: Placement | None) -> str:
     mesh = plan.device_mesh
     types = ", ".join(f"AxisType.{kind}" for kind in mesh.axis_types)
     code = _TEMPLATE.substitute(

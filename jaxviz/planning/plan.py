@@ -1,34 +1,37 @@
-"""`Plan`: the public face of a mesh and its rules."""
+"""`Plan`: a mesh and its rules as users see them, and placing a tree on real devices by one."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from os import PathLike
 from pprint import pformat
 from types import MappingProxyType
 from typing import Any
 
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from msgspec.structs import replace
 
 from jaxviz.checks.report import Report, coverage_findings
 from jaxviz.display import Shown
+from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import HardwareLike, as_hardware
+from jaxviz.placement import patterns, trees
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.reader import inspect
-from jaxviz.placement.records import Placement
-from jaxviz.placement.specs import Entry, format_spec
-from jaxviz.planning import assignment, execution, export, presets, rules
-from jaxviz.planning.parsing import Rules, as_logical_axes, as_mesh, as_rules, parse_mesh
-from jaxviz.planning.rules import repair
-from jaxviz.text import printable
+from jaxviz.placement.reader import as_tree, dtype_named, inspect, read_items
+from jaxviz.placement.records import Leaf, Placement
+from jaxviz.placement.specs import format_spec
+from jaxviz.planning import assignment, export, presets, rules
+from jaxviz.planning.assignment import RuleSet
+from jaxviz.planning.parsing import as_logical_axes, as_mesh, as_rules, parse_mesh
+from jaxviz.text import count, listed, printable
 
 MeshLike = Mapping[str, int] | str | Mesh | AbstractMesh | DeviceMesh
 Pairs = Mapping[str, Any] | Iterable[tuple[str, Any]] | None
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Plan(Shown):
+class Plan(RuleSet, Shown):
     """A mesh, and rules that give every leaf of a tree a spec. A plan is immutable.
 
     A leaf takes the spec of the first rule that matches it. With no rule, it follows its Flax
@@ -50,9 +53,6 @@ class Plan(Shown):
         (2, 4)
     """
 
-    device_mesh: DeviceMesh
-    rule_list: Rules
-    logical_axes: tuple[tuple[str, Entry], ...]
     changes: tuple[str, ...] = field(default=(), compare=False)
 
     def __init__(
@@ -138,11 +138,6 @@ class Plan(Shown):
         """The spec of each glob, in the order in which they are tried."""
         return MappingProxyType({p: PartitionSpec(*spec) for p, spec in self.rule_list})
 
-    @cached_property
-    def patterns(self) -> tuple[str, ...]:
-        """The globs of the rules, in order."""
-        return tuple(pattern for pattern, _ in self.rule_list)
-
     def replace(
         self,
         *,
@@ -227,7 +222,7 @@ class Plan(Shown):
             >>> jv.Plan("data=8", {"w": P("data")}).repair({"w": np.ones((12, 16))}).changes
             ("Changed 'w' from P('data') to P(None, 'data').",)
         """
-        return _with_changes(*repair(self, inspect(tree)))
+        return _with_changes(*rules.repair(self, inspect(tree)))
 
     def shardings(self, tree: Any, *, devices: Sequence[Any] | None = None) -> Any:
         """Make the shardings that `jax.device_put` and jit's `out_shardings` take.
@@ -247,7 +242,7 @@ class Plan(Shown):
             >>> jv.inspect(jax.jit(init, out_shardings=shardings)())["w"].shard_shape
             (2,)
         """
-        return execution.shardings(self, tree, devices)
+        return _shardings(self, tree, devices)
 
     def abstract(self, tree: Any, *, devices: Sequence[Any] | None = None) -> Any:
         """Describe the placed tree without its values, as Orbax needs to restore one.
@@ -265,7 +260,7 @@ class Plan(Shown):
             >>> target["w"].sharding.shard_shape((16,))
             (2,)
         """
-        return execution.abstract(self, tree, devices)
+        return _abstract(self, tree, devices)
 
     def place(self, tree: Any, *, devices: Sequence[Any] | None = None) -> Any:
         """Copy a tree onto real devices.
@@ -283,7 +278,7 @@ class Plan(Shown):
             >>> placed["w"].addressable_shards[0].data.shape
             (2,)
         """
-        return execution.place(self, tree, devices)
+        return _place(self, tree, devices)
 
     def to_code(self, tree: Any = None) -> str:
         """Write the plan as source code that needs only JAX.
@@ -315,14 +310,29 @@ class Plan(Shown):
         export.write_plan(path, self)
 
     def __repr__(self) -> str:
-        rules = "".join(f"\n        {p!r}: {format_spec(spec)}," for p, spec in self.rule_list)
         lines = ["Plan(", f"    mesh={dict(self.mesh)},"]
-        lines.append(f"    rules={{{rules}\n    }}," if rules else "    rules={},")
+        if self.rule_list:
+            lines.append("    rules={")
+            for pattern, spec in self.rule_list:
+                lines.append(f"        {pattern!r}: {format_spec(spec)},")
+            lines.append("    },")
+        else:
+            lines.append("    rules={},")
         if self.logical_axes:
-            pairs = pformat(list(self.logical_axes), compact=True).replace("\n", "\n" + " " * 17)
-            lines.append(f"    logical_axes={pairs},")
-        lines += [f"    axis_types={dict(self.axis_types)},", ")"]
-        return printable("\n".join(lines + [f"# {change}" for change in self.changes]))
+            keyword = "    logical_axes="
+            pairs = pformat(list(self.logical_axes), compact=True)
+            lines.append(keyword + pairs.replace("\n", "\n" + " " * len(keyword)) + ",")
+        lines.append(f"    axis_types={dict(self.axis_types)},")
+        lines.append(")")
+        for change in self.changes:
+            lines.append(f"# {change}")
+        return printable("\n".join(lines))
+
+
+def require_plan(plan: object) -> Plan:
+    if not isinstance(plan, Plan):
+        raise TypeError(f"A plan must be a jv.Plan, not {type(plan).__name__}.")
+    return plan
 
 
 def _with_changes(plan: Plan, changes: tuple[str, ...]) -> Plan:
@@ -331,7 +341,124 @@ def _with_changes(plan: Plan, changes: tuple[str, ...]) -> Plan:
     return plan
 
 
-def require_plan(plan: object) -> Plan:
-    if not isinstance(plan, Plan):
-        raise TypeError(f"A plan must be a jv.Plan, not {type(plan).__name__}.")
-    return plan
+def _jax_mesh(mesh: DeviceMesh, devices: Sequence[Any] | None) -> Mesh:
+    """A JAX mesh in row-major order, like a preview. `jax.make_mesh` may reorder the devices."""
+    given = getattr(devices, "devices", devices)
+    pool = machine.attached().devices(mesh.size) if given is None else list(np.ravel(given))
+    if not all(isinstance(device, jax.Device) for device in pool):
+        raise TypeError("devices= takes JAX devices, such as jax.devices()[:4], or a mesh.")
+    if not len(pool) == len(set(pool)) == mesh.size:
+        raise ValueError(
+            f"The mesh needs {count(mesh.size, 'device')}, each once, "
+            f"but devices= has {count(len(set(pool)), 'different one')} in a list of {len(pool)}."
+        )
+    return machine.mesh_on(mesh, pool)
+
+
+def _shardings(plan: Plan, tree: Any, devices: Sequence[Any] | None) -> Any:
+    tree = as_tree(tree)
+    items, rebuild = trees.flatten(tree)
+    result = rebuild(_sharding_list(plan, read_items(items), devices))
+    return {path: result[path] for path in tree.paths} if isinstance(tree, Placement) else result
+
+
+def _abstract(plan: Plan, tree: Any, devices: Sequence[Any] | None) -> Any:
+    tree = as_tree(tree)
+    items, rebuild = trees.flatten(tree)
+    placement = read_items(items)
+    values = []
+    for item, leaf, to in zip(
+        items, placement, _sharding_list(plan, placement, devices), strict=True
+    ):
+        if to is None:  # Orbax restores a string wherever the target has one.
+            values.append("" if isinstance(item.value, Leaf) else item.value)
+            continue
+        weak = getattr(item.value, "weak_type", False)
+        dtype = dtype_named(leaf.dtype)
+        values.append(jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=to, weak_type=weak))
+    parts, structure = trees.shallow_flatten(tree)
+    return structure.unflatten(map(_in_form_of, parts, structure.flatten_up_to(rebuild(values))))
+
+
+def _in_form_of(part: Any, rebuilt: Any) -> Any:
+    """A placement is rebuilt as a dict by path. Give it the containers that it describes."""
+    if not isinstance(part, Placement):
+        return rebuilt
+    if part.outline is None:
+        return trees.nested(rebuilt)
+    return jax.tree.map(rebuilt.__getitem__, part.outline)
+
+
+def _place(plan: Plan, tree: Any, devices: Sequence[Any] | None) -> Any:
+    items, rebuild = trees.flatten(as_tree(tree))
+    if any(isinstance(item.value, Leaf) for item in items):
+        raise ValueError(
+            "A Placement or a Step is abstract: it records arrays, not their values. "
+            "Pass the tree itself."
+        )
+    placement = read_items(items)
+    _require_values(placement)
+    targets = _sharding_list(plan, placement, devices)
+    mesh = _jax_mesh(plan.device_mesh, devices)
+    planned = assignment.preview_of(plan, placement)
+    machine.require_memory(dict.fromkeys(mesh.devices.flat, sum(planned.bytes_per_mesh.values())))
+    pairs = zip(items, targets, strict=True)
+    with machine.under_mesh(mesh):  # Whatever mesh the caller has set may have other devices.
+        placed = rebuild([_put(item.value, to) if to else item.value for item, to in pairs])
+    # nnx shards new optimizer state by annotation. Update each annotation that a rule overrode.
+    if any(item.context.eager and item.context.annotation is not None for item in items):
+        for item, leaf in zip(trees.flatten(placed)[0], planned, strict=True):
+            if item.context.annotation != leaf.info.annotation:
+                item.box.set_metadata(out_sharding=leaf.info.annotation, mesh=None)
+    return placed
+
+
+def _put(value: Any, sharding: NamedSharding) -> Any:
+    source: Any = getattr(value, "sharding", None)
+    named = isinstance(source, NamedSharding)
+    if isinstance(value, jax.Ref):
+        with machine.under_mesh(source.mesh if named else None):
+            contents = value[...]
+        return jax.new_ref(_put(contents, sharding))
+    if named and source.spec.unreduced:
+        with machine.under_mesh(source.mesh):
+            value = jax.reshard(value, PartitionSpec(*trees.plain_entries(source.spec)))
+    placed = jax.device_put(value, sharding)
+    # Even with may_alias=False, a shard that is already on its device shares its buffer,
+    # and donating the result would then delete the input.
+    if source and source.shard_shape(value.shape) == sharding.shard_shape(value.shape):
+        placed = jax.device_put(placed, sharding, may_alias=False)
+    return jax.block_until_ready(placed)
+
+
+def _sharding_list(
+    plan: Plan, placement: Placement, devices: Sequence[Any] | None
+) -> list[NamedSharding | None]:
+    assignment.require_valid(plan, placement)
+    mesh = _jax_mesh(plan.device_mesh, devices)
+    result: list[NamedSharding | None] = [None] * len(placement)
+    for group in assignment.assign(plan, placement):
+        sharding = NamedSharding(mesh, PartitionSpec(*group.spec))
+        for index in group.members:
+            result[index] = sharding
+    return result
+
+
+def _require_values(placement: Placement) -> None:
+    if placement.leaves and all(leaf.status == "not-array" for leaf in placement):
+        raise ValueError(
+            f"There is no array to place: {placement.leaves[0]} "
+            "For a linen module, pass the variables that its init returns."
+        )
+    if empty := [leaf.path for leaf in placement if leaf.info.abstract]:
+        raise ValueError(
+            f"The tree is abstract: there are no values to place for {count(len(empty), 'leaf')}"
+            f" ({listed(patterns.folded_globs(empty), 1)}). The preview is exact without them. "
+            "To create them already sharded, use jax.jit(init, out_shardings=plan.shardings(tree))."
+        )
+    if deleted := [leaf.path for leaf in placement if leaf.status == "deleted"]:
+        globs = listed(patterns.folded_globs(deleted))
+        raise ValueError(
+            f"Deleted or donated arrays cannot be placed: {globs}. "
+            "Pass the tree that the donating call returned."
+        )

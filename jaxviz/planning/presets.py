@@ -1,111 +1,27 @@
-"""The standard strategies, worked out for any tree from its shapes, names and axis roles."""
+"""The standard strategies (data parallel, FSDP, tensor parallel), worked out for any tree.
+
+A preset takes three steps. `_Model` tells what each weight does in a transformer, from its name and
+shape. `_dimensions_of` says which of its dimensions each kind of parallelism splits. `_Split` puts
+the mesh axes on those dimensions, by their roles, wherever they divide.
+"""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum, auto
 from functools import cache
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from jaxviz.placement import moments, patterns
-from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.records import Placement
+from jaxviz.placement import patterns
+from jaxviz.placement.records import Placement, moments_of
 from jaxviz.placement.roles import INPUT
-from jaxviz.placement.specs import Entries, Entry, LeafInfo, entry_of, trimmed, used_axes, ways
-from jaxviz.planning.rules import annotated_axes, with_specs
-from jaxviz.planning.weight_roles import Dimensions, Kind, Model, Weight, dimensions_of
+from jaxviz.placement.specs import Entries, LeafInfo, entry_of, trimmed, used_axes, ways
+from jaxviz.planning.axis_roles import AxisNames, AxisRoles, logical_axes, preset_roles
+from jaxviz.planning.parsing import Rule
+from jaxviz.planning.rules import AnyPlan, annotated_axes, with_rules, with_specs
 from jaxviz.text import listed
-
-if TYPE_CHECKING:
-    from jaxviz.planning.plan import Plan
-
-Axes = tuple[str, ...]
-
-MODEL = ("model", "tensor", "tp", "mp")
-EXPERT = ("expert", "experts", "ep")
-SEQUENCE = ("sequence", "seq", "context", "cp", "sp")
-_USUAL = ("data", "fsdp", *MODEL, *EXPERT, *SEQUENCE)
-_FEW_AXES = 4
-
-# The logical names of dimensions, by duty. MaxText puts "activation_" before its own.
-_NAMES = {
-    "experts": "expert exp",
-    "batch": "batch",
-    "model": "heads kv_heads joined_kv mlp vocab",
-    "sequence": "length sequence seq",
-    "weights": "embed",
-}
-_MAXTEXT_NAMES = {
-    "experts": "exp",
-    "batch": "batch",
-    "model": "heads kv_heads mlp vocab",
-    "sequence": "length",
-}
-# These would crowd every plan, so only a model with MaxText's annotations gets them.
-_MAXTEXT_ANNOTATIONS = {"norm", "q_heads", "kv_head_dim", "embed_vocab"}
-_RARE_MAXTEXT_NAMES = {
-    "batch": "batch_attn batch_moe kv_batch embed_and_logits_batch",
-    "model": "mlp_moe",
-    "sequence": "length_attn length_moe norm_length q_length",
-}
-
-
-class Duties(NamedTuple):
-    """The axes that split each thing. `weights` are those of FSDP."""
-
-    batch: Axes
-    sequence: Axes
-    weights: Axes
-    model: Axes
-    experts: Axes
-
-
-def duties_of(mesh: DeviceMesh, fsdp: bool, tensor: bool) -> Duties:
-    names = mesh.axis_names
-    if fsdp and tensor and len(names) < 2:
-        raise ValueError("FSDP + tensor parallel needs two mesh axes. Add one, or give a count.")
-    if len(names) > _FEW_AXES:  # Such meshes list every axis that a job might use.
-        names = tuple(x for x in names if mesh.sizes[x] > 1 or x.lower() in _USUAL) or names
-
-    def called(choices: Axes) -> Axes:
-        found = [axis for axis in names if axis.lower() in choices]
-        return (max(found, key=mesh.sizes.__getitem__),) if found else ()
-
-    model, experts, sequence = called(MODEL), called(EXPERT), called(SEQUENCE)
-    if tensor and not model:
-        model = (tuple(axis for axis in names if axis.lower() != "fsdp") or names)[-1:]
-    others = tuple(axis for axis in names if axis not in model)
-    weights = others or names
-    if named := tuple(axis for axis in others if axis.lower().startswith("fsdp")):
-        weights = named + tuple(axis for axis in experts if axis in others)
-    return Duties(
-        batch=tuple(axis for axis in others if axis not in sequence),
-        sequence=tuple(axis for axis in sequence if axis in others),
-        weights=weights if fsdp else (),
-        model=model if tensor else (),
-        experts=experts if fsdp or tensor else (),
-    )
-
-
-def logical_axes(duties: Duties, annotated: Collection[str]) -> list[tuple[str, Entry]]:
-    """Mesh axes for the usual logical names, in a model whose weights have `annotated`.
-
-    The first pair whose axes are free wins. So `embed` stays whole in a value that has a batch.
-    """
-    pairs = []
-    for duty, usual in _NAMES.items():
-        maxtext = _MAXTEXT_NAMES.get(duty, "").split()
-        if not _MAXTEXT_ANNOTATIONS.isdisjoint(annotated):
-            maxtext += _RARE_MAXTEXT_NAMES.get(duty, "").split()
-        names = [*usual.split(), *(f"activation_{name}" for name in maxtext)]
-        choices = [getattr(duties, duty)]
-        if duty in ("batch", "weights"):  # Beside a dimension of experts, these get the other axes.
-            choices.append(tuple(axis for axis in choices[0] if axis not in duties.experts))
-        for axes in filter(None, dict.fromkeys(choices)):
-            pairs += [(name, entry_of(axes)) for name in names]
-    return pairs
-
 
 # Whether each shards weights over the data axes, and over the model axis.
 PRESETS = {
@@ -123,15 +39,154 @@ _NO_INPUT = (
 )
 
 
+class _Kind(Enum):
+    """Megatron pairs QKV with OUT, and UP with DOWN. It splits the dimension between the two."""
+
+    QKV = auto()
+    OUT = auto()
+    UP = auto()
+    DOWN = auto()
+    ROUTER = auto()
+    VOCABULARY = auto()
+    NARROW = auto()  # Splitting it would add a collective, and save next to nothing.
+    VECTOR = auto()
+    CACHE = auto()
+    UNKNOWN = auto()
+
+
+_PAIRED = (_Kind.QKV, _Kind.OUT, _Kind.UP, _Kind.DOWN)
+_WEIGHT_NAMES = {
+    _Kind.VECTOR: r"(.*_)?(bias|scale|gamma|sinks)|.*norm.*|ln(_.*|\d*)",
+    _Kind.CACHE: r"cached_.*",
+    _Kind.NARROW: r"w?(q|kv)_a(_.*)?|k_pe|lora_.*|wpe|(.*_)?pos(itions?)?(_.*)?|token_type_.*",
+    _Kind.ROUTER: r"(.*_)?router(_logits)?|shared_expert_gate",
+    _Kind.VOCABULARY: r"(.*_)?(embed(der|dings?|_tokens)?|wte)|shared|lm_head|logits_dense|unembed",
+    _Kind.QKV: r"(w_?|to_)?(q|k|v|kv|qkv|query|key|value|query_key_value|c_attn|q_attn)"
+    r"(_b)?(_proj|_lin|_einsum)?",
+    _Kind.OUT: r"(w_?|to_|attn_)?(o|out|output|proj|c_proj|vec)(_proj|_lin|_einsum)?",
+    _Kind.UP: r"(w[es]?_?)?(up|gate|gate_up|gating)(_proj|_einsum)?"
+    r"|wi(_[01])?|w_in|w[13]|c_fc|(fc|lin|linear)_?1|dense_h_to_4h",
+    _Kind.DOWN: r"(w[es]?_?)?down(_proj)?|w2|(fc|lin|linear)_?2|dense_4h_to_h",
+}
+_PARTS = re.compile(r"[/.]")
+_ARRAY_NAMES = ("kernel", "weight", "w", "quant", "qvalue")
+_CACHE = re.compile(r"(\w+_)?cache")
+_EXPERTS = re.compile(r"(?<!shared_)expert|moe|(\A|/)we_")
+# BERT, GPT-NeoX, Falcon and Phi call a block's last matrix "dense".
+_CLOSES_WITH_DENSE = re.compile(r"output|(self_)?(attn|attention)")
+_MATRICES_OF_A_BLOCK = 4
+_WIDENING = ("c_attn", "c_fc")
+_CONV1D = (*_WIDENING, "q_attn", "c_proj")
+# Flax's logical names, as T5X and MaxText use them.
+_LOGICAL_DIMENSIONS = {
+    "tensor": re.compile(r"((q|kv|cache)_)?heads|joined_kv|mlp(_moe)?|vocab"),
+    "experts": re.compile(r"exp(erts?)?"),
+    "layers": re.compile(r"(\w+_)?layers?|stack"),
+    "batch": re.compile(r"(cache_)?batch"),
+}
+
+
+class _Weight(NamedTuple):
+    """`name` is the layer's. A transposed weight is stored (out, in), as in PyTorch and Equinox."""
+
+    folder: tuple[str, ...]
+    name: str
+    shape: tuple[int, ...]
+    kind: _Kind
+    transposed: bool
+
+
+class _Dimensions(NamedTuple):
+    """Indices into a shape. `tensor` has the choices for the model axis, the best first."""
+
+    tensor: tuple[int, ...] = ()
+    experts: int | None = None
+    layers: int | None = None
+    batch: int | None = None
+
+
+def with_preset(plan: AnyPlan, name: str, placement: Placement) -> tuple[AnyPlan, tuple[str, ...]]:
+    """`plan` with the preset's rules in place of its own, and sentences on what is not split."""
+    fsdp, tensor = PRESETS[_preset_name(name)]
+    sizes = plan.device_mesh.sizes
+    axes = preset_roles(plan.device_mesh, fsdp, tensor)
+    model = _Model(placement)
+
+    @cache
+    def choose(weight: _Weight, info: LeafInfo, role: str) -> tuple[Entries, list[tuple[str, int]]]:
+        split = _Split(info.shape, sizes)
+        if role == INPUT:
+            split.put(axes.batch, [0])
+            split.put(axes.sequence, [1])
+            return trimmed(split.spec), split.missed
+        if weight.kind is not _Kind.VECTOR or math.prod(info.shape) >= _LARGE_VECTOR:
+            _split_weight(split, _dimensions_of(weight, info.annotation, model), axes)
+        return split.spec, split.missed
+
+    parameter_of = {moment.leaf: moment.parameters[0] for moment in moments_of(placement).matched}
+    wanted = {}
+    missed = defaultdict(list)
+    for index, leaf in enumerate(placement):
+        if not leaf.info.placeable:
+            continue
+        # A moment goes where its parameter does, whatever its own path suggests.
+        source = parameter_of.get(index, index)
+        info = placement.leaves[source].info
+        wanted[index], misses = choose(model.weights[source], info, placement.roles[index])
+        if not leaf.info.optimizer:
+            for miss in misses:
+                missed[miss].append(leaf.path)
+    notes = [
+        f"{axis!r} ({sizes[axis]:,} devices) does not divide {length:,}, "
+        f"so it does not split {listed(patterns.folded_globs(paths))}."
+        for (axis, length), paths in missed.items()
+    ]
+    if not fsdp and not tensor and INPUT not in placement.roles:
+        notes.append(_NO_INPUT)
+
+    # Annotations must not leak into a preset, even where they would give the same specs.
+    annotated = annotated_axes(placement)
+    rules: list[Rule] = [("*", ())] if annotated else []
+    start = with_rules(plan, rules, logical_axes(axes, annotated))
+    return with_specs(start, placement, wanted), tuple(notes)
+
+
+def mesh_for(name: str, mesh: Any) -> Any:
+    """`mesh` as it is given or, for a number of devices, the preset's usual mesh."""
+    fsdp, tensor = PRESETS[_preset_name(name)]
+    if not isinstance(mesh, Integral):
+        return mesh
+    if fsdp and tensor:
+        return balanced_mesh(int(mesh))
+    return {"model" if tensor else "data": int(mesh)}
+
+
+def balanced_mesh(devices: int) -> dict[str, int]:
+    """Two axes, with the model axis the smaller and inside one host."""
+    sizes = range(1, _DEVICES_PER_HOST + 1)
+    model = max((n for n in sizes if devices % n == 0 and n * n <= devices), default=1)
+    return {"data": devices // model, "model": model}
+
+
+def _preset_name(name: str) -> str:
+    words = re.findall(r"[a-z]+", name.lower())
+    short = {"dp": "data", "tp": "tensor"}
+    key = [short.get(word, word) for word in words if word not in ("parallel", "and")]
+    for known in PRESETS:
+        if key == re.findall("data|fsdp|tensor", known):
+            return known
+    raise ValueError(f"There is no preset {name!r}. Choose from {', '.join(map(repr, PRESETS))}.")
+
+
 class _Split:
     """A spec in the making. `missed` has each axis that did not divide the length meant for it."""
 
     def __init__(self, shape: tuple[int, ...], sizes: Mapping[str, int]) -> None:
         self.shape, self.sizes = shape, sizes
-        self.axes: list[Axes] = [() for _ in shape]
+        self.axes: list[AxisNames] = [() for _ in shape]
         self.missed: list[tuple[str, int]] = []
 
-    def put(self, axes: Axes, choices: Iterable[int | None], *, report: bool = True) -> None:
+    def put(self, axes: AxisNames, choices: Iterable[int | None], *, report: bool = True) -> None:
         """Put `axes` on the first dimension that they divide, or else each wherever it fits."""
         free = tuple(axis for axis in axes if axis not in used_axes(self.axes))
         dimensions = [d for d in choices if d is not None and d < len(self.shape)]
@@ -150,88 +205,256 @@ class _Split:
         return tuple(map(entry_of, self.axes)) if any(self.axes) else ()
 
 
-def with_preset(plan: "Plan", name: str, placement: Placement) -> tuple["Plan", tuple[str, ...]]:
-    """`plan` with the preset's rules in place of its own, and sentences on what is not split."""
-    fsdp, tensor = PRESETS[_canonical(name)]
-    sizes = plan.device_mesh.sizes
-    duties = duties_of(plan.device_mesh, fsdp, tensor)
-    model = Model(placement)
-
-    @cache
-    def choose(weight: Weight, info: LeafInfo, role: str) -> tuple[Entries, list[tuple[str, int]]]:
-        split = _Split(info.shape, sizes)
-        if role == INPUT:
-            split.put(duties.batch, [0])
-            split.put(duties.sequence, [1])
-            return trimmed(split.spec), split.missed
-        if weight.kind is not Kind.VECTOR or math.prod(info.shape) >= _LARGE_VECTOR:
-            _split_weight(split, dimensions_of(weight, info.annotation, model), duties)
-        return split.spec, split.missed
-
-    owners = moments.owners(placement)
-    weights = dict(zip(placement.paths, model.weights, strict=True))
-    wanted = {}
-    missed = defaultdict(list)
-    for index, leaf in enumerate(placement):
-        if not leaf.info.placeable:
-            continue
-        # A moment goes where its parameter does, whatever its own path suggests.
-        owner = next((x for x in owners.get(leaf.path, ()) if x.shape == leaf.shape), leaf)
-        wanted[index], misses = choose(weights[owner.path], owner.info, placement.roles[index])
-        if not leaf.info.optimizer:
-            for miss in misses:
-                missed[miss].append(leaf.path)
-    notes = [
-        f"{axis!r} ({sizes[axis]:,} devices) does not divide {length:,}, "
-        f"so it does not split {listed(patterns.labels(paths))}."
-        for (axis, length), paths in missed.items()
-    ]
-    if not fsdp and not tensor and INPUT not in placement.roles:
-        notes.append(_NO_INPUT)
-
-    # Annotations must not leak into a preset, even where they would give the same specs.
-    annotated = annotated_axes(placement)
-    rules: dict[str, Entries] = {"*": ()} if annotated else {}
-    start = plan.replace(rules=rules, logical_axes=logical_axes(duties, annotated))
-    return with_specs(start, placement, wanted), tuple(notes)
-
-
-def _split_weight(split: _Split, dimensions: Dimensions, duties: Duties) -> None:
-    split.put(duties.experts, [dimensions.experts])
-    split.put(duties.model, dimensions.tensor)
+def _split_weight(split: _Split, dimensions: _Dimensions, axes: AxisRoles) -> None:
+    split.put(axes.experts, [dimensions.experts])
+    split.put(axes.tensor, dimensions.tensor)
     if dimensions.batch is not None:  # A cache follows the batch.
-        split.put(duties.batch, [dimensions.batch])
+        split.put(axes.batch, [dimensions.batch])
         return
 
     # A scan over sharded layers would gather them all at once, so that dimension comes last.
     def preference(dimension: int) -> tuple[bool, bool, int]:
         return dimension == dimensions.layers, bool(split.axes[dimension]), -split.shape[dimension]
 
-    split.put(duties.weights, sorted(range(len(split.shape)), key=preference), report=False)
+    split.put(axes.fsdp, sorted(range(len(split.shape)), key=preference), report=False)
 
 
-def _canonical(name: str) -> str:
-    words = re.findall(r"[a-z]+", name.lower())
-    short = {"dp": "data", "tp": "tensor"}
-    key = [short.get(word, word) for word in words if word not in ("parallel", "and")]
-    for known in PRESETS:
-        if key == re.findall("data|fsdp|tensor", known):
-            return known
-    raise ValueError(f"There is no preset {name!r}. Choose from {', '.join(map(repr, PRESETS))}.")
+class _Model:
+    """The weights of a tree. Repeated layers are one weight."""
+
+    def __init__(self, placement: Placement) -> None:
+        read = cache(_read_weight)
+        named = []
+        for leaf, template in zip(placement, patterns.templates(placement.paths), strict=True):
+            # Numbers tell fc1 from fc2, but further up they only count layers.
+            ending = tuple(leaf.path.replace(".", "/").rsplit("/", 2)[-2:])
+            named.append(read(template, ending, leaf.shape))
+        shaped = _by_shape(list(dict.fromkeys(named)))
+        self._tables = {x.shape for x in shaped.values() if x.kind is _Kind.VOCABULARY}
+        self._index(shaped.values())
+        settled = {weight: self._settled(known) for weight, known in shaped.items()}
+        self._index(settled.values())
+        self.weights = [settled[weight] for weight in named]
+
+    def _index(self, weights: Iterable[_Weight]) -> None:
+        self._under: defaultdict[tuple[str, ...], list[_Weight]] = defaultdict(list)
+        self._routers: dict[tuple[str, ...], _Weight] = {}
+        self._unnamed: defaultdict[tuple[str, ...], list[_Weight]] = defaultdict(list)
+        for weight in weights:
+            if weight.kind is _Kind.UNKNOWN:
+                self._unnamed[weight.folder].append(weight)
+            if weight.kind is _Kind.ROUTER:
+                self._routers[weight.folder] = weight
+            if weight.kind in (*_PAIRED, _Kind.ROUTER):
+                for folder in _ancestors(weight):
+                    self._under[folder].append(weight)
+        self._kinds = cache(lambda folder: {weight.kind for weight in self._under[folder]})
+        self._stack = cache(self._stack_axis)
+        self._shared_side = cache(lambda folder: _shared_side(self._unnamed[folder]))
+
+    def _settled(self, weight: _Weight) -> _Weight:
+        """Some names mean different things in different models."""
+        if weight.name == "linear" and _Kind.UP in self._kinds(weight.folder):  # Gemma
+            names = {other.name for other in self._under[weight.folder]}
+            return weight._replace(kind=_Kind.DOWN) if "gating_einsum" in names else weight
+        if weight.kind not in _PAIRED:
+            return weight
+        others = [other for other in self._under[weight.folder] if other != weight]
+        is_table = weight.shape in self._tables or weight.shape[::-1] in self._tables
+        if weight.name in ("out", "output") and is_table:  # A head has no query beside it.
+            beside = {other.kind for other in others if other.folder == weight.folder}
+            return weight if beside else weight._replace(kind=_Kind.VOCABULARY)
+        if weight.name == "gate" and others:
+            has_twin = any(sorted(other.shape) == sorted(weight.shape) for other in others)
+            return weight if has_twin else weight._replace(kind=_Kind.ROUTER)
+        kinds = self._kinds(weight.folder)
+        if weight.kind is _Kind.OUT and _Kind.UP in kinds:
+            follows_wi = weight.name == "wo" and any(x.name.startswith("wi") for x in others)
+            if follows_wi or _Kind.QKV not in kinds:
+                weight = weight._replace(kind=_Kind.DOWN)
+        # GPT-2's Conv1D stores (in, out). nanoGPT and StarCoder store (out, in) under the same
+        # names, so the matrices that are known to widen decide.
+        widening = [x.shape for x in (weight, *others) if x.name in _WIDENING]
+        if weight.name in _CONV1D and any(shape[-2] < shape[-1] for shape in widening):
+            weight = weight._replace(transposed=False)
+        return weight
+
+    def layer_axis(self, weight: _Weight) -> int | None:
+        """The dimension along which a scan has stacked this weight's layers, if one has."""
+        if len(weight.shape) < 3:
+            return None
+        blocks = [folder for folder in _ancestors(weight) if _Kind.QKV in self._kinds(folder)]
+        if not blocks and len(weight.shape) == 3 and self.is_expert(weight):
+            return None
+        return self._stack(blocks[0] if blocks else weight.folder)
+
+    def _stack_axis(self, block: tuple[str, ...]) -> int | None:
+        """All of a stack's weights agree on its length. MaxText puts that second, others first."""
+        weights = self._under[block]
+        if len(weights) < 2 or any(len(weight.shape) < 3 for weight in weights):
+            return None
+        # Heads can agree by chance. But (heads, head, width) widens, unlike (layers, in, out).
+        outs = [x.shape for x in weights if x.kind is _Kind.OUT and len(x.shape) == 3]
+        if any(4 * shape[1] <= shape[2] for shape in outs):
+            return None
+        for axis in (0,) if outs else (0, 1):
+            if len({weight.shape[axis] for weight in weights}) == 1:
+                return axis
+        return None
+
+    def is_expert(self, weight: _Weight) -> bool:
+        path = "/".join((*weight.folder, weight.name))
+        return bool(_EXPERTS.search(path) or self._router(weight.folder))
+
+    def width(self, weight: _Weight) -> int | None:
+        """The model's width, for feed-forward weights that are stored either way round."""
+        if router := self._router(weight.folder):
+            return max(router.shape)
+        if weight.name == "gating_einsum":
+            downs = (x.shape[-1] for x in self._under[weight.folder] if x.kind is _Kind.DOWN)
+            return next(downs, None)
+        return self._shared_side(weight.folder) if weight.kind is _Kind.UNKNOWN else None
+
+    def _router(self, folder: tuple[str, ...]) -> _Weight | None:
+        """A router is beside its experts, or beside their folder."""
+        return self._routers.get(folder) or self._routers.get(folder[:-1])
 
 
-def mesh_for(name: str, mesh: Any) -> Any:
-    """`mesh` as it is given or, for a number of devices, the preset's usual mesh."""
-    fsdp, tensor = PRESETS[_canonical(name)]
-    if not isinstance(mesh, Integral):
-        return mesh
-    if fsdp and tensor:
-        return balanced_mesh(int(mesh))
-    return {"model" if tensor else "data": int(mesh)}
+def _read_weight(template: str, ending: tuple[str, ...], shape: tuple[int, ...]) -> _Weight:
+    parts = [*_PARTS.split(template.lower())[: -len(ending)], *map(str.lower, ending)]
+    transposed = parts[-1] == "weight"
+    if parts[-1] in _ARRAY_NAMES and len(parts) > 1:
+        parts.pop()
+    *folder, name = parts
+    kind = next(
+        (kind for kind, names in _WEIGHT_NAMES.items() if re.fullmatch(names, name)), _Kind.UNKNOWN
+    )
+    if name == "dense" and folder and _CLOSES_WITH_DENSE.fullmatch(folder[-1]):
+        kind = _Kind.OUT
+    if name == "embedding" and folder and re.fullmatch(_WEIGHT_NAMES[_Kind.NARROW], folder[-1]):
+        kind = _Kind.NARROW
+    if any(map(_CACHE.fullmatch, parts)):
+        kind = _Kind.CACHE
+    if len(shape) < 2:
+        kind = _Kind.VECTOR
+    return _Weight(tuple(map(patterns.template, folder)), name, shape, kind, transposed)
 
 
-def balanced_mesh(devices: int) -> dict[str, int]:
-    """Two axes, with the model axis the smaller and inside one host."""
-    sizes = range(1, _DEVICES_PER_HOST + 1)
-    model = max((n for n in sizes if devices % n == 0 and n * n <= devices), default=1)
-    return {"data": devices // model, "model": model}
+def _by_shape(weights: list[_Weight]) -> dict[_Weight, _Weight]:
+    """Each weight with the kind that its shape gives away, where its name says nothing.
+
+    Attention is a (width, heads, head) with a (heads, head, width). A router is a
+    (width, experts) beside an (experts, width, hidden).
+    """
+    unnamed = [weight for weight in weights if weight.kind is _Kind.UNKNOWN]
+    cubes = [weight for weight in unnamed if len(weight.shape) >= 3]
+    ends = {weight.shape[-3:] for weight in cubes}
+    heads = {(d, h, k) for d, h, k in ends if d > max(h, k) and (h, k, d) in ends}
+    sides = {(d, k) for d, _, k in heads}  # Keys and values may have fewer heads.
+    routers = set()
+    for weight in cubes:
+        *stack, experts, inputs, outputs = weight.shape
+        for width in (inputs, outputs):
+            if experts < width:
+                shape = (*stack, width, experts)
+                routers |= {(weight.folder, shape), (weight.folder[:-1], shape)}
+
+    found = {weight: weight for weight in weights}
+    for weight in unnamed:
+        end = weight.shape[-3:]
+        if len(end) == 3 and end[::2] in sides and end[0] > end[1]:
+            found[weight] = weight._replace(kind=_Kind.QKV)
+        elif (end[-1], *end[:-1]) in heads:
+            found[weight] = weight._replace(kind=_Kind.OUT)
+        elif (weight.folder, weight.shape) in routers:
+            found[weight] = weight._replace(kind=_Kind.ROUTER)
+    return found
+
+
+def _shared_side(weights: list[_Weight]) -> int | None:
+    """Every matrix of a block reads or writes the model's width. Fewer can agree by chance."""
+    if len(weights) < _MATRICES_OF_A_BLOCK:
+        return None
+    shared = set.intersection(*(set(weight.shape[-2:]) for weight in weights))
+    return shared.pop() if len(shared) == 1 else None
+
+
+def _ancestors(weight: _Weight) -> Iterator[tuple[str, ...]]:
+    """The folders around a weight, the nearest first."""
+    for depth in range(len(weight.folder), -1, -1):
+        yield weight.folder[:depth]
+
+
+def _dimensions_of(weight: _Weight, annotation: Entries | None, model: _Model) -> _Dimensions:
+    """What the weight's annotation says and, where it says nothing, what its name and shape do."""
+    if weight.kind is _Kind.VECTOR:
+        return _Dimensions()
+    stated = {}
+    for dimension, name in enumerate((annotation or ())[: len(weight.shape)]):
+        for part, names in _LOGICAL_DIMENSIONS.items():
+            if isinstance(name, str) and names.fullmatch(name):
+                stated[part] = dimension
+    if weight.kind is _Kind.CACHE:
+        guess = _cache_dimensions(weight.shape)
+    else:
+        guess = _weight_dimensions(weight, stated.get("layers", model.layer_axis(weight)), model)
+    return _Dimensions(
+        (stated["tensor"],) if "tensor" in stated else guess.tensor,
+        stated.get("experts", guess.experts),
+        guess.layers,
+        stated.get("batch", guess.batch),
+    )
+
+
+def _cache_dimensions(shape: tuple[int, ...]) -> _Dimensions:
+    """A KV cache ends in (batch, time, heads, head) or (batch, heads, time, head)."""
+    rank = len(shape)
+    if rank < 4:
+        return _Dimensions(batch=0)
+    return _Dimensions((min(rank - 2, rank - 3, key=shape.__getitem__),), batch=rank - 4)
+
+
+def _weight_dimensions(weight: _Weight, layers: int | None, model: _Model) -> _Dimensions:
+    shape, kind = weight.shape, weight.kind
+    own = [dimension for dimension in range(len(shape)) if dimension != layers]
+    if len(own) < 2 or kind in (_Kind.ROUTER, _Kind.NARROW):
+        return _Dimensions(layers=layers)
+    *outer, inputs, outputs = own
+    if weight.transposed:  # A convolution has its smaller window dimensions last.
+        outputs, inputs = sorted(sorted(own, key=lambda dimension: -shape[dimension])[:2])
+    larger_first = tuple(sorted((outputs, inputs), key=lambda dimension: -shape[dimension]))
+
+    if kind is _Kind.VOCABULARY:
+        return _Dimensions(larger_first[:1], layers=layers)
+    if kind is _Kind.QKV:
+        heads = None if weight.transposed else _heads_of_qkv(weight, own)
+        return _Dimensions((outputs if heads is None else heads,), layers=layers)
+    if kind is _Kind.OUT:
+        has_heads = len(outer) == 1 and not weight.transposed and shape[inputs] < shape[outputs]
+        return _Dimensions((outer[-1] if has_heads else inputs,), layers=layers)
+    if kind is _Kind.UNKNOWN:
+        experts = outer[-1] if outer and model.is_expert(weight) else None
+        width = model.width(weight)
+        width_last = sorted(larger_first, key=lambda dimension: shape[dimension] == width)
+        return _Dimensions(tuple(width_last), experts, layers)
+
+    hidden = outputs if kind is _Kind.UP else inputs
+    if shape[hidden] == model.width(weight) and shape[inputs] != shape[outputs]:
+        hidden = inputs if kind is _Kind.UP else outputs
+    # Gate and up may be one weight: (width, 2, hidden), or Gemma's (2, width, hidden).
+    if outer and (shape[inputs] == 2 or weight.name == "gating_einsum"):
+        outer.pop()
+    return _Dimensions((hidden,), outer[0] if len(outer) == 1 else None, layers)
+
+
+def _heads_of_qkv(weight: _Weight, own: list[int]) -> int | None:
+    """Heads come last but for the head size, and on either side of the width. None if flat."""
+    shape = weight.shape
+    *outer, last = own
+    width = max(outer, key=shape.__getitem__)
+    others = [dimension for dimension in outer if dimension != width]
+    if not others:
+        return None
+    is_fused = len(others) == 1 and shape[others[0]] == 3 and "qkv" in weight.name
+    follows_width = others[-1] > width
+    return others[-1] if not is_fused and (follows_width or shape[last] < shape[width]) else None

@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -12,12 +12,12 @@ from jaxviz.placement import patterns
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import Entries, Entry, format_spec, trimmed, used_axes
-from jaxviz.planning.assignment import annotation_gaps, assign, specs_by_leaf
-from jaxviz.planning.parsing import Rule, as_mesh
+from jaxviz.planning.assignment import RuleSet, annotation_gaps, assign, specs_by_leaf
+from jaxviz.planning.parsing import Rule, as_mesh, as_rules
 from jaxviz.text import count, listed
 
-if TYPE_CHECKING:
-    from jaxviz.planning.plan import Plan
+# `RuleSet` or `Plan`: a function returns the kind that it is given.
+AnyPlan = TypeVar("AnyPlan", bound=RuleSet)
 
 
 class _Wish(NamedTuple):
@@ -29,9 +29,17 @@ class _Wish(NamedTuple):
     present: Entries
 
 
+def with_rules(
+    plan: AnyPlan, rules: Iterable[Rule], logical_axes: Iterable[tuple[str, Entry]] | None = None
+) -> AnyPlan:
+    """A plan on the same mesh with these rules and, if they are given, these logical axes."""
+    axes = plan.logical_axes if logical_axes is None else tuple(logical_axes)
+    return type(plan)(plan.device_mesh, as_rules(rules), logical_axes=axes)
+
+
 def with_specs(
-    plan: "Plan", placement: Placement, wanted: Mapping[int, Entries], kept: Collection[str] = ()
-) -> "Plan":
+    plan: AnyPlan, placement: Placement, wanted: Mapping[int, Entries], kept: Collection[str] = ()
+) -> AnyPlan:
     """`plan` with rules in front that give leaf i `wanted[i]`. Unused rules go, unless `kept`."""
     paths, leaves = placement.paths, placement.leaves
     wanted = {index: spec for index, spec in wanted.items() if leaves[index].shape}
@@ -40,7 +48,9 @@ def with_specs(
     wishes = []
     for members in patterns.fold(paths, keys):
         if (first := members[0]) in wanted:
-            parts = tuple(patterns.label(tuple(paths[member] for member in members)).split("/"))
+            parts = tuple(
+                patterns.folded_glob(tuple(paths[member] for member in members)).split("/")
+            )
             wishes.append(_Wish(parts, len(leaves[first].shape), wanted[first], present[first]))
     general = (*_rules_for(wishes, 0, None), *plan.rule_list)
 
@@ -52,7 +62,7 @@ def with_specs(
         rules: dict[str, Entries] = {}
         for pattern, spec in (*own, *general):
             rules.setdefault(pattern, spec)
-        candidate = plan.replace(rules=tuple(rules.items()))
+        candidate = with_rules(plan, rules.items())
         groups = assign(candidate, placement)
         wrong = []
         for group in groups:
@@ -61,8 +71,12 @@ def with_specs(
             wrong += [index for index in chosen if not _gives(group.spec, wanted[index], rank)]
         if not wrong:
             used = {group.rule for group in groups}
-            numbered = enumerate(rules.items())
-            return plan.replace(rules=[r for n, r in numbered if n in used or r[0] in kept])
+            needed = [
+                (pattern, spec)
+                for number, (pattern, spec) in enumerate(rules.items())
+                if number in used or pattern in kept
+            ]
+            return with_rules(plan, needed)
         if exact.keys() >= set(wrong):
             raise ValueError(f"No rule singles out {paths[wrong[0]]}. Write one for it yourself.")
         exact.update({index: (patterns.escape(paths[index]), wanted[index]) for index in wrong})
@@ -111,7 +125,7 @@ def annotated_axes(placement: Placement) -> list[str]:
     return list(dict.fromkeys(axis for names in annotations for axis in used_axes(names)))
 
 
-def recover(plan: "Plan", placement: Placement) -> tuple["Plan", tuple[str, ...]]:
+def recover(plan: AnyPlan, placement: Placement) -> tuple[AnyPlan, tuple[str, ...]]:
     """`plan` with the tree's rules, and a sentence on the leaves that no rule can keep in place."""
     found = main_mesh(placement)
     wanted, strays = {}, []
@@ -127,7 +141,7 @@ def recover(plan: "Plan", placement: Placement) -> tuple["Plan", tuple[str, ...]
             wanted[index] = spec
     note = (
         f"{count(len(strays), 'leaf')} outside the main mesh would move onto it: "
-        f"{listed(patterns.labels(strays))}."
+        f"{listed(patterns.folded_globs(strays))}."
     )
     return with_specs(plan, placement, wanted), (note,) if strays else ()
 
@@ -140,7 +154,7 @@ def mesh_of(placement: Placement, logical: tuple[tuple[str, Entry], ...]) -> Dev
     return as_mesh(dict.fromkeys(axes or ["data"], 1))
 
 
-def repair(plan: "Plan", placement: Placement) -> tuple["Plan", tuple[str, ...]]:
+def repair(plan: AnyPlan, placement: Placement) -> tuple[AnyPlan, tuple[str, ...]]:
     """The repaired plan, and a sentence for each change."""
     wanted: dict[int, Entries] = {}
     votes: defaultdict[int, Counter[Entries]] = defaultdict(Counter)
@@ -159,7 +173,7 @@ def repair(plan: "Plan", placement: Placement) -> tuple["Plan", tuple[str, ...]]
         if spec not in specs:
             rules[rule] = (pattern, specs.most_common(1)[0][0])
     logical_axes = (*plan.logical_axes, *silenced.items())
-    corrected = plan.replace(rules=tuple(rules), logical_axes=logical_axes)
+    corrected = with_rules(plan, rules, logical_axes)
     repaired = with_specs(corrected, placement, wanted)
     changes = [
         f"Mapped logical axis {name!r} to None where it had no mesh axis." for name in silenced
@@ -167,7 +181,7 @@ def repair(plan: "Plan", placement: Placement) -> tuple["Plan", tuple[str, ...]]
     return repaired, (*_rule_changes(plan, repaired), *changes)
 
 
-def _rule_changes(before: "Plan", after: "Plan") -> list[str]:
+def _rule_changes(before: RuleSet, after: RuleSet) -> list[str]:
     old, new = dict(before.rule_list), dict(after.rule_list)
     changes = []
     for pattern, spec in new.items():

@@ -14,12 +14,13 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from msgspec.structs import replace
 
 from jaxviz.checks.report import Finding
+from jaxviz.hardware import machine
 from jaxviz.placement import trees
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import dtype_named, read_mesh
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import Entry
-from jaxviz.planning import assignment, execution
+from jaxviz.planning import assignment
 from jaxviz.planning.plan import Plan
 
 _VALUES = (jax.Array, np.ndarray, np.generic, int, float, complex)
@@ -42,7 +43,7 @@ class FlatCall:
     def __init__(
         self,
         run: Callable[[Mapping[str, Any]], Any],
-        items: Sequence[trees.Item],
+        items: Sequence[trees.TreeLeaf],
         rebuild: Callable[[Sequence[Any]], Any],
         placement: Placement,
         donated: Sequence[str],
@@ -179,13 +180,13 @@ class Arrangement:
 def jax_mesh(mesh: DeviceMesh, devices: Sequence[Any] | None) -> Mesh | AbstractMesh:
     """The mesh on these devices. With None, it is abstract."""
     if devices is not None:
-        return execution.mesh_on(mesh, devices)
+        return machine.mesh_on(mesh, devices)
     types = tuple(AxisType[kind] for kind in mesh.axis_types)
     return AbstractMesh(mesh.axis_sizes, mesh.axis_names, types)
 
 
 def as_planned(arrays: Placement, plan: Plan) -> Arrangement:
-    report = execution.require_valid(plan, arrays)
+    report = assignment.require_valid(plan, arrays)
     specs = sorted(assignment.specs_by_leaf(plan, arrays).items())
     places = []
     for index, spec in specs:

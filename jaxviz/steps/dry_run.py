@@ -87,7 +87,7 @@ def read_compiled(compiled: Compiled, hardware: Hardware | None) -> DryRun:
     return reading.read(texts, replace(context, compiler=name, target=device.device_kind))
 
 
-def _inputs(stage: Lowered | Compiled, labels: Sequence[str] | None) -> list[trees.Item]:
+def _inputs(stage: Lowered | Compiled, labels: Sequence[str] | None) -> list[trees.TreeLeaf]:
     """JAX labels each leaf like `state['w']`, which tells the name of each argument."""
     args, kwargs = stage.args_info
     names, count = [], 0
@@ -104,7 +104,7 @@ def _inputs(stage: Lowered | Compiled, labels: Sequence[str] | None) -> list[tre
 
 def _context(
     stage: Lowered | Compiled,
-    inputs: Sequence[trees.Item],
+    inputs: Sequence[trees.TreeLeaf],
     placed: dict[int, jax.ShapeDtypeStruct],
     returned: Sequence[jax.ShapeDtypeStruct],
     mesh: Any,

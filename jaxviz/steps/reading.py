@@ -13,8 +13,7 @@ from typing import Any
 from jaxviz import limits
 from jaxviz.checks.report import Finding
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
-from jaxviz.placement.moments import with_step_roles
-from jaxviz.placement.records import Placement
+from jaxviz.placement.records import Placement, with_step_roles
 from jaxviz.steps import dump, redaction, source_text
 from jaxviz.steps.dump import CPU, CUDA, Dump, DumpContext, Totals
 from jaxviz.steps.findings import judge

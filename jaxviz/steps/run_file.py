@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 import msgspec
 
-from jaxviz.placement import documents, snapshot
+from jaxviz.placement import documents
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.steps.records import Value, Values
 
@@ -22,7 +22,7 @@ _Index = Annotated[int, msgspec.Meta(ge=0)]
 _LARGEST = 1e100  # Past this, adding numbers up or wording them could overflow.
 
 
-class _Values(snapshot.Layouts):
+class _Values(documents.Layouts):
     """As in `Values`, but a form refers to its layout, so that each mesh is written once."""
 
     forms: list[tuple[str, _Index, tuple[str, ...], str]]  # Operation, layout, manual axes, phase.
@@ -34,12 +34,12 @@ class _Values(snapshot.Layouts):
 def _pack_values(values: Values) -> _Values:
     numbers = {info: n for n, info in enumerate(dict.fromkeys(x.info for x in values.forms))}
     forms = [(x.operation, numbers[x.info], x.manual, x.phase) for x in values.forms]
-    layouts = snapshot.pack_layouts(list(numbers))
+    layouts = documents.pack_layouts(list(numbers))
     return _Values(layouts.meshes, layouts.infos, forms, values.stacks, values.scopes, values.rows)
 
 
 def _unpack_values(saved: _Values) -> Values:
-    infos = snapshot.unpack_layouts(saved, may_be_uneven=True)
+    infos = documents.unpack_layouts(saved, may_be_uneven=True)
     forms = []
     for operation, number, manual, phase in saved.forms:
         forms.append(
@@ -52,18 +52,18 @@ def _unpack_values(saved: _Values) -> Values:
     return Values(tuple(forms), saved.stacks, saved.scopes, saved.rows)
 
 
-def _pack_placement(placement: Placement) -> snapshot.Snapshot:
-    return snapshot.pack([(leaf.path, leaf.info, leaf.tied_to) for leaf in placement])
+def _pack_placement(placement: Placement) -> documents.Snapshot:
+    return documents.pack_snapshot([(leaf.path, leaf.info, leaf.tied_to) for leaf in placement])
 
 
-def _unpack_placement(saved: snapshot.Snapshot) -> Placement:
-    return Placement(tuple(Leaf(*leaf) for leaf in snapshot.unpack(saved)))
+def _unpack_placement(saved: documents.Snapshot) -> Placement:
+    return Placement(tuple(Leaf(*leaf) for leaf in documents.unpack_snapshot(saved)))
 
 
 # The fields that are not saved as they stand: their saved type, and the way there and back.
 _PACKED: dict[str, tuple[type, Any, Any]] = {
-    "placement": (snapshot.Snapshot, _pack_placement, _unpack_placement),
-    "mesh": (snapshot.Mesh, snapshot.pack_mesh, snapshot.unpack_mesh),
+    "placement": (documents.Snapshot, _pack_placement, _unpack_placement),
+    "mesh": (documents.SavedMesh, documents.pack_mesh, documents.unpack_mesh),
     "values": (_Values, _pack_values, _unpack_values),
 }
 

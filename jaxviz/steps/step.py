@@ -15,11 +15,9 @@ from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement import trees
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.moments import with_step_roles
 from jaxviz.placement.reader import on_named_mesh, read_items, read_mesh
-from jaxviz.placement.records import Leaf, Placement
+from jaxviz.placement.records import Leaf, Placement, with_step_roles
 from jaxviz.placement.roles import INPUT
-from jaxviz.planning import execution
 from jaxviz.planning.parsing import as_mesh
 from jaxviz.steps import stand_ins
 from jaxviz.steps.arguments import Arrangement, FlatCall
@@ -227,7 +225,7 @@ class PerMesh(Step):
     def on(self, mesh: DeviceMesh | None, hardware: Hardware | None = None) -> Step:
         if mesh is None:
             return self._default
-        planned = execution.mesh_on(mesh, stand_ins.stand_in_devices(mesh.size))
+        planned = machine.mesh_on(mesh, stand_ins.stand_in_devices(mesh.size))
         with stand_ins.isolated(hardware=hardware), machine.under_mesh(None):
             built = self.build(able_to_pose(planned))
         step = _require_step(built).with_options(None, None)

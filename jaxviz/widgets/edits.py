@@ -196,7 +196,7 @@ def with_entry(spec: Entries, rank: int, dimension: int, entry: Entry) -> Entrie
 
 def _patterns_for(paths: Sequence[str], placement: Placement) -> list[str]:
     """One tail if it matches just these paths, else a glob for each kind of path."""
-    labels = patterns.labels(paths)
+    labels = patterns.folded_globs(paths)
     parts = labels[0].split("/")
     for start in range(len(parts)):
         tail = "/".join(parts[start:])

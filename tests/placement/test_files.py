@@ -49,6 +49,12 @@ def test_a_version_1_snapshot_opens_whole():
     assert jv.Plan({"model": 2}).preview(placement)["boxed"].spec == P("model")
 
 
+def test_a_version_1_snapshot_is_saved_again_as_the_latest(tmp_path):
+    jv.load(SNAPSHOT).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text())["version"] == 2
+    assert jv.load(tmp_path / "again.json") == jv.load(SNAPSHOT)
+
+
 @given(arrays=st.dictionaries(st.sampled_from(HOSTILE), sharded_arrays(), max_size=3))
 def test_snapshots_round_trip(tmp_path_factory, arrays):
     path = tmp_path_factory.getbasetemp() / "round-trip.json"

@@ -262,7 +262,7 @@ def describe_transfers(
         arrays[transfer] = Array((twin if is_cpu else transfer).array.dtype, twin.array.shape)
         merged[transfer.instruction] += arrays[transfer].nbytes
     spans_of: dict[int, dict[str, int]] = {}
-    routes: dict[int, links.Route] = {}
+    routes: dict[int, links.GroupSpan] = {}
     found = {}
     for transfer, twin in twins.items():
         kind, groups, array = transfer.kind, transfer.groups, arrays[transfer]
@@ -272,7 +272,7 @@ def describe_transfers(
         if id(groups) not in spans_of:
             spans_of[id(groups)] = extents(groups, mesh.sizes)
             if hardware:
-                routes[id(groups)] = links.route(groups, mesh.sizes, hardware)
+                routes[id(groups)] = links.span_of(groups, mesh.sizes, hardware)
         spans, together = spans_of[id(groups)], merged[transfer.instruction]
         price = links.price_on(routes[id(groups)], kind, together, hardware) if hardware else None
         if price and together:

@@ -17,7 +17,8 @@ from jaxviz.placement.devices import Shape, divisors, factorings
 from jaxviz.placement.records import Placement
 from jaxviz.placement.roles import INPUT, PARAMETER
 from jaxviz.placement.specs import axes_of, used_axes, ways
-from jaxviz.planning import assignment, presets
+from jaxviz.planning import assignment
+from jaxviz.planning.axis_roles import SearchAxes
 from jaxviz.planning.plan import Plan
 from jaxviz.steps import arguments, stopping
 from jaxviz.steps.dump import CPU
@@ -85,24 +86,8 @@ def pinned_shapes(
 
 
 _UNNAMED = "unnamed axis"
-_DATA = ("data", "dp", "batch", "replica")
 # How JAX, and a look-up in `mesh.shape`, say that the mesh lacks an axis.
 _MISSING = re.compile(r"(?:Resource axis|[Uu]nbound axis name): ([^\s.]+)|\A'(\w+)'\Z")
-
-
-class Axes(NamedTuple):
-    """The name of the axis for each duty, or "" where there is none. `idle` axes have no duty."""
-
-    data: str = "data"
-    fsdp: str = "fsdp"
-    expert: str = "expert"
-    tensor: str = "tensor"
-    idle: tuple[str, ...] = ()
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """In the mesh's order. The last axis talks most, so its devices are neighbours."""
-        return tuple(filter(None, (*self.idle, self.data, self.fsdp, self.expert, self.tensor)))
 
 
 def named_by(step: Step, hardware: Hardware, stop: threading.Event | None) -> list[str]:
@@ -132,32 +117,6 @@ def _lower(step: Step, plan: Plan, hardware: Hardware) -> None:
     lower(built, where, hardware, CPU, hardware.platform == "gpu")
 
 
-def with_duties(named: Sequence[str]) -> Axes:
-    """Give each of the step's own axes a duty, and add an axis for each duty that is left.
-
-    A step that holds its batch to one axis would repeat its work along a second one. So it gets
-    no second one, and its weights are sharded over the first or not at all.
-    """
-    left = list(named)
-
-    def take(usual: Sequence[str]) -> str:
-        name = next((name for name in left if name.lower() in usual), "")
-        if name:
-            left.remove(name)
-        return name
-
-    data, fsdp = take(_DATA), take(["fsdp"])
-    expert, tensor = take(presets.EXPERT), take(presets.MODEL)
-    unknown = [name for name in left if name.lower() not in presets.SEQUENCE]
-    if unknown and not (data or fsdp):
-        data = take([unknown.pop(0).lower()])
-    if len(unknown) == 1 and not tensor:
-        tensor = take([unknown[0].lower()])
-    if not (data or fsdp):
-        return Axes("data", "fsdp", expert or "expert", tensor or "tensor", tuple(left))
-    return Axes(data, fsdp, expert or "expert", tensor or "tensor", tuple(left))
-
-
 _BOTH, _FSDP, _TENSOR = "fsdp + tensor parallel", "fsdp", "tensor parallel"
 
 
@@ -180,7 +139,7 @@ class Layout:
     """
 
     plan: Plan
-    axes: Axes
+    axes: SearchAxes
     remark: str
     argument_bytes: int
     batch_axes: tuple[str, ...]
@@ -201,7 +160,7 @@ class Layout:
         return math.prod(sizes.get(axis, 1) for axis in axes)
 
 
-def has_experts(placement: Placement, axes: Axes) -> bool:
+def has_experts(placement: Placement, axes: SearchAxes) -> bool:
     """Whether the presets find a dimension of experts, which alone has that axis to itself."""
     plan = Plan.preset(_TENSOR, placement, dict.fromkeys(axes.names, 1))
     weights = [leaf for leaf in plan.preview(placement) if len(leaf.shape) > 2]
@@ -209,7 +168,7 @@ def has_experts(placement: Placement, axes: Axes) -> bool:
 
 
 def layouts_on(
-    shapes: Iterable[Shape], placement: Placement, axes: Axes, *, is_constrained: bool
+    shapes: Iterable[Shape], placement: Placement, axes: SearchAxes, *, is_constrained: bool
 ) -> Iterator[Layout]:
     """Each distinct plan on each shape. `is_constrained` if activations follow the plan."""
     for shape in shapes:
@@ -226,7 +185,7 @@ def layouts_on(
 
 
 def _plans(
-    mesh: dict[str, int], placement: Placement, axes: Axes, is_constrained: bool
+    mesh: dict[str, int], placement: Placement, axes: SearchAxes, is_constrained: bool
 ) -> Iterator[tuple[str, Plan]]:
     sharded = ""  # With both axes, the shape says how far the weights are sharded.
     if not (axes.data and axes.fsdp):
@@ -243,7 +202,7 @@ def _plans(
 
 
 def _measured(
-    plan: Plan, preview: Placement, roles: tuple[str, ...], axes: Axes, remark: str
+    plan: Plan, preview: Placement, roles: tuple[str, ...], axes: SearchAxes, remark: str
 ) -> Layout:
     sizes = plan.device_mesh.sizes
     counts = Counter(zip((leaf.info for leaf in preview), roles, strict=True))

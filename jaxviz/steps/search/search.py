@@ -17,7 +17,7 @@ from jaxviz.placement.devices import Shape
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import problems, used_axes
-from jaxviz.planning import assignment, execution
+from jaxviz.planning import assignment
 from jaxviz.planning.plan import Plan, require_plan
 from jaxviz.steps.dry_run import as_compiler, compile_step
 from jaxviz.steps.dump import TemporaryFolderError
@@ -91,7 +91,7 @@ def by_memory(
     placement = source.on(plan.device_mesh, hardware).arrays if isinstance(source, Step) else source
     # Every size divides by 1, so an error on this mesh is one that no shape can mend.
     lone = plan.reshaped((1,) * len(names))
-    warnings = execution.require_valid(lone, placement).findings
+    warnings = assignment.require_valid(lone, placement).findings
     alike = assignment.preview_of(lone, placement).alike
     used = {axis for info in alike for axis in used_axes(info.entries)}
     candidates, rejected = [], {}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.devices import Shape
 from jaxviz.placement.records import Placement
+from jaxviz.planning.axis_roles import SearchAxes, search_axes
 from jaxviz.planning.parsing import as_mesh
 from jaxviz.steps import stopping
 from jaxviz.steps.records import OPTIONS
@@ -174,7 +175,7 @@ class Space:
     ) -> None:
         self._hardware, self._stop = hardware, stop
         named = layouts.named_by(step, hardware, stop)
-        self.axes = layouts.with_duties(named)
+        self.axes = search_axes(named)
         self.placement = stopping.unless_stopped(
             lambda: _arguments(step, devices, self.axes, hardware), stop
         )
@@ -234,7 +235,7 @@ class Space:
         )
 
 
-def _arguments(step: Step, devices: int, named: layouts.Axes, hardware: Hardware) -> Placement:
+def _arguments(step: Step, devices: int, named: SearchAxes, hardware: Hardware) -> Placement:
     """With their roles. A step that is built for each mesh is built for the first that it takes."""
     if not isinstance(step, PerMesh):
         return step.placement

@@ -11,9 +11,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
 from jaxviz.placement.devices import factorings
+from jaxviz.planning.axis_roles import SearchAxes, search_axes
 from jaxviz.planning.presets import PRESETS
 from jaxviz.steps.search import search as searching
-from jaxviz.steps.search.layouts import Axes, with_duties
 from jaxviz.steps.search.space import Space
 from tests.helpers import struct
 
@@ -211,14 +211,14 @@ def test_a_step_that_is_built_for_each_mesh_may_refuse_some():
 @pytest.mark.parametrize(
     ("named", "axes"),
     [
-        ([], Axes()),
-        (["model"], Axes(tensor="model")),
-        (["x", "y"], Axes("x", "", tensor="y")),
-        (["fsdp", "seq", "data", "ep"], Axes(expert="ep", idle=("seq",))),
+        ([], SearchAxes()),
+        (["model"], SearchAxes(tensor="model")),
+        (["x", "y"], SearchAxes("x", "", tensor="y")),
+        (["fsdp", "seq", "data", "ep"], SearchAxes(expert="ep", idle=("seq",))),
     ],
 )
 def test_named_axes_get_their_duties(named, axes):
-    assert with_duties(named) == axes
+    assert search_axes(named) == axes
 
 
 def test_hardware_without_rates_is_searched_without_times():
