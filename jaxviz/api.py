@@ -19,7 +19,7 @@ from jaxviz.placement.reader import inspect, read_mesh
 from jaxviz.planning.plan import Plan
 from jaxviz.planning.rules import main_mesh
 from jaxviz.steps.records import Value
-from jaxviz.steps.step import Step
+from jaxviz.steps.step import AnyStep, Step
 from jaxviz.text import count
 
 if TYPE_CHECKING:
@@ -171,7 +171,7 @@ def explore(
     from jaxviz.widgets.forecast import Forecast
     from jaxviz.widgets.session import Session, Subject
 
-    if step is not None or isinstance(tree, Step):
+    if step is not None or isinstance(tree, AnyStep):
         mesh = plan.device_mesh if isinstance(plan, Plan) else None
         subject = Subject.of_step(Step.taking(step, tree, out_specs, donate_argnums), mesh)
     elif tree is None:

@@ -66,7 +66,7 @@ def search_facts(search: Search) -> Facts:
     yield "Search", text
     if compiled:
         yield from _outcome(search)
-    if compiled and not search.candidates[0].options:
+    if compiled and not any(x.run and x.run.workload for x in search.candidates):
         yield "Activations", _UNCONSTRAINED
 
 

@@ -121,13 +121,13 @@ def _function_rows() -> dict[type, Renderer]:
 @cache
 def _step_rows() -> dict[type, Renderer]:
     from jaxviz.figures import candidates, listing, step
-    from jaxviz.models.training_step import TrainingStep
     from jaxviz.steps.comparison import Comparison
     from jaxviz.steps.cost import Timing
     from jaxviz.steps.listing import Line, Listing
     from jaxviz.steps.redaction import for_export
     from jaxviz.steps.run import DryRun
     from jaxviz.steps.search.results import Candidate, Search, Sweep
+    from jaxviz.steps.step import Step
 
     def run_with_source(run: DryRun) -> str:
         source = listing.listing_text(run.listing(), _PRINTED_SOURCE_LINES)
@@ -149,7 +149,7 @@ def _step_rows() -> dict[type, Renderer]:
         return Figure(candidates.draw_candidates(sweep)[0]) if sweep.candidates else None
 
     return {
-        TrainingStep: _facts_row(step.training_step_facts),
+        Step: _facts_row(step.step_facts),
         Timing: _facts_row(step.timing_facts),
         DryRun: Renderer(
             text=step.dry_run_text,

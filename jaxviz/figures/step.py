@@ -12,7 +12,6 @@ from jaxviz.figures.charts import Bar, capacity, draw_bars
 from jaxviz.figures.theme import escape
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.links import KINDS, slices_text
-from jaxviz.models.training_step import TrainingStep
 from jaxviz.placement import roles
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import type_text
@@ -24,6 +23,7 @@ from jaxviz.steps.listing import Holder, holders
 from jaxviz.steps.records import Buffer, Collective, Moment
 from jaxviz.steps.run import DryRun
 from jaxviz.steps.source_text import Code
+from jaxviz.steps.step import Step
 from jaxviz.text import count, duration, listed, size
 
 RESULTS, TEMPORARIES = "results", "temporaries"
@@ -63,8 +63,9 @@ def comparison_card(comparison: Comparison) -> str:
     return cards.facts_card(comparison_facts(comparison)) + cards.report_card(comparison)
 
 
-def training_step_facts(step: TrainingStep) -> Facts:
-    yield from step.training.facts()
+def step_facts(step: Step) -> Facts:
+    if step.workload:
+        yield from step.workload.facts()
 
 
 def dry_run_facts(run: DryRun) -> Facts:
@@ -72,8 +73,8 @@ def dry_run_facts(run: DryRun) -> Facts:
     yield "Dry run", f"{run.mesh} on {devices}. Compiled only: nothing was executed."
     if run.hardware and (slices := slices_text(run.mesh, run.hardware)):
         yield "Slices", slices
-    if run.training:
-        yield from run.training.facts()
+    if run.workload:
+        yield from run.workload.facts()
     memory = (
         f"{size(run.total_bytes)} a device: {size(run.argument_bytes)} of arguments, "
         f"{size(run.output_bytes)} of results, {size(run.temp_bytes)} of temporaries."

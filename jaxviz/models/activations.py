@@ -10,7 +10,7 @@ from flax import linen
 from jax.sharding import PartitionSpec
 
 from jaxviz.placement.specs import axes_of
-from jaxviz.steps.records import LOGICAL_NAMES
+from jaxviz.steps.workload import LOGICAL_NAMES
 
 Axes = tuple[str, ...]
 

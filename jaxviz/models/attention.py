@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxviz.models.activations import Activations, Axes, spec
-from jaxviz.models.config import Rope
+from jaxviz.models.config import ATTENTION_TILE, Rope
 from jaxviz.steps.hlo.work import FUSED_SCOPE
 
 
@@ -47,7 +47,6 @@ def _frequencies(rope: Rope, half: int) -> np.ndarray:
 # recomputes each tile. So memory and FLOPs are a kernel's, with any compiler, and it really runs.
 
 
-_TILE = 256
 _HIDDEN = -1e30  # Not infinite, so that a row with nothing visible makes no NaN.
 
 _product = partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -78,7 +77,7 @@ def _tiles(q: Array, k: Array, window: int) -> tuple[int, Array]:
     holds the end of the sequence, since a step waits for that one.
     """
     queries, keys = q.shape[1], k.shape[1]
-    side = min(_TILE, queries)
+    side = min(ATTENTION_TILE, queries)
     starts = []
     for row in range(0, queries, side):
         reach = keys - queries + row

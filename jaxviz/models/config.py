@@ -10,6 +10,8 @@ import jax.numpy as jnp
 
 from jaxviz import limits
 
+ATTENTION_TILE = 256  # The tokens along each side of a tile of attention scores.
+
 
 class Kind(NamedTuple):
     """What may differ from layer to layer. A `window` of 0 attends to all earlier tokens."""

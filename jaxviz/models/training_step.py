@@ -2,21 +2,23 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxviz import limits
 from jaxviz.display import Shown
 from jaxviz.models import families
-from jaxviz.models.config import REMATS, Config, Options
+from jaxviz.models.config import ATTENTION_TILE, REMATS, Config, Options
 from jaxviz.models.examples import needing_flax
+from jaxviz.placement.devices import divisors
 from jaxviz.placement.specs import Entry, axes_of, entry_of
 from jaxviz.steps.arguments import Arrangement
-from jaxviz.steps.records import LOGICAL_NAMES, Training
 from jaxviz.steps.step import Step
+from jaxviz.steps.workload import LOGICAL_NAMES, Demands, Variant, training_workload
 
 # The arrays that have each dimension, and its position in them.
 _DIMENSIONS = {
@@ -46,6 +48,11 @@ def _axes(specs: Mapping[str, Sequence[Entry]], places: list[tuple[str, int]]) -
     return ()
 
 
+# Without remat, in 16-bit values of the model's width. `print_saved_residuals` shows that a norm
+# saves three float32 arrays (for the variance, the centred input, the scale) and its result.
+_SAVED_BY_A_NORM = 3 * 2 + 1
+_SAVED_WIDTHS = 2 * _SAVED_BY_A_NORM + 1  # Both norms, and the layer's input.
+_WORKING_WIDTHS = 8  # Assumed, for the layer that is being computed.
 _LONGEST = 2**19
 _MOST_TOKENS = 2**31 - 1
 
@@ -110,7 +117,6 @@ class TrainingStep(Shown, Step):
         model: The model's name.
         config: Its architecture.
         options: The keyword arguments of `training_step`, by name.
-        remats: The choices for `remat`, from the least recomputation to the most.
         parameters: The number of weights.
         tokens: The tokens in one step.
         model_flops: The FLOPs of one step on all devices together, forward and backward. Nothing
@@ -121,8 +127,7 @@ class TrainingStep(Shown, Step):
         'full'
     """
 
-    remats = REMATS
-    training: Training
+    named_axes = ()  # It names logical axes alone.
 
     def __init__(self, model: str, config: Config, batch: int, length: int, **given: Any) -> None:
         options = Options.read(**given)
@@ -138,13 +143,53 @@ class TrainingStep(Shown, Step):
         tokens = jax.ShapeDtypeStruct((batch, length), "int32")
         super().__init__(step, state, tokens, donate_argnums=0)
         self.model, self.config = model, config
-        self.options = {"batch": batch, "length": length, **dataclasses.asdict(options)}
+        self._options = {"batch": batch, "length": length, **dataclasses.asdict(options)}
         self.parameters = sum(weight.size for weight in jax.tree.leaves(state["params"]))
         self.tokens = batch * length
         self.model_flops = batch * config.model_flops(length)
-        shown = {k: v for k, v in self.options.items() if config.experts or k != "capacity_factor"}
-        totals = (self.parameters, self.tokens, self.model_flops)
-        self.training = Training(model, *totals, shown, config.left_out)
+        shown = dict(self._options)
+        if not config.experts:
+            del shown["capacity_factor"]
+        self.workload = training_workload(
+            shown,
+            model=model,
+            parameters=self.parameters,
+            tokens=self.tokens,
+            model_flops=self.model_flops,
+            left_out=config.left_out,
+        )
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self._options
+
+    def variants(
+        self, batch_ways: int, tensor_ways: int, fixed: Collection[str], may_repeat_work: bool
+    ) -> list[Variant]:
+        """Work repeats where the mesh does not divide the heads, or a microbatch."""
+        if self.config.heads % tensor_ways and not may_repeat_work:
+            return []
+        remats = [self.options["remat"]] if "remat" in fixed else REMATS
+        accumulations = divisors(self.options["batch"] // batch_ways)
+        if "accumulation" in fixed:
+            if self.options["accumulation"] not in accumulations and not may_repeat_work:
+                return []
+            accumulations = [self.options["accumulation"]]
+        can_split_length = tensor_ways > 1 and self.options["length"] % tensor_ways == 0
+
+        variants = []
+        for remat in remats:
+            for accumulation in accumulations:
+                options, label = {"remat": remat, "accumulation": accumulation}, f"remat {remat}"
+                if accumulation > 1:
+                    label += f", {accumulation:,} microbatches"
+                variants.append(Variant(options, label, accumulation))
+                if can_split_length:
+                    variants.append(Variant(options, label, accumulation, True))
+        return variants
+
+    def demands(self, variant: Variant) -> Demands:
+        return _demands(self.config, {**self.options, **variant.options}, self.parameters)
 
     def arranged(self, where: Arrangement) -> Arrangement:
         """A plan that names none of the model's logical axes gets those that its specs imply."""
@@ -188,6 +233,83 @@ class TrainingStep(Shown, Step):
             (4, 128, 512)
         """
         return self._new_state(key)
+
+
+class Saved(NamedTuple):
+    """The elements that a layer saves for each token, by whether the tensor axis splits them."""
+
+    replicated: float
+    tensor_sharded: float
+
+
+def _demands(config: Config, options: Mapping[str, Any], parameters: int) -> Demands:
+    """From the architecture alone. Sizes are elements for one token in one layer."""
+    remat, tokens = options["remat"], options["batch"] * options["length"]
+    item_bytes = jnp.dtype(options["compute_dtype"]).itemsize
+    width, layers = config.width, config.layers
+    heads = config.heads * config.head
+    qkv = heads + 2 * config.kv_heads * config.head
+    expert_visits = config.chosen_experts * options["capacity_factor"] if config.experts else 0
+    hidden = expert_visits * config.expert_mlp or config.mlp
+    up_and_gate = hidden if config.positions else 2 * hidden  # A GPT-2 has no gate.
+    table = width * config.vocabulary
+
+    # Multiply-adds. The backward pass has two for each of the forward pass.
+    qkv_matmuls = width * qkv
+    later_matmuls = width * (heads + up_and_gate)
+    down_matmul = width * hidden
+    multiply_adds = 3 * (qkv_matmuls + later_matmuls + down_matmul)
+    sharded_results = qkv + heads + hidden + up_and_gate
+    passes = 2  # Forward and backward.
+    if remat in ("qkv", "full"):
+        passes += 1
+        multiply_adds += later_matmuls
+        sharded_results += up_and_gate
+        if expert_visits:  # The last matmul is computed again only to weigh the experts' results.
+            multiply_adds += down_matmul
+    if remat == "full":
+        multiply_adds += qkv_matmuls
+        sharded_results += qkv
+    replicated_results = width * (3 + 3 * (expert_visits or 1) + passes - 1)
+
+    # The mask hides half of attention's two matmuls, but for the tiles on the diagonal.
+    attention = heads * (options["length"] + ATTENTION_TILE)
+    # The backward pass has five matmuls to the forward pass's two, and remat repeats those two.
+    attention_passes = 3.5 if remat == "none" else 4.5
+
+    expert_rows = 2 * expert_visits * width  # What the experts take and give back.
+    everything = Saved(
+        replicated=_SAVED_WIDTHS * width + expert_rows,
+        tensor_sharded=qkv + 2 * heads + 3 * up_and_gate,
+    )
+    saved = {
+        "none": everything,
+        "minimal": Saved(replicated=2 * width + expert_rows, tensor_sharded=qkv + up_and_gate),
+        "qkv": Saved(replicated=width, tensor_sharded=qkv),
+        "full": Saved(replicated=width, tensor_sharded=0),
+    }[remat]
+    # Beside what is saved, the peak holds one layer at work, or the logits and their gradient.
+    working = max(everything.tensor_sharded, 2 * config.vocabulary)
+
+    step_bytes = tokens * item_bytes
+    microbatch_bytes = step_bytes / options["accumulation"]
+    return Demands(
+        flops=2 * tokens * (layers * multiply_adds + 3 * table),
+        attention_flops=2 * tokens * layers * attention * attention_passes,
+        dtype=options["compute_dtype"],
+        item_bytes=item_bytes,
+        has_backward_pass=True,
+        matrices=7 * layers,  # q, k, v, o, gate, up and down.
+        replicated_result_bytes=step_bytes * layers * replicated_results,
+        tensor_sharded_result_bytes=step_bytes * (layers * sharded_results + config.vocabulary),
+        all_reduced_bytes=step_bytes * width * layers * (2 + passes),
+        routed_bytes=step_bytes * layers * expert_rows * passes,
+        gradient_bytes=8 if options["accumulation"] > 1 else 4,  # float32, and a running sum.
+        replicated_peak_bytes=microbatch_bytes
+        * (layers * saved.replicated + _WORKING_WIDTHS * width),
+        tensor_sharded_peak_bytes=microbatch_bytes * (layers * saved.tensor_sharded + working),
+        gathered_bytes=2 * item_bytes * max(table, parameters / layers),
+    )
 
 
 def _require_shape(config: Config, batch: int, length: int, accumulation: int) -> None:

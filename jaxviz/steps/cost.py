@@ -89,8 +89,8 @@ class Timing(Shown):
         limit: "compute", "memory bandwidth", "traffic" or "latency".
         utilisation: The share of the peak FLOP/s that the step uses. What is recomputed counts,
             and what several devices repeat counts once.
-        model_utilisation: For a training step, the same for the model's own FLOPs (MFU).
-        tokens_per_second: For a training step, on all devices together.
+        model_utilisation: For a built-in step, the same for the model's own FLOPs (MFU).
+        tokens_per_second: For a built-in step, on all devices together.
 
     Example:
         >>> x = jax.ShapeDtypeStruct((8192, 8192), "bfloat16")
@@ -218,11 +218,11 @@ def time_of_run(run: "DryRun", constants: Constants | None = None) -> Timing | N
         argument_bytes=run.argument_bytes + run.constant_bytes,
         constants=constants,
     )
-    if found is None or run.training is None:
+    if found is None or run.workload is None:
         return found
-    peak = run.hardware.peak_flops(run.training.options["compute_dtype"]) or 1
+    peak = run.hardware.peak_flops(run.workload.compute_dtype) or 1
     return replace(
         found,
-        model_utilisation=run.training.model_flops / (run.mesh.size * peak * found.step_seconds),
-        tokens_per_second=run.training.tokens / found.step_seconds,
+        model_utilisation=run.workload.model_flops / (run.mesh.size * peak * found.step_seconds),
+        tokens_per_second=run.workload.tokens / found.step_seconds,
     )

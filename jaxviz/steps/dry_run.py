@@ -29,7 +29,7 @@ from jaxviz.steps.dump import CPU, CUDA, Dump, DumpContext, Totals
 from jaxviz.steps.lowering import LoweredStep, lower
 from jaxviz.steps.run import DryRun
 from jaxviz.steps.stand_ins import RAGGED_ALL_TO_ALL
-from jaxviz.steps.step import Step
+from jaxviz.steps.step import AnyStep, Step
 from jaxviz.steps.stopping import Stopped
 from jaxviz.steps.worker import CompilerCrash, Worker, read_result
 
@@ -151,7 +151,7 @@ def _struct(like: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
 
 
 def dry_run(
-    fn: Callable[..., Any] | Step | jax.stages.Lowered | jax.stages.Compiled,
+    fn: Callable[..., Any] | AnyStep | jax.stages.Lowered | jax.stages.Compiled,
     *args: Any,
     plan: Plan | None = None,
     hardware: HardwareLike = None,
@@ -199,7 +199,7 @@ def dry_run(
 
 
 def compile_step(
-    step: Step,
+    step: AnyStep,
     plan: Plan | None,
     hardware: Hardware | None,
     compiler: str | None,
@@ -225,7 +225,7 @@ def compile_step(
                 compiler=name,
                 target=outcome.target,
                 note=note,
-                training=step.training and step.training.under(where.logical_axes),
+                workload=step.workload and step.workload.under(where.logical_axes),
                 findings=where.findings,
                 donated=frozenset(call.paths[number] for number in call.donated),
                 successors=_successors(step, program, where, outcome),
@@ -236,7 +236,9 @@ def compile_step(
         return with_best_compiler(using, chosen, is_for_gpus)
 
 
-def _arranged(step: Step, plan: Plan | None, hardware: Hardware | None) -> tuple[Step, Arrangement]:
+def _arranged(
+    step: AnyStep, plan: Plan | None, hardware: Hardware | None
+) -> tuple[Step, Arrangement]:
     """The step for the plan's mesh, and where its arguments go."""
     step = step.on(None if plan is None else require_plan(plan).device_mesh, hardware)
     if plan is None:

@@ -12,7 +12,7 @@ from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.steps import source_text
-from jaxviz.steps.records import Training
+from jaxviz.steps.workload import Workload
 
 CPU, CUDA = "cpu", "cuda"  # The compilers, by JAX's names for their platforms.
 CPU, CUDA = "cpu", "cuda"  # The compilers, by JAX's names for their platforms.
@@ -154,5 +154,5 @@ class DumpContext:
     successors: Mapping[str, Leaf] = field(default_factory=dict)
     unread: Sequence[str] = ()
     fit_unknown: str = ""
-    training: Training | None = None
+    workload: Workload | None = None
     read_sources: Callable[[Collection[str]], dict[str, str]] = source_text.read_own

@@ -124,7 +124,7 @@ class _Reading:
             compiler=context.compiler,
             target=context.target,
             note=context.note,
-            training=context.training,
+            workload=context.workload,
             fit_unknown=context.fit_unknown or self.unknown.get("memory", ""),
             unknown=self.unknown,
             **self.fields,

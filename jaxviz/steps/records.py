@@ -3,14 +3,14 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, overload
 
 from jaxviz.hardware.links import Price
 from jaxviz.placement.records import Leaf
-from jaxviz.placement.specs import Entry, LeafInfo, Spec, axes_of
+from jaxviz.placement.specs import LeafInfo, Spec
 from jaxviz.steps.cost import Matmuls
-from jaxviz.text import count, printable
+from jaxviz.text import printable
 
 BufferKind = Literal["argument", "result", "constant", "saved", "temporary", "gap"]
 _DTYPE_WORDS = {"bf": "bfloat", "f": "float", "s": "int", "u": "uint", "c": "complex"}
@@ -297,57 +297,3 @@ class Collective:
     def total_seconds(self) -> float:
         """Its time in one call of the step. An unknown count is taken as 1."""
         return (self.seconds or 0) * (self.count or 1)
-
-
-LOGICAL_NAMES = ("batch", "length", "heads", "mlp", "vocab", "expert")
-OPTIONS = ("remat", "accumulation")  # Those that a search chooses.
-_SAVED = {
-    "none": "saves every activation",
-    "minimal": "saves the results of matmuls",
-    "qkv": "saves q, k and v",
-    "full": "saves only each layer's input",
-}
-
-
-@dataclass(frozen=True)
-class Training:
-    """The model and the options of a step from `jv.training_step`, under the same names."""
-
-    model: str
-    parameters: int
-    tokens: int
-    model_flops: int
-    options: dict[str, Any] = field(hash=False)
-    left_out: tuple[str, ...] = ()
-    activations: str = ""
-
-    def under(self, logical_axes: Sequence[tuple[str, Entry]]) -> "Training":
-        """A copy that tells which mesh axes split the activations."""
-        first = dict(reversed(logical_axes))
-        splits = [
-            f"{n} over {' × '.join(axes_of(first[n]))}" for n in LOGICAL_NAMES if first.get(n)
-        ]
-        return replace(self, activations=", ".join(splits) or "whole on every device")
-
-    def facts(self) -> list[tuple[str, str]]:
-        """Rows for the step's card, and for its dry run's."""
-        options = self.options
-        batch = f"{count(options['batch'], 'sequence')} of {options['length']:,} tokens"
-        if options["accumulation"] > 1:
-            batch += f", accumulated over {options['accumulation']:,} microbatches"
-        else:
-            batch += ", no accumulation"
-        dtypes = "{param_dtype} weights, {moment_dtype} AdamW moments, {compute_dtype} compute"
-        rows = [
-            ("Model", f"{self.model}, {count(self.parameters, 'parameter')}"),
-            ("Batch", batch),
-            ("Remat", f"{options['remat']}: {_SAVED[options['remat']]}"),
-            ("Dtypes", dtypes.format_map(options)),
-        ]
-        if factor := options.get("capacity_factor"):
-            rows.append(("Experts", f"capacity factor {factor:g}: tokens past it skip the expert"))
-        if self.activations:
-            rows.append(("Activations", self.activations))
-        if self.left_out:
-            rows.append(("Left out", ", ".join(self.left_out)))
-        return rows

@@ -15,8 +15,9 @@ from jaxviz.steps import cost, redaction, run_file
 from jaxviz.steps.comparison import Comparison, compare
 from jaxviz.steps.cost import Timing
 from jaxviz.steps.listing import Listing, list_lines
-from jaxviz.steps.records import Buffer, Collective, Moment, Training, Values, Work
+from jaxviz.steps.records import Buffer, Collective, Moment, Values, Work
 from jaxviz.steps.source_text import Code, Functions
+from jaxviz.steps.workload import Workload
 
 Key = TypeVar("Key", bound=Hashable)
 View = Literal["memory", "timeline", "peak", "traffic", "sources"]
@@ -42,7 +43,7 @@ class DryRun(Report):
             the times are None.
         unknown: Why "flops", "touched_bytes" or all of the "memory" could not be read, if so.
         fit_unknown: Why `temp_bytes` says nothing of the hardware, if it does not.
-        training: The model and options, if the step came from `jv.training_step`.
+        workload: The model and options of a built-in step, such as one from `jv.training_step`.
         constant_bytes: Arrays that are part of the program, such as those the step closes over.
         values: A `Value` for each intermediate, in program order.
         peak: A `Buffer` for all that is alive at the peak, largest first. They add up to
@@ -73,7 +74,7 @@ class DryRun(Report):
     collectives: tuple[Collective, ...]
     unread: tuple[str, ...]
     fit_unknown: str = ""
-    training: Training | None = None
+    workload: Workload | None = None
     constant_bytes: int = 0
     values: Values = field(default_factory=Values)
     peak: tuple[Buffer, ...] = ()

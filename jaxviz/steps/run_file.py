@@ -1,7 +1,8 @@
 """The format of a saved dry run. It follows the fields of `DryRun` and of the records in it.
 
 So a field that is added later needs a default, which older files then get. Version 2
-added `functions` and `unknown`, and its `sources` have only the step's lines.
+added `functions` and `unknown`, has `workload` for `training`, and its `sources` have only the
+step's lines.
 """
 
 from collections.abc import Collection, Mapping
@@ -14,6 +15,7 @@ import msgspec
 from jaxviz.placement import documents
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.steps.records import Value, Values
+from jaxviz.steps.workload import training_workload
 
 if TYPE_CHECKING:
     from jaxviz.steps.run import DryRun
@@ -87,7 +89,19 @@ def _unknown_in_version_1(run: "DryRun") -> dict[str, str]:
     return {total: reason for total, phrases in signs.items() if any(x in said for x in phrases)}
 
 
+def _with_workload(document: dict[str, Any]) -> dict[str, Any]:
+    """An older file has `training`, with a training step's options and totals alone."""
+    document = dict(document)
+    if training := document.pop("training", None):
+        try:
+            document["workload"] = msgspec.to_builtins(training_workload(**training))
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ValueError(f"`$.training` does not describe a step: {error!r}") from error
+    return document
+
+
 def read(document: dict[str, Any], kind: type["DryRun"]) -> "DryRun":
+    document = _with_workload(document)
     hints = get_type_hints(kind) | {name: saved for name, (saved, _, _) in _PACKED.items()}
     expected = []
     for field in fields(kind):

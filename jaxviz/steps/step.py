@@ -1,8 +1,9 @@
-"""`jv.Step`: a user's function with its arguments."""
+"""`jv.Step`: a function with its arguments, or a recipe that builds one for each mesh."""
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -21,13 +22,62 @@ from jaxviz.placement.roles import INPUT
 from jaxviz.planning.parsing import as_mesh
 from jaxviz.steps import stand_ins
 from jaxviz.steps.arguments import Arrangement, FlatCall
-from jaxviz.steps.records import Training
 from jaxviz.steps.stand_ins import able_to_pose
 from jaxviz.steps.stopping import cached_property
+from jaxviz.steps.workload import Demands, Variant, Workload
 from jaxviz.text import printable
 
 
-class Step:
+class AnyStep(ABC):
+    """What dry runs, searches and the explorer ask of a step, before they have a mesh for it.
+
+    The defaults are for a user's step, of which nothing is known until it is traced. A built-in
+    step overrides them to describe itself.
+    """
+
+    workload: Workload | None = None
+    varies_with_mesh = False  # Whether its arguments' shapes and specs may.
+    named_axes: tuple[str, ...] | None = None  # Those that its code names. None if not known.
+
+    @property
+    @abstractmethod
+    def placement(self) -> Placement:
+        """The arguments, with the roles that they have in the step."""
+
+    @abstractmethod
+    def on(self, mesh: DeviceMesh | None, hardware: Hardware | None = None) -> "Step":
+        """The function and arguments to compile for this mesh."""
+
+    @abstractmethod
+    def overriding(self, out_specs: Any, donate_argnums: Sequence[int] | None) -> "AnyStep":
+        """A copy, with those of the two that are not None."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What `replace` can change, by name."""
+        return {}
+
+    def replace(self, **options: Any) -> "AnyStep":
+        """The step with some of its `options` changed."""
+        if options:
+            raise TypeError(f"There is no option {min(options)!r}. Only a built-in step has any.")
+        return self
+
+    def variants(
+        self, batch_ways: int, tensor_ways: int, fixed: Collection[str], may_repeat_work: bool
+    ) -> list[Variant]:
+        """What a search may try on a mesh that splits the batch and the weights so many ways.
+
+        The options named in `fixed` keep their values.
+        """
+        return [Variant()]
+
+    def demands(self, variant: Variant) -> Demands | None:
+        """Its analytic FLOPs and bytes. With None, a search infers them from a dry run."""
+        return None
+
+
+class Step(AnyStep):
     """A function and its arguments, for dry runs. It also stands for the arguments as a tree.
 
     The donation, shardings and static arguments of the function's own `jit` count.
@@ -48,8 +98,6 @@ class Step:
         >>> jv.dry_run(step, plan=jv.Plan("data=8", {"state": P("data")})).total_bytes
         512
     """
-
-    training: Training | None = None
 
     def __init__(
         self,
@@ -76,7 +124,7 @@ class Step:
             )
 
     @staticmethod
-    def per_mesh(build: Callable[[Mesh], "Step"], *, mesh: Any = None) -> "Step":
+    def per_mesh(build: Callable[[Mesh], "Step"], *, mesh: Any = None) -> AnyStep:
         """Make a step from code that needs the mesh. It is built anew for each mesh that is tried.
 
         An argument that no rule of the plan matches keeps the spec that `build` gave it.
@@ -103,12 +151,12 @@ class Step:
             raise TypeError("per_mesh takes a function from a mesh to a jv.Step.")
         if mesh is None and not jax.sharding.get_abstract_mesh().empty:
             mesh = jax.sharding.get_abstract_mesh()
-        return PerMesh(build, None if mesh is None else as_mesh(mesh))
+        return _PerMeshStep(build, None if mesh is None else as_mesh(mesh))
 
     @staticmethod
     def taking(
         fn: Any, tree: Any, out_specs: Any = None, donate_argnums: int | Iterable[int] | None = ()
-    ) -> "Step":
+    ) -> AnyStep:
         """The step that the arguments of `dry_run`, `sweep` or `explore` describe.
 
         Either `fn` or `tree` is a `Step`, or else `tree` holds the arguments of `fn`: a tuple,
@@ -116,26 +164,24 @@ class Step:
         """
         numbers = _as_numbers(donate_argnums) or None
         for step, other in ((fn, tree), (tree, fn)):
-            if isinstance(step, Step):
+            if isinstance(step, AnyStep):
                 if not (other is None or other is step or (type(other) is tuple and not other)):
                     raise TypeError("A jv.Step holds its function and arguments. Pass it alone.")
-                return step.with_options(out_specs, numbers)
+                return step.overriding(out_specs, numbers)
         names = _positional(_signature(fn))
         if isinstance(tree, Mapping) and tree and set(tree) == set(names[: len(tree)]):
             tree = tuple(tree[name] for name in names[: len(tree)])
         args = tree if type(tree) is tuple else (tree,)
         return Step(fn, *args, out_specs=out_specs, donate_argnums=numbers)
 
-    def with_options(self, out_specs: Any, donate_argnums: Sequence[int] | None) -> "Step":
-        """A copy, with those of the options that are not None."""
+    def overriding(self, out_specs: Any, donate_argnums: Sequence[int] | None) -> "Step":
         step = copy.copy(self)
-        for name in ("placement", "arrays"):
-            vars(step).pop(name, None)
+        for cached in ("placement", "arrays"):
+            vars(step).pop(cached, None)
         step._override(out_specs, donate_argnums)  # noqa: SLF001
         return step
 
     def on(self, mesh: DeviceMesh | None, hardware: Hardware | None = None) -> "Step":
-        """The step for this mesh. Only one from `per_mesh` differs from mesh to mesh."""
         return self
 
     def arranged(self, where: Arrangement) -> Arrangement:
@@ -144,7 +190,6 @@ class Step:
 
     @cached_property
     def placement(self) -> Placement:
-        """The arguments, with the roles that they have in the step."""
         call = self.call()
 
         def with_updated(numbers: Iterable[int]) -> Placement:
@@ -216,11 +261,26 @@ class Step:
         )
 
 
-class PerMesh(Step):
+class _PerMeshStep(AnyStep):
     """A step that is built for each mesh. Without a plan, it stands for the one on `mesh`."""
+
+    varies_with_mesh = True
 
     def __init__(self, build: Callable[[Mesh], Step], mesh: DeviceMesh | None) -> None:
         self.build, self.mesh = build, mesh
+        self.named_axes = mesh.axis_names if mesh else None
+
+    @property
+    def fn(self) -> Callable[..., Any]:
+        return self._default.fn
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self._default.arguments
+
+    @property
+    def placement(self) -> Placement:
+        return self._default.placement
 
     def on(self, mesh: DeviceMesh | None, hardware: Hardware | None = None) -> Step:
         if mesh is None:
@@ -228,15 +288,17 @@ class PerMesh(Step):
         planned = machine.mesh_on(mesh, stand_ins.stand_in_devices(mesh.size))
         with stand_ins.isolated(hardware=hardware), machine.under_mesh(None):
             built = self.build(able_to_pose(planned))
-        step = _require_step(built).with_options(None, None)
+        step = _require_step(built).overriding(None, None)  # A copy: `build` may keep its own.
         step.keeps_specs = True
         return step
 
-    def with_options(self, out_specs: Any, donate_argnums: Sequence[int] | None) -> Step:
+    def overriding(self, out_specs: Any, donate_argnums: Sequence[int] | None) -> AnyStep:
         def build(mesh: Mesh) -> Step:
-            return _require_step(self.build(mesh)).with_options(out_specs, donate_argnums)
+            return _require_step(self.build(mesh)).overriding(out_specs, donate_argnums)
 
-        return self if out_specs is None and donate_argnums is None else PerMesh(build, self.mesh)
+        if out_specs is None and donate_argnums is None:
+            return self
+        return _PerMeshStep(build, self.mesh)
 
     @cached_property
     def _default(self) -> Step:
@@ -249,15 +311,6 @@ class PerMesh(Step):
                     "Name your own axes: jv.Step.per_mesh(build, mesh={'fsdp': 8})."
                 )
             raise
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("fn", "arguments"):
-            raise AttributeError(name)
-        return getattr(self._default, name)
-
-    @cached_property
-    def placement(self) -> Placement:
-        return self._default.placement
 
     def __repr__(self) -> str:
         return "<jv.Step, built for each mesh>"

@@ -8,7 +8,7 @@ from jaxviz.steps.run import DryRun
 from jaxviz.steps.search import search
 from jaxviz.steps.search.results import Candidate, Search, Sweep
 from jaxviz.steps.search.search import run_search
-from jaxviz.steps.step import Step
+from jaxviz.steps.step import AnyStep
 from jaxviz.widgets.session import State
 
 
@@ -91,6 +91,6 @@ def offered(found: Sweep) -> tuple[Candidate, ...]:
     return (*found.candidates, enough) if enough else found.candidates
 
 
-def _step(state: State) -> Step:
+def _step(state: State) -> AnyStep:
     assert state.subject.step, "Session.with_step gives a state that has one."
     return state.subject.step

@@ -14,7 +14,6 @@ from jaxviz.placement.patterns import first_matches
 from jaxviz.placement.specs import Entry, axes_of, entry_of, format_spec, used_axes
 from jaxviz.planning import parsing, rules
 from jaxviz.planning.plan import Plan
-from jaxviz.steps.records import LOGICAL_NAMES
 from jaxviz.steps.search import results
 from jaxviz.text import count, listed
 from jaxviz.widgets.controls import (
@@ -172,22 +171,19 @@ class LogicalAxesTab(_ListEditor):
         uses: Counter[str] = Counter()
         for info, paths in placement.alike.items():
             uses.update(dict.fromkeys(used_axes(info.annotation or ()), len(paths)))
-        each, is_training = [], self.session.subject.training is not None
+        each, workload = [], self.session.subject.workload
         for name, axes in pairs:
             text = ", ".join(map(repr, axes_of(axes))) or "None"
             reach = f"named by {count(uses[name], 'leaf')}"
-            if is_training:
-                reach = "splits activations" if name in LOGICAL_NAMES else "unused"
+            if workload:
+                reach = "splits activations" if name in workload.logical_names else "unused"
             each.append((text, reach))
-        if is_training:
+        if workload:
             return "The step's activations follow the first entry for each name.", each
         hint = "A leaf that no rule matches follows its Flax annotation through these."
         if names := rules.annotated_axes(placement):
             return f"{hint} This tree's annotations name {listed(names, 12)}.", each
         return f"{hint} This tree has no annotations.", each
-
-
-_UNSAVED = " It holds the plan alone: remat and accumulation are in the Code tab."
 
 
 class CodeView(anywidget.AnyWidget):
@@ -244,7 +240,10 @@ class FileTab(Panel):
             self.controller.say(f"{path} exists. Press Replace to overwrite it.", "warning")
         else:
             self.session.plan.save(path)
-            unsaved = _UNSAVED if self.session.subject.training else ""
+            unsaved, workload = "", self.session.subject.workload
+            if workload and workload.searched:
+                searched = " and ".join(workload.searched)
+                unsaved = f" It holds the plan alone: {searched} are in the Code tab."
             self.controller.say(f"Saved {path}.{unsaved}", "ok")
 
     def _replace(self) -> None:

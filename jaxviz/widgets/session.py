@@ -15,7 +15,7 @@ from jaxviz.figures.device_map import faults_by_path
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.models.config import CONFIGS
-from jaxviz.models.training_step import TrainingStep, training_step
+from jaxviz.models.training_step import training_step
 from jaxviz.placement import patterns
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import inspect
@@ -26,7 +26,8 @@ from jaxviz.placement.trees import LONE_LEAF
 from jaxviz.planning import parsing, presets, rules
 from jaxviz.planning.assignment import state_findings
 from jaxviz.planning.plan import Plan, require_plan
-from jaxviz.steps.step import PerMesh, Step
+from jaxviz.steps.step import AnyStep
+from jaxviz.steps.workload import Workload
 from jaxviz.widgets import edits
 from jaxviz.widgets.edits import ROW, Reach
 
@@ -40,7 +41,7 @@ class Subject:
     tree: Any = field(repr=False)
     placement: Placement
     model: str = ""  # The name of an example, or of a training step's model.
-    step: Step | None = None
+    step: AnyStep | None = None
     built_on: DeviceMesh | None = None
     roles: Mapping[str, str] = field(default_factory=dict)  # The user's corrections, by glob.
 
@@ -58,13 +59,18 @@ class Subject:
         return cls(tree, inspect(tree), model)
 
     @classmethod
-    def of_step(cls, step: Step, mesh: DeviceMesh | None) -> "Subject":
-        built, model = step.on(mesh), step.model if isinstance(step, TrainingStep) else ""
+    def of_step(cls, step: AnyStep, mesh: DeviceMesh | None) -> "Subject":
+        built, model = step.on(mesh), step.workload.model if step.workload else ""
         return cls(built.arguments, built.placement, model, step, built_on=mesh)
 
     @property
-    def training(self) -> TrainingStep | None:
-        return self.step if isinstance(self.step, TrainingStep) else None
+    def workload(self) -> Workload | None:
+        return self.step.workload if self.step else None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of the step. Only a built-in one has any."""
+        return self.step.options if self.step else {}
 
     @property
     def can_compile(self) -> bool:
@@ -73,7 +79,7 @@ class Subject:
 
     def on(self, mesh: DeviceMesh) -> "Subject":
         """A step that is built from its mesh may have other arguments on another."""
-        if not isinstance(self.step, PerMesh) or mesh == self.built_on:
+        if not (self.step and self.step.varies_with_mesh) or mesh == self.built_on:
             return self
         return Subject.of_step(self.step, mesh).with_roles(self.roles)
 
@@ -299,7 +305,7 @@ class Session:
 
     def use_options(self, **options: Any) -> None:
         """Change the options of the model's training step, and keep the plan."""
-        if step := self.subject.training:
+        if step := self.subject.step:
             subject = Subject.of_step(step.replace(**options), None).with_roles(self.subject.roles)
             self.edit(self.plan, subject=subject)
         else:

@@ -85,7 +85,7 @@ class StatusLine(Panel):
     def _what_is_shown(self) -> str:
         run = self._run()
         if run and (timing := run.timing):
-            microbatches = run.training.options["accumulation"] if run.training else 1
+            microbatches = run.workload.microbatches if run.workload else 1
             split = f" In {microbatches:,} microbatches." if microbatches > 1 else ""
             return f"{timing_line(timing)}{split} Compiled, not run."
         placement = self.session.shown.placement

@@ -122,12 +122,12 @@ class ModelBar(Panel):
         return bool(self.session.subject.model)
 
     def refresh(self) -> None:
-        subject, step = self.session.subject, self.session.subject.training
+        subject = self.session.subject
         names = dict.fromkeys([*examples.NAMES, subject.model])
         show_choices(self.example, [(name, name) for name in names], subject.model)
         self.show_text(self.other, "" if subject.model in examples.NAMES else subject.model)
         for name, field in zip(_SIZES, (self.batch, self.length), strict=True):
-            self.show_text(field, str(step.options[name]) if step else "")
+            self.show_text(field, str(subject.options.get(name, "")))
             field.disabled = not subject.can_compile
         self.options.disabled = not subject.can_compile
         mark_if(self.options, "pressed", self.controller.popup == "options")
@@ -148,8 +148,8 @@ class ModelBar(Panel):
             subject = Subject.of(examples.example(name), name)
         else:
             step = training_step(name)
-            if last := self.session.subject.training:
-                batch, length = (last.options[name] for name in _SIZES)
+            if last := self.session.subject.options:
+                batch, length = (last[name] for name in _SIZES)
                 if 0 < step.config.positions < length:
                     length = step.config.positions
                     remark = f"Length is now {length:,}, the most that this model takes."
@@ -181,8 +181,7 @@ class OptionsPanel(Panel):
         return self.controller.popup == "options" and self.session.subject.can_compile
 
     def refresh(self) -> None:
-        step = self.session.subject.training
-        options = step.options if step else vars(Options())
+        options = self.session.subject.options or vars(Options())
         self.show_text(self.accumulation, str(options["accumulation"]))
         for name, dropdown in self.choices.items():
             dropdown.value = options[name]

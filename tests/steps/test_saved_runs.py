@@ -113,3 +113,39 @@ def test_a_bad_run_names_its_cause(tmp_path, old, new, cause):
     (tmp_path / "bad.json").write_text(SAVED_RUN.read_text().replace(old, new, 1))
     with pytest.raises(ValueError, match=f"bad.json.*{cause}"):
         jv.load(tmp_path / "bad.json")
+
+
+# What version 1 wrote for a step from `jv.training_step`.
+TRAINING = {
+    "model": "transformer-moe",
+    "parameters": 1117312,
+    "tokens": 128,
+    "model_flops": 517472256,
+    "options": {
+        "batch": 8,
+        "length": 16,
+        "remat": "full",
+        "accumulation": 2,
+        "param_dtype": "float32",
+        "moment_dtype": "float32",
+        "compute_dtype": "bfloat16",
+        "capacity_factor": 1.0,
+    },
+    "left_out": [],
+    "activations": "batch over data",
+}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_run_keeps_its_training_step(version, tmp_path):
+    document = json.loads(SAVED_RUN.with_name(f"jaxviz-run-v{version}.json").read_text())
+    (tmp_path / "old.json").write_text(json.dumps(document | {"training": TRAINING}))
+    run = jv.load(tmp_path / "old.json")
+    step = jv.training_step(TRAINING["model"], **TRAINING["options"])
+    assert run.workload == step.workload.under([("batch", "data")])
+    assert "Batch: 8 sequences of 16 tokens, accumulated over 2 microbatches" in str(run)
+    assert saved_and_loaded(run, tmp_path).workload == run.workload
+
+    (tmp_path / "old.json").write_text(json.dumps(document | {"training": {"options": {}}}))
+    with pytest.raises(ValueError, match="training"):
+        jv.load(tmp_path / "old.json")

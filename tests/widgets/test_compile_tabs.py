@@ -186,7 +186,7 @@ def test_a_model_is_described_without_code(tmp_path):
     ui("remat", "none")
     ui("accumulation", "2")
     ui("moment_dtype", "bfloat16")
-    options = ui.explorer.dry_run().training.options
+    options = ui.explorer.dry_run().workload.options
     assert (options["batch"], options["length"], options["remat"]) == (1024, 128, "none")
     assert (options["accumulation"], options["moment_dtype"]) == (2, "bfloat16")
     ui("length", "8k")

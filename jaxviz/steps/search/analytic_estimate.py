@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 from jaxviz.hardware import links
 from jaxviz.hardware.accelerators import Hardware
@@ -14,94 +14,9 @@ from jaxviz.steps import cost
 from jaxviz.steps.cost import Matmuls, Traffic
 from jaxviz.steps.run import DryRun
 from jaxviz.steps.search.layouts import Trial
+from jaxviz.steps.workload import Demands
 
-_ITEM_BYTES = {"float32": 4, "bfloat16": 2}
 _FLOAT32 = 4
-
-
-@dataclass(frozen=True)
-class Demands:
-    """Figures for one step on all devices together.
-
-    Attributes:
-        flops: Those of matmuls with weights, with all recomputation.
-        dtype: That of the matmuls.
-        item_bytes: Of a weight as it is gathered, and of its gradient as it is summed.
-        is_training: Whether there are gradients, and so a second pass over the weights.
-        matrices: How many weights are multiplied by, one after another.
-        whole_result_bytes: The results of matmuls that the tensor axis does not split.
-        split_result_bytes: Those that it does.
-        summed_bytes: The activations that are summed along the tensor axis.
-        routed_bytes: The activations that go to the experts and back.
-        gradient_bytes: What one parameter's gradient takes.
-        whole_bytes: The activations at the peak that the tensor axis does not split.
-        split_bytes: Those that it does.
-        gathered_bytes: The weights that FSDP has gathered at the peak.
-    """
-
-    flops: float
-    attention_flops: float
-    dtype: str
-    item_bytes: float
-    is_training: bool
-    matrices: int
-    whole_result_bytes: float
-    split_result_bytes: float
-    summed_bytes: float
-    routed_bytes: float
-    gradient_bytes: float
-    whole_bytes: float
-    split_bytes: float
-    gathered_bytes: float
-
-
-def training_demands(step: Any, remat: str, accumulation: int) -> Demands:
-    """From the architecture of a step that `jv.training_step` made."""
-    config, options, tokens = step.config, step.options, step.tokens
-    item, width, layers = _ITEM_BYTES[options["compute_dtype"]], config.width, config.layers
-    heads = config.heads * config.head
-    qkv = heads + 2 * config.kv_heads * config.head
-    visits = config.chosen_experts * options["capacity_factor"] if config.experts else 0
-    hidden = visits * config.expert_mlp or config.mlp
-    widened = hidden if config.positions else 2 * hidden
-
-    # A layer's multiplications for one token. The mask hides half of attention's.
-    projections, attention = width * qkv, heads * (options["length"] + 256)
-    rest, last = width * (heads + widened), width * hidden
-    # A layer's last matmul is computed again only to weigh the experts' results.
-    beyond_qkv = rest + (last if visits else 0)
-    again = {"qkv": beyond_qkv, "full": projections + beyond_qkv}.get(remat, 0)
-    layer = 3 * (projections + rest + last) + again
-    results = qkv + heads + hidden + widened + {"qkv": widened, "full": qkv + widened}.get(remat, 0)
-
-    # What a layer saves for one token, as (whole, split by the tensor axis).
-    everything = (15 * width + 2 * visits * width, qkv + 2 * heads + 3 * widened)
-    saved = {
-        "none": everything,
-        "minimal": ((2 + 2 * visits) * width, qkv + widened),
-        "qkv": (width, qkv),
-        "full": (width, 0),
-    }[remat]
-    logits = 2 * config.vocabulary
-    passes = 2 if remat in ("none", "minimal") else 3
-    at_once = tokens * item / accumulation
-    table = width * config.vocabulary
-    return Demands(
-        flops=2 * tokens * (layers * layer + 3 * table),
-        attention_flops=2 * tokens * layers * attention * (3.5 if remat == "none" else 4.5),
-        dtype=options["compute_dtype"],
-        item_bytes=item,
-        is_training=True,
-        matrices=7 * layers,
-        whole_result_bytes=tokens * item * layers * width * (3 + 3 * (visits or 1) + passes - 1),
-        split_result_bytes=tokens * item * (layers * results + config.vocabulary),
-        summed_bytes=tokens * item * width * layers * (2 + passes),
-        routed_bytes=tokens * item * width * layers * visits * 2 * passes,
-        gradient_bytes=_FLOAT32 * (2 if accumulation > 1 else 1),
-        whole_bytes=at_once * (layers * saved[0] + 8 * width),
-        split_bytes=at_once * (layers * saved[1] + max(everything[1], logits)),
-        gathered_bytes=2 * item * max(table, step.parameters / layers),
-    )
 
 
 def measured_demands(placement: Placement, run: DryRun | None) -> Demands:
@@ -129,15 +44,15 @@ def measured_demands(placement: Placement, run: DryRun | None) -> Demands:
         attention_flops=0,
         dtype=dtype,
         item_bytes=item,
-        is_training=is_training,
+        has_backward_pass=is_training,
         matrices=max(len(weights), 1),
-        whole_result_bytes=summed,
-        split_result_bytes=summed,
-        summed_bytes=summed,
+        replicated_result_bytes=summed,
+        tensor_sharded_result_bytes=summed,
+        all_reduced_bytes=summed,
         routed_bytes=0,
         gradient_bytes=item if is_training else 0,
-        whole_bytes=activations / 2,
-        split_bytes=activations / 2,
+        replicated_peak_bytes=activations / 2,
+        tensor_sharded_peak_bytes=activations / 2,
         gathered_bytes=item * sum(math.prod(x.shape[-2:]) for x in weights),  # One of each stack.
     )
 
@@ -222,15 +137,15 @@ def _matmuls(trial: Trial, demands: Demands) -> list[Matmuls]:
     batch, tensor = layout.ways(*layout.batch_axes), layout.ways(layout.axes.tensor)
     share = (1 - layout.tensor_share + layout.tensor_share / tensor) / batch
     used = sum(held * layout.ways(*route.gathered) for route, held in layout.weights.items())
-    weights = used * demands.item_bytes * trial.microbatches
-    results = demands.whole_result_bytes / batch + demands.split_result_bytes * share
-    passes = 3 if demands.is_training else 1
+    weights = used * demands.item_bytes * trial.variant.microbatches
+    results = demands.replicated_result_bytes / batch + demands.tensor_sharded_result_bytes * share
+    passes = 3 if demands.has_backward_pass else 1
     products = Matmuls(
         round(demands.flops * share),
         dtype=demands.dtype,
         operand_bytes=round(passes * weights + results),
-        result_bytes=round(results + (weights if demands.is_training else 0)),
-        calls=passes * demands.matrices * trial.microbatches,
+        result_bytes=round(results + (weights if demands.has_backward_pass else 0)),
+        calls=passes * demands.matrices * trial.variant.microbatches,
     )
     attention = round(demands.attention_flops * share)
     return [products, Matmuls(attention, dtype=demands.dtype, is_attention=True)]
@@ -238,12 +153,12 @@ def _matmuls(trial: Trial, demands: Demands) -> list[Matmuls]:
 
 def _of_weights(trial: Trial, demands: Demands) -> Iterator[_Sent]:
     """XLA gathers the weights, and sums their gradients, once for each microbatch."""
-    count = demands.matrices * trial.microbatches
+    count = demands.matrices * trial.variant.microbatches
     for route, held in trial.layout.weights.items():
-        shards = held * demands.item_bytes * trial.microbatches
+        shards = held * demands.item_bytes * trial.variant.microbatches
         whole = shards * trial.layout.ways(*route.gathered)
         yield _Sent("all-gather", route.gathered, whole, count)
-        if demands.is_training:
+        if demands.has_backward_pass:
             yield _Sent("all-gather", route.gathered, whole, count)
             yield _Sent("reduce-scatter", route.gathered, whole, count)
             yield _Sent("all-reduce", route.copied, shards, count)
@@ -251,8 +166,12 @@ def _of_weights(trial: Trial, demands: Demands) -> Iterator[_Sent]:
 
 def _of_activations(trial: Trial, demands: Demands) -> Iterator[_Sent]:
     layout = trial.layout
-    batch, count = layout.ways(*layout.batch_axes), demands.matrices * trial.microbatches
-    summed = demands.summed_bytes / batch * (_EXTRA_GATHER if trial.splits_length else 1)
+    batch, count = layout.ways(*layout.batch_axes), demands.matrices * trial.variant.microbatches
+    summed = (
+        demands.all_reduced_bytes
+        / batch
+        * (_EXTRA_GATHER if trial.variant.is_sequence_parallel else 1)
+    )
     if layout.ways(layout.axes.tensor) > 1 and layout.tensor_share:
         yield _Sent("all-reduce", (layout.axes.tensor,), summed, count, is_blocking=True)
     if layout.ways(layout.axes.expert) > 1 and demands.routed_bytes:
@@ -263,8 +182,8 @@ def _of_activations(trial: Trial, demands: Demands) -> Iterator[_Sent]:
 def _temp_bytes(trial: Trial, demands: Demands) -> float:
     layout = trial.layout
     batch, tensor = layout.ways(*layout.batch_axes), layout.ways(layout.axes.tensor)
-    whole = demands.whole_bytes / (tensor if trial.splits_length else 1)
-    activations = (whole + demands.split_bytes / tensor) / batch
+    whole = demands.replicated_peak_bytes / (tensor if trial.variant.is_sequence_parallel else 1)
+    activations = (whole + demands.tensor_sharded_peak_bytes / tensor) / batch
     gradients = demands.gradient_bytes * sum(layout.weights.values())
     gathered = demands.gathered_bytes / layout.ways(layout.axes.tensor, layout.axes.expert)
     return activations + gradients + (gathered if layout.is_gathered else 0)

@@ -6,14 +6,14 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from jaxviz import limits
 from jaxviz.hardware.accelerators import Hardware
-from jaxviz.placement.devices import Shape, divisors, factorings
+from jaxviz.placement.devices import Shape, factorings
 from jaxviz.placement.records import Placement
 from jaxviz.placement.roles import INPUT, PARAMETER
 from jaxviz.placement.specs import axes_of, used_axes, ways
@@ -23,7 +23,8 @@ from jaxviz.planning.plan import Plan
 from jaxviz.steps import arguments, stopping
 from jaxviz.steps.dump import CPU
 from jaxviz.steps.lowering import lower
-from jaxviz.steps.step import PerMesh, Step
+from jaxviz.steps.step import AnyStep
+from jaxviz.steps.workload import Variant
 from jaxviz.text import closest
 
 _MANY_AXES = 8
@@ -90,12 +91,10 @@ _UNNAMED = "unnamed axis"
 _MISSING = re.compile(r"(?:Resource axis|[Uu]nbound axis name): ([^\s.]+)|\A'(\w+)'\Z")
 
 
-def named_by(step: Step, hardware: Hardware, stop: threading.Event | None) -> list[str]:
+def named_by(step: AnyStep, hardware: Hardware, stop: threading.Event | None) -> list[str]:
     """The axes that the step's code names. It is traced with none, and given each it misses."""
-    if step.training:  # It follows the plan's logical axes.
-        return []
-    if isinstance(step, PerMesh) and step.mesh:
-        return list(step.mesh.axis_names)
+    if step.named_axes is not None:
+        return list(step.named_axes)
     names: list[str] = []
     while True:
         plan = Plan(dict.fromkeys(names or [_UNNAMED], 1), {"*": ()})
@@ -111,7 +110,7 @@ def named_by(step: Step, hardware: Hardware, stop: threading.Event | None) -> li
         return names
 
 
-def _lower(step: Step, plan: Plan, hardware: Hardware) -> None:
+def _lower(step: AnyStep, plan: Plan, hardware: Hardware) -> None:
     built = step.on(plan.device_mesh, hardware)
     where = arguments.as_planned(built.arrays, plan)
     lower(built, where, hardware, CPU, hardware.platform == "gpu")
@@ -136,6 +135,7 @@ class Layout:
         batch_axes: The axes that do split the batch.
         weights: The elements of parameters that are held, by their route.
         tensor_share: The share of all parameters that the tensor axis splits.
+        is_constrained: Whether the step's activations follow the plan. If not, XLA places them.
     """
 
     plan: Plan
@@ -145,6 +145,7 @@ class Layout:
     batch_axes: tuple[str, ...]
     weights: Mapping[Route, int]
     tensor_share: float
+    is_constrained: bool
 
     @property
     def shape(self) -> Shape:
@@ -181,7 +182,7 @@ def layouts_on(
             splits = tuple((x.info.shard_shape, x.info.replica_axes) for x in preview)
             if splits not in seen:
                 seen.add(splits)
-                yield _measured(plan, preview, placement.roles, axes, remark)
+                yield _measured(plan, preview, placement.roles, axes, remark, is_constrained)
 
 
 def _plans(
@@ -202,7 +203,12 @@ def _plans(
 
 
 def _measured(
-    plan: Plan, preview: Placement, roles: tuple[str, ...], axes: SearchAxes, remark: str
+    plan: Plan,
+    preview: Placement,
+    roles: tuple[str, ...],
+    axes: SearchAxes,
+    remark: str,
+    is_constrained: bool,
 ) -> Layout:
     sizes = plan.device_mesh.sizes
     counts = Counter(zip((leaf.info for leaf in preview), roles, strict=True))
@@ -225,75 +231,66 @@ def _measured(
         total += elements
         split += elements if axes.tensor in used else 0
     held = sum(number * info.device_bytes for (info, _), number in counts.items())
-    return Layout(plan, axes, remark, held, batch, weights, split / (total or 1))
-
-
-_SEQUENCE_PARALLEL = "sequence parallel"
+    return Layout(plan, axes, remark, held, batch, weights, split / (total or 1), is_constrained)
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """`options` are a training step's. `splits_length` is Megatron's sequence parallelism."""
+    """All that a search chooses for one compile."""
 
     layout: Layout
-    options: dict[str, Any] = field(default_factory=dict)
-    splits_length: bool = False
+    variant: Variant
 
     @property
     def plan(self) -> Plan:
         plan = self.layout.plan
-        if not self.splits_length:
+        if not self.variant.is_sequence_parallel:
             return plan
         return plan.replace(logical_axes=[*plan.logical_axes, ("length", self.layout.axes.tensor)])
 
     @property
-    def remark(self) -> str:
-        return _SEQUENCE_PARALLEL if self.splits_length else self.layout.remark
-
-    @property
-    def microbatches(self) -> int:
-        return self.options.get("accumulation", 1)
+    def label(self) -> str:
+        """All that was chosen but the mesh."""
+        remark = "sequence parallel" if self.variant.is_sequence_parallel else self.layout.remark
+        return ", ".join(filter(None, [self.variant.label, remark]))
 
 
-def trials_of(step: Step, layouts: Sequence[Layout], fixed: Mapping[str, Any]) -> list[Trial]:
-    if step.training is None:
-        return [Trial(layout) for layout in layouts]
-    for is_strict in (True, False):  # Work is repeated only where `fixed` leaves no other way.
-        found = [t for layout in layouts for t in _with_options(step, layout, fixed, is_strict)]
-        if found:
+def trials_of(step: AnyStep, layouts: Sequence[Layout], fixed: Collection[str]) -> list[Trial]:
+    """Each variant of the step on each layout. Work repeats only if `fixed` leaves no other way."""
+    trials = []
+    for may_repeat_work in (False, True):
+        for layout in layouts:
+            batch_ways, tensor_ways = (
+                layout.ways(*layout.batch_axes),
+                layout.ways(layout.axes.tensor),
+            )
+            for variant in step.variants(batch_ways, tensor_ways, fixed, may_repeat_work):
+                trials.append(Trial(layout, variant))
+        if trials:
             break
-    return found
-
-
-def _with_options(
-    step: Any, layout: Layout, fixed: Mapping[str, Any], is_strict: bool
-) -> Iterator[Trial]:
-    tensor = layout.ways(layout.axes.tensor)
-    if is_strict and step.config.heads % tensor:
-        return
-    accumulations = divisors(step.options["batch"] // layout.ways(*layout.batch_axes))
-    if "accumulation" in fixed:
-        is_whole = step.options["accumulation"] in accumulations
-        accumulations = [step.options["accumulation"]] if is_whole or not is_strict else []
-    can_split = tensor > 1 and step.options["length"] % tensor == 0
-    for remat in [step.options["remat"]] if "remat" in fixed else step.remats:
-        for accumulation in accumulations:
-            for splits_length in (False, True) if can_split else (False,):
-                yield Trial(layout, {"remat": remat, "accumulation": accumulation}, splits_length)
+    return trials
 
 
 def distance(one: Trial, other: Trial) -> float:
-    """How little the dry run of one says of the other. Doubling the tensor axis counts 1."""
+    """How little the dry run of one says of the other. Doubling the tensor axis counts 1.
+
+    The other weights are chosen, not fitted.
+    """
 
     def doublings(axis: str) -> float:
         return abs(math.log2(one.layout.ways(axis) / other.layout.ways(axis)))
 
     axes = one.layout.axes
     steps = doublings(axes.tensor) + 0.7 * doublings(axes.expert) + 0.3 * doublings(axes.fsdp)
-    steps += 0.4 * abs(math.log2(one.microbatches / other.microbatches))
-    steps += one.options.get("remat") != other.options.get("remat")
-    steps += one.layout.remark != other.layout.remark
-    steps += 0.5 * (one.splits_length != other.splits_length)
-    if not one.options:  # Under FSDP, XLA may move a user's activations in place of the weights.
-        steps += 3 * (one.layout.is_gathered != other.layout.is_gathered)
+    for name, value in one.variant.options.items():
+        if isinstance(value, int):  # A count, such as of microbatches.
+            steps += 0.4 * abs(math.log2(value / other.variant.options[name]))
+        elif value != other.variant.options[name]:
+            steps += 1
+    if one.layout.remark != other.layout.remark:
+        steps += 1
+    if one.variant.is_sequence_parallel != other.variant.is_sequence_parallel:
+        steps += 0.5
+    if not one.layout.is_constrained and one.layout.is_gathered != other.layout.is_gathered:
+        steps += 3  # Under FSDP, XLA may move the activations in place of the weights.
     return steps

@@ -12,15 +12,14 @@ from jaxviz.display import Illustrated, Shown, pictures
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.devices import Shape
 from jaxviz.planning.plan import Plan
-from jaxviz.steps.records import OPTIONS
 from jaxviz.steps.run import DryRun
-from jaxviz.steps.step import Step
+from jaxviz.steps.step import AnyStep
 from jaxviz.text import duration, size
 
-_TRAINING = """\
-# Compiled for {model!r}, with {batch:,} sequences of {length:,} tokens a step.
-# The plan may not fit with other options of jv.training_step than these.
-TRAINING_OPTIONS = {chosen!r}
+_OPTIONS_CODE = """\
+# Compiled for {model!r}, with {batch} a step.
+# The plan may not fit with other options of jv.{job}_step than these.
+{constant} = {chosen!r}
 # Activations follow LOGICAL_AXES, so call the step inside
 #     with jax.set_mesh(mesh), flax.linen.logical_axis_rules(LOGICAL_AXES):
 """
@@ -34,9 +33,15 @@ def to_code(plan: Plan, run: DryRun) -> str:
             words = f"{finding.message} Fix: {finding.fix}"
             lines = textwrap.wrap(words, 98, break_long_words=False, break_on_hyphens=False)
             parts.append("".join(f"# {line}\n" for line in lines))
-    if training := run.training:
-        chosen = {name: training.options[name] for name in OPTIONS}
-        parts.append(_TRAINING.format(model=training.model, chosen=chosen, **training.options))
+    if workload := run.workload:
+        options = _OPTIONS_CODE.format(
+            model=workload.model,
+            batch=workload.batch_text,
+            job=workload.job,
+            constant=f"{workload.job.upper()}_OPTIONS",
+            chosen={name: workload.options[name] for name in workload.searched},
+        )
+        parts.append(options)
     return "\n".join([*parts, plan.to_code(run.placement)])
 
 
@@ -51,8 +56,8 @@ class Candidate(Shown):
             that is the arrays alone, so only False is a verdict on the step.
         run: The dry run, if one was made.
         step: The step that was compiled, with `options` applied. A pickle leaves it behind.
-        options: The `remat` and `accumulation` that a search chose for a training step.
-        remark: What a search chose that neither the mesh nor `options` shows.
+        options: Those that a search chose, such as `remat` and `accumulation` for a training step.
+        choice_label: All that a search chose but the mesh, such as "remat qkv, 2 microbatches".
         reason: Why it comes first, or why it lost. Empty where no step was compiled.
 
     Example:
@@ -66,9 +71,9 @@ class Candidate(Shown):
     max_bytes: int
     fits: bool | None
     run: DryRun | None = None
-    step: Step | None = field(default=None, compare=False)
+    step: AnyStep | None = field(default=None, compare=False)
     options: dict[str, Any] = field(default_factory=dict, hash=False)
-    remark: str = ""
+    choice_label: str = ""
     reason: str = ""
 
     @property
@@ -91,16 +96,6 @@ class Candidate(Shown):
         """Such as "fsdp 64 × tensor 4". Axes of size 1 are left out."""
         split = [f"{axis} {size}" for axis, size in self.plan.mesh.items() if size > 1]
         return " × ".join(split) or "one device"
-
-    @property
-    def choice_label(self) -> str:
-        """All that was chosen but the mesh, such as "remat qkv, 2 microbatches"."""
-        parts = []
-        if self.options:
-            parts.append(f"remat {self.options['remat']}")
-            if self.options["accumulation"] > 1:
-                parts.append(f"{self.options['accumulation']:,} microbatches")
-        return ", ".join(filter(None, [*parts, self.remark]))
 
     @property
     def label(self) -> str:
@@ -312,13 +307,17 @@ def _why_more_compute(run: DryRun, winner: DryRun) -> str:
     extra = (run.flops or 0) / (winner.flops or 1)
     if extra > _MOSTLY_REPEATED and (axes := _repeated_along(run)):
         return f"devices repeat each other's work along {axes}"
-    options, best = (x.training.options if x.training else {} for x in (run, winner))
+    options, best = (x.workload.options if x.workload else {} for x in (run, winner))
     if extra > 1.005:
         cause = (
             "it recomputes more" if options.get("remat") != best.get("remat") else "it does more"
         )
         return f"{cause}, {_percent(extra - 1)} more FLOPs on each device"
-    if options.get("accumulation", 1) > best.get("accumulation", 1):
+    if (
+        run.workload
+        and winner.workload
+        and run.workload.microbatches > winner.workload.microbatches
+    ):
         return "each microbatch reads the weights and adds to the gradients again"
     return "each device moves more through its own memory for the same FLOPs"
 

@@ -25,7 +25,7 @@ from jaxviz.steps.search import results
 from jaxviz.steps.search.layouts import Trial, as_devices, as_fixed, swept_shapes
 from jaxviz.steps.search.results import Candidate, Search, Sweep, failure, ranked
 from jaxviz.steps.search.space import Chooser, Space
-from jaxviz.steps.step import PerMesh, Step
+from jaxviz.steps.step import AnyStep, Step
 from jaxviz.steps.stopping import Stopped
 from jaxviz.text import count, size
 
@@ -66,7 +66,7 @@ def sweep(
         >>> dict(jv.sweep(tree, plan, devices=64).candidates[0].plan.mesh)
         {'data': 4, 'model': 16}
     """
-    if step is None and not isinstance(tree, Step):
+    if step is None and not isinstance(tree, AnyStep):
         return by_memory(inspect(tree), plan, devices, as_hardware(hardware), fixed)
     compiler = as_compiler(compiler)
     prepared = Step.taking(step, tree, out_specs, donate_argnums)
@@ -79,7 +79,7 @@ def progress_bar(candidates: list[Candidate]) -> Iterable[Candidate]:
 
 
 def by_memory(
-    source: Placement | Step,
+    source: Placement | AnyStep,
     plan: Plan,
     devices: int | None,
     hardware: Hardware | None,
@@ -88,7 +88,9 @@ def by_memory(
     names = require_plan(plan).device_mesh.axis_names
     devices = as_devices(plan.device_mesh.size if devices is None else devices)
     fixed = as_fixed(fixed, names)
-    placement = source.on(plan.device_mesh, hardware).arrays if isinstance(source, Step) else source
+    placement = (
+        source.on(plan.device_mesh, hardware).arrays if isinstance(source, AnyStep) else source
+    )
     # Every size divides by 1, so an error on this mesh is one that no shape can mend.
     lone = plan.reshaped((1,) * len(names))
     warnings = assignment.require_valid(lone, placement).findings
@@ -98,7 +100,7 @@ def by_memory(
     for shape in swept_shapes(devices, plan.mesh, used, fixed):
         reshaped, held = plan.reshaped(shape), 0
         mesh = reshaped.device_mesh
-        if isinstance(source, PerMesh):  # Its arguments' shapes and specs may depend on the mesh.
+        if isinstance(source, AnyStep) and source.varies_with_mesh:
             try:
                 alike = assignment.preview_of(lone, source.on(mesh, hardware).arrays).alike
             except Exception as error:
@@ -119,7 +121,7 @@ def by_memory(
 
 def with_runs(
     found: Sweep,
-    step: Step,
+    step: AnyStep,
     compiler: str | None,
     progress: Callable[[list[Candidate]], Iterable[Candidate]],
     stop: threading.Event | None = None,
@@ -159,7 +161,7 @@ Progress = Callable[[Search, str], object]
 
 
 def search(
-    step: Step,
+    step: AnyStep,
     *,
     devices: int | None = None,
     hardware: HardwareLike = "h100",
@@ -202,7 +204,7 @@ def search(
 
 
 def run_search(
-    step: Step,
+    step: AnyStep,
     devices: int | None,
     hardware: HardwareLike,
     compiler: str | None,
@@ -215,7 +217,7 @@ def run_search(
 
     Setting `stop` from another thread ends the search, as an interrupt does.
     """
-    if not isinstance(step, Step):
+    if not isinstance(step, AnyStep):
         raise TypeError(
             f"A search needs a step, not a {type(step).__name__}. Pass "
             "jv.Step(fn, state, batch), or jv.training_step('llama-3-8b')."
@@ -253,7 +255,7 @@ class _Searcher:
         self.compiled = 0
         self.failures: dict[Shape, Exception] = {}
 
-    def run(self, step: Step, fixed: Mapping[str, Any] | None) -> None:
+    def run(self, step: AnyStep, fixed: Mapping[str, Any] | None) -> None:
         self.progress(self.found, "Working out which plans to compile")
         space = Space(step, self.devices, self.hardware, fixed, self.stop)
         chooser = space.chooser(self.devices)
@@ -277,7 +279,9 @@ class _Searcher:
     def _compile(self, space: Space, chooser: Chooser, trial: Trial) -> Candidate | None:
         step = space.step_for(trial)
         held = trial.layout.argument_bytes
-        candidate = Candidate(trial.plan, held, None, None, step, trial.options, trial.remark)
+        candidate = Candidate(
+            trial.plan, held, None, None, step, dict(trial.variant.options), trial.label
+        )
         line = f"Compiling {self.compiled + 1} of at most {self.compiles}: {candidate.label}"
         self.progress(self.found, line)
         try:

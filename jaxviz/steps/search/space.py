@@ -11,12 +11,11 @@ from jaxviz.placement.records import Placement
 from jaxviz.planning.axis_roles import SearchAxes, search_axes
 from jaxviz.planning.parsing import as_mesh
 from jaxviz.steps import stopping
-from jaxviz.steps.records import OPTIONS
 from jaxviz.steps.run import DryRun
 from jaxviz.steps.search import analytic_estimate, layouts
 from jaxviz.steps.search.analytic_estimate import Arithmetic, Guess
 from jaxviz.steps.search.layouts import Trial, as_fixed, distance, pinned_shapes, trials_of
-from jaxviz.steps.step import PerMesh, Step
+from jaxviz.steps.step import AnyStep
 
 # Trials are guessed at a share of capacity: less of it after each miss, and more once one fits.
 _SHARE_AFTER_A_MISS, _SHARE_AFTER_A_FIT = 0.92, 1.05
@@ -110,7 +109,7 @@ class Chooser:
 
     def _rival(self, guesses: dict[Trial, Guess]) -> Trial | None:
         """The best of another kind. It tests the arithmetic, and shows what the winner gains."""
-        is_predictable = bool(self.outcomes[0].trial.options)  # Only a training step has options.
+        is_predictable = self.outcomes[0].trial.layout.is_constrained
         if is_predictable and len(self.outcomes) >= _ENOUGH_TO_COMPARE:
             return None
         unlike = {trial: guess for trial, guess in guesses.items() if self._nearest(trial) >= 1}
@@ -158,8 +157,8 @@ def _log_ratio(found: float, guessed: float) -> float:
     return math.log(found / guessed) if found and guessed else 0.0
 
 
-# A training step's activations follow the plan. In any other step XLA may do something else.
-_DOUBT_IN_TRAINING, _DOUBT = 0.02, 0.3
+# Where the activations do not follow the plan, XLA may do something that the estimate does not.
+_DOUBT_IF_CONSTRAINED, _DOUBT = 0.02, 0.3
 
 
 class Space:
@@ -167,7 +166,7 @@ class Space:
 
     def __init__(
         self,
-        step: Any,
+        step: AnyStep,
         devices: int,
         hardware: Hardware,
         fixed: Mapping[str, Any] | None,
@@ -181,14 +180,14 @@ class Space:
         )
         if not (self.axes.expert in named or layouts.has_experts(self.placement, self.axes)):
             self.axes = self.axes._replace(expert="")
-        self._fixed = as_fixed(fixed, self.axes.names, OPTIONS if step.training else ())
-        options = {name: self._fixed[name] for name in OPTIONS if name in self._fixed}
+        searched = step.workload.searched if step.workload else ()
+        self._is_constrained = bool(step.workload and step.workload.logical_names)
+        self._fixed = as_fixed(fixed, self.axes.names, searched)
+        options = {name: self._fixed[name] for name in searched if name in self._fixed}
         self._step = step.replace(**options) if options else step
         self._sizes = {name: size for name, size in self._fixed.items() if name not in options}
         self._arithmetic = Arithmetic(hardware)
-        self._demands = (
-            None if step.training else analytic_estimate.measured_demands(self.placement, None)
-        )
+        self._inferred = analytic_estimate.measured_demands(self.placement, None)
         self._has_run = False
         self._guesses: dict[Trial, Guess] = {}
 
@@ -203,41 +202,45 @@ class Space:
 
     def chooser(self, devices: int, known: Sequence[TrialResult] = ()) -> Chooser:
         """`known` are the outcomes on other numbers of devices."""
-        shapes, is_ours = self.shapes(devices), self._step.training is not None
+        shapes = self.shapes(devices)
 
         def all_trials() -> list[Trial]:
-            found = layouts.layouts_on(shapes, self.placement, self.axes, is_constrained=is_ours)
+            found = layouts.layouts_on(
+                shapes, self.placement, self.axes, is_constrained=self._is_constrained
+            )
             return trials_of(self._step, list(found), self._fixed)
 
         trials = stopping.unless_stopped(all_trials, self._stop)
-        doubt = _DOUBT_IN_TRAINING if is_ours else _DOUBT
+        doubt = _DOUBT_IF_CONSTRAINED if self._is_constrained else _DOUBT
         return Chooser(trials, self.guess, self._hardware.memory_bytes, doubt, known)
 
     def guess(self, trial: Trial) -> Guess:
         if trial not in self._guesses:
-            asked = self._demands or analytic_estimate.training_demands(self._step, **trial.options)
+            asked = self._step.demands(trial.variant) or self._inferred
             self._guesses[trial] = self._arithmetic.guess(trial, asked)
         return self._guesses[trial]
 
-    def step_for(self, trial: Trial) -> Step:
-        is_same = all(self._step.options[name] == value for name, value in trial.options.items())
-        return self._step if is_same else self._step.replace(**trial.options)
+    def step_for(self, trial: Trial) -> AnyStep:
+        chosen = trial.variant.options
+        return (
+            self._step
+            if chosen.items() <= self._step.options.items()
+            else self._step.replace(**chosen)
+        )
 
     def learn(self, chooser: Chooser, trial: Trial, run: DryRun) -> None:
-        if self._demands and not self._has_run:
-            self._demands, self._has_run = (
-                analytic_estimate.measured_demands(self.placement, run),
-                True,
-            )
+        if not self._has_run and self._step.demands(trial.variant) is None:
+            self._inferred = analytic_estimate.measured_demands(self.placement, run)
+            self._has_run = True
             self._guesses.clear()
         chooser.outcomes.append(
             TrialResult(trial, self._arithmetic.found(run), run.fits is not False)
         )
 
 
-def _arguments(step: Step, devices: int, named: SearchAxes, hardware: Hardware) -> Placement:
+def _arguments(step: AnyStep, devices: int, named: SearchAxes, hardware: Hardware) -> Placement:
     """With their roles. A step that is built for each mesh is built for the first that it takes."""
-    if not isinstance(step, PerMesh):
+    if not step.varies_with_mesh:
         return step.placement
     errors = []
     for shape in pinned_shapes(devices, named.names, dict.fromkeys(named.idle, 1)):

@@ -15,6 +15,7 @@ from jaxviz.planning.axis_roles import SearchAxes, search_axes
 from jaxviz.planning.presets import PRESETS
 from jaxviz.steps.search import search as searching
 from jaxviz.steps.search.space import Space
+from jaxviz.steps.workload import Variant, Workload
 from tests.helpers import struct
 
 pytestmark = pytest.mark.slow
@@ -184,7 +185,7 @@ def test_a_step_that_names_its_axes_gets_them_and_repeats_no_work():
     step = mlp(hold=lambda h: jax.lax.with_sharding_constraint(h, P("dp", "mp")))
     found = search(step, 4)
     assert found.axes == ("dp", "mp")
-    assert all("FSDP" in candidate.remark for candidate in found.candidates)
+    assert all("FSDP" in candidate.label for candidate in found.candidates)
     assert "no work is repeated" in found.best.reason
 
 
@@ -237,7 +238,7 @@ def test_a_training_step_gets_the_remat_and_accumulation_that_make_it_fit():
     best = search(given, 2, hardware=small(whole // 8), fixed=fixed, compiles=2).best
     assert best.options["remat"] == "minimal"
     assert best.options["accumulation"] > 1
-    assert best.options.items() <= best.step.options.items() & best.run.training.options.items()
+    assert best.options.items() <= best.step.options.items() & best.run.workload.options.items()
     assert best.plan.mesh["tensor"] == 1
     pasted = {}
     exec(best.to_code(), pasted)
@@ -287,3 +288,47 @@ def test_the_best_plan_says_how_many_slices_it_takes(found):
     assert "Slices" not in str(found)
     text = str(search(mlp(), 8, hardware="v5e-4", compiles=1, fixed={"fsdp": 1, "tensor": 1}))
     assert "Slices: 2 slices of 2 × 2 chips, no wraparound. Crossing slices: 'data'." in text
+
+
+class Chunked(jv.Step):
+    """No training step: it describes itself, and has an option for a search to choose."""
+
+    def __init__(self, chunks=1):
+        def step(w, x):
+            return jax.lax.map(lambda part: jnp.sort(part @ w)[:, 9], x.reshape(chunks, -1, 64))
+
+        super().__init__(step, struct(64, 4096), struct(4096, 64))
+        self.workload = Workload(
+            job="scoring",
+            model="scorer",
+            parameters=64 * 4096,
+            tokens=4096,
+            model_flops=2 * 4096 * 64 * 4096,
+            compute_dtype="float32",
+            batch_text="4,096 rows",
+            options={"chunks": chunks},
+            searched=("chunks",),
+            rows=(("Chunks", str(chunks)),),
+        )
+
+    @property
+    def options(self):
+        return self.workload.options
+
+    def replace(self, **options):
+        return Chunked(**options)
+
+    def variants(self, batch_ways, tensor_ways, fixed, may_repeat_work):
+        choices = [self.options["chunks"]] if "chunks" in fixed else [1, 64]
+        return [Variant({"chunks": n}, f"{n} chunks") for n in choices]
+
+
+def test_another_kind_of_step_is_searched_shown_and_saved_by_its_own_description(tmp_path):
+    best = search(Chunked(), 1, hardware=small(16 * MIB)).best
+    assert (best.options, best.label) == ({"chunks": 64}, "one device, 64 chunks")
+    assert "SCORING_OPTIONS = {'chunks': 64}" in best.to_code()
+    best.run.save(tmp_path / "run.json")
+    run = jv.load(tmp_path / "run.json")
+    assert "Chunks: 64" in str(run)
+    assert run.timing.tokens_per_second == 4096 / run.step_seconds
+    assert search(Chunked(), 1, fixed={"chunks": 2}).best.step.options == {"chunks": 2}
