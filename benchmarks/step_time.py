@@ -1,4 +1,4 @@
-"""Fit the time model to the published runs, and print the tables of docs/step-time.md.
+"""Fit the time model to the published runs, and print the tables of docs/hardware.md.
 
 Exits 1 if a floor is above a measured time, or the estimate of a fitted run is more than 20% off.
 """

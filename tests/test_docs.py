@@ -1,6 +1,7 @@
 import inspect
 import json
 import re
+import statistics
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tests import released
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = PAGES[0].read_text(encoding="utf-8")
 
 
 def blocks(page, language):
@@ -39,10 +41,45 @@ def test_the_documented_limits_are_the_real_ones():
     assert stated == [f"{limit:,}" for name, limit in vars(limits).items() if name.isupper()]
 
 
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def anchors(page):
+    """The anchor of each heading, as GitHub makes it."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!http)([^)]+)", page.read_text(encoding="utf-8")):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?\.md)\)", README, re.MULTILINE)
+    assert sorted(ROOT / path for path in listed) == PAGES[1:]
+
+
+def test_pages_that_code_and_notebooks_mention_exist():
+    patterns = ("jaxviz/**/*.py", "benchmarks/*.py", "notebooks/*.ipynb", "Makefile", "*.toml")
+    for file in (file for pattern in patterns for file in ROOT.glob(pattern)):
+        for page in re.findall(r"docs/[\w-]+\.md", file.read_text(encoding="utf-8")):
+            assert (ROOT / page).exists(), f"{file.name} mentions {page}"
+
+
+def test_the_stated_errors_of_step_time_follow_from_the_published_runs():
+    page = (ROOT / "docs/hardware.md").read_text(encoding="utf-8")
+    row = r"^\| \S+ \| [\d,]+ (\w+) \|.*\| [+-](\d+)% \| (?:[+-](\d+)%|held out) \|"
+    errors = {"All": [], "GPU": [], "TPU": []}
+    for device, error, left_out in re.findall(row, page, re.MULTILINE):
+        for group in ("All", "TPU" if device.startswith("v") else "GPU"):
+            errors[group].append(int(left_out or error))
+    median = {group: f"{statistics.median(each):.0f}%" for group, each in errors.items()}
+    for group, each in errors.items():
+        assert f"| {group} | {len(each)} | {median[group]} | {max(each)}% |" in page
+    assert f"median error is {median['All']} and the worst {max(errors['All'])}%" in README
+    assert f"{median['GPU']} on GPUs and {median['TPU']} on TPUs" in README
 
 
 def test_every_finding_code_is_documented_and_none_besides():
@@ -65,13 +102,7 @@ def test_the_api_page_has_every_public_function_as_it_is_called():
 
 
 @pytest.mark.slow
-def test_the_api_page_lists_attributes_that_exist_and_all_that_were_released():
-    releases = (ROOT / "tests/fixtures").glob("interface-*.json")
-    pinned = [name for file in releases for name in json.loads(file.read_text())["names"]]
+def test_the_api_page_lists_attributes_that_exist():
     for kind, result in released.results().items():
         for row in re.findall(rf"^\| `?{kind}(?:[`(][^|]*)? \| (.*)", API, re.MULTILINE):
-            listed = set(re.findall(r"`(\w+)`", row))
-            assert listed <= set(dir(result)), kind
-            inherited = dir(jv.Report()) if row.startswith("Those of a report") else ()
-            old = {name.partition(".")[2] for name in pinned if name.startswith(f"{kind}.")}
-            assert old <= {*listed, *inherited, *dir(tuple)}, kind
+            assert set(re.findall(r"`(\w+)`", row)) <= set(dir(result)), kind

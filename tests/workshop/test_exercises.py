@@ -235,7 +235,7 @@ WRONG = [
 
 
 def test_the_notebooks_the_manual_and_these_tests_cover_every_exercise():
-    manual = (ROOT / "docs/exercises.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/teaching.md").read_text(encoding="utf-8")
     assert list(answer_cells(LEARNER)) == list(answer_cells(SOLUTIONS)) == NAMES
     assert re.findall(r"^\| \d+ \| `(.+?)` \|", manual, re.MULTILINE) == NAMES
     assert {getattr(case, "values", case)[0] for case in WRONG} == set(NAMES)
@@ -283,7 +283,7 @@ def test_an_answer_of_the_wrong_type_is_told_what_to_give(name):
 
 def test_the_stated_budgets_are_the_real_ones():
     real = (layouts.BUDGET, steps.STATE, shard_maps.TRAFFIC, steps.TRAFFIC)
-    for file in (LEARNER, ROOT / "docs/exercises.md"):
+    for file in (LEARNER, ROOT / "docs/teaching.md"):
         stated = re.findall(r"at most \**(\d+ .iB)", file.read_text(encoding="utf-8"))
         assert stated == list(map(size, real))
 
