@@ -124,8 +124,8 @@ def _step_rows() -> dict[type, Renderer]:
     from jaxviz.steps.comparison import Comparison
     from jaxviz.steps.cost import Timing
     from jaxviz.steps.listing import Line, Listing
-    from jaxviz.steps.redaction import for_export
     from jaxviz.steps.run import DryRun
+    from jaxviz.steps.run_file import for_export
     from jaxviz.steps.search.results import Candidate, Search, Sweep
     from jaxviz.steps.step import Step
 

@@ -7,23 +7,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import humanize
 
 from jaxviz.checks.report import Finding, Report
 from jaxviz.placement import patterns
 from jaxviz.placement.specs import type_text
+from jaxviz.steps.records import RunRecord
 from jaxviz.steps.source_text import Code, file_name
 from jaxviz.text import count, listed, size
-
-if TYPE_CHECKING:
-    from jaxviz.steps.run import DryRun
 
 _MOST_PAIRED = 200  # Finding the closest text takes quadratic time.
 
 
-class Item(NamedTuple):
+class Charge(NamedTuple):
     """Some bytes or FLOPs. `what` words them, and is all that identifies those without a line."""
 
     amount: int
@@ -50,7 +48,7 @@ class Growth(NamedTuple):
 
     before: int
     after: int
-    item: Item
+    item: Charge
     is_all: bool
     is_shared: bool
 
@@ -62,26 +60,26 @@ class Growth(NamedTuple):
 class _Pair(NamedTuple):
     """The items of one place, in the earlier run and in the later."""
 
-    old: Sequence[Item]
-    new: Sequence[Item]
+    old: Sequence[Charge]
+    new: Sequence[Charge]
 
     @property
     def gain(self) -> int:
         return _total(self.new) - _total(self.old)
 
 
-_Groups = Mapping[Key, Sequence[Item]]
+_Groups = Mapping[Key, Sequence[Charge]]
 
 
 def growth_by_line(
-    old: Iterable[Item], old_code: Code, new: Iterable[Item], new_code: Code
+    old: Iterable[Charge], old_code: Code, new: Iterable[Charge], new_code: Code
 ) -> list[Growth]:
     """The lines that have more in `new`, with the greatest growth first."""
     # A dump that was read without its sources has no text. Then line numbers must do.
     if not (old_code.sources and new_code.sources):
         old_code = new_code = Code({})
 
-    def split(pair: _Pair, key: Callable[[Code, Item], Key]) -> list[_Pair]:
+    def split(pair: _Pair, key: Callable[[Code, Charge], Key]) -> list[_Pair]:
         before = _grouped(pair.old, partial(key, old_code))
         after = _grouped(pair.new, partial(key, new_code))
         earlier = dict(_edited(before, after))
@@ -103,17 +101,17 @@ def _key(code: Code, source: str) -> Key:
     return Key(code.function_name(source), text or file_name(source))
 
 
-def _line(code: Code, item: Item) -> Key:
+def _line(code: Code, item: Charge) -> Key:
     return _key(code, item.stack[-1]) if item.stack else Key(patterns.template(item.what), "")
 
 
-def _route(code: Code, item: Item) -> Key:
+def _route(code: Code, item: Charge) -> Key:
     """The scope and the caller through which an item's line is reached."""
     caller = _key(code, item.stack[-2]) if len(item.stack) > 1 else Key("", "")
     return Key(f"{patterns.template(item.scope)} {caller.function}", caller.text)
 
 
-def _grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> _Groups:
+def _grouped(items: Iterable[Charge], key: Callable[[Charge], Key]) -> _Groups:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -145,7 +143,7 @@ def _unmatched(groups: _Groups, others: _Groups) -> dict[Key, int]:
     return dict(amounts.most_common(_MOST_PAIRED))
 
 
-def _most_gained(pair: _Pair) -> tuple[Item, int]:
+def _most_gained(pair: _Pair) -> tuple[Charge, int]:
     gains: Counter[str] = Counter()
     for item in pair.new:
         gains[item.what] += item.amount
@@ -156,7 +154,7 @@ def _most_gained(pair: _Pair) -> tuple[Item, int]:
     return item._replace(scope=scope), gains[item.what]
 
 
-def _total(items: Iterable[Item]) -> int:
+def _total(items: Iterable[Charge]) -> int:
     return sum(item.amount for item in items)
 
 
@@ -188,34 +186,34 @@ class Comparison(Report):
     changes: dict[str, Change] = field(hash=False)
 
 
-def _held(run: "DryRun") -> Iterator[Item]:
+def _held(run: RunRecord) -> Iterator[Charge]:
     for buffer in run.peak:
         what = buffer.name
         if buffer.kind == "argument":
             what = f"the argument {buffer.name}"
         elif buffer.stack:
             what = f"{_KINDS.get(buffer.kind, buffer.kind)} {type_text(buffer.dtype, buffer.shape)}"
-        yield Item(buffer.bytes, what, buffer.stack, buffer.scope)
+        yield Charge(buffer.bytes, what, buffer.stack, buffer.scope)
 
 
-def _sent(run: "DryRun") -> Iterator[Item]:
+def _sent(run: RunRecord) -> Iterator[Charge]:
     for collective in run.collectives:
         what = f"{collective.kind} over {', '.join(collective.axes)}"
-        yield Item(collective.total_bytes, what, collective.stack, collective.scope)
+        yield Charge(collective.total_bytes, what, collective.stack, collective.scope)
 
 
-def _computed(run: "DryRun") -> Iterator[Item]:
+def _computed(run: RunRecord) -> Iterator[Charge]:
     for work in run.work:
         what = f"{work.phase} matmuls".lstrip()
         if work.axes:
             what += f", repeated along {', '.join(work.axes)}"
-        yield Item(work.flops, what, work.stack, work.scope)
+        yield Charge(work.flops, what, work.stack, work.scope)
 
 
 class Measure(NamedTuple):
     title: str
-    total: Callable[["DryRun"], int | None]
-    items: Callable[["DryRun"], Iterator[Item]]
+    total: Callable[[RunRecord], int | None]
+    items: Callable[[RunRecord], Iterator[Charge]]
     worded: Callable[[float], str]
 
     def describe(self, change: Change) -> str:
@@ -237,7 +235,7 @@ def _flops(number: float) -> str:
     return humanize.metric(number, "FLOP") if number else "0 FLOP"
 
 
-def _memory(run: "DryRun") -> int | None:
+def _memory(run: RunRecord) -> int | None:
     return None if "memory" in run.unknown else run.total_bytes
 
 
@@ -249,7 +247,7 @@ MEASURES = {
 }
 
 
-def compare(run: "DryRun", baseline: "DryRun", tolerance: float) -> Comparison:
+def compare(run: RunRecord, baseline: RunRecord, tolerance: float) -> Comparison:
     if not isinstance(tolerance, Real) or not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance is {tolerance!r}. Give a share from 0, such as 0.05 for 5%.")
     changes, findings = {}, list(_caveats(run, baseline))
@@ -268,7 +266,7 @@ def compare(run: "DryRun", baseline: "DryRun", tolerance: float) -> Comparison:
     return Comparison(findings, changes=changes)
 
 
-def _not_compared(name: str, lacking: "DryRun", run: "DryRun") -> Finding:
+def _not_compared(name: str, lacking: RunRecord, run: RunRecord) -> Finding:
     """A warning, since "ok" would say that the figure did not grow."""
     reason = lacking.unknown.get(name) or f"Could not read {listed(lacking.unread)}."
     where = "this run" if lacking is run else "the baseline"
@@ -277,7 +275,7 @@ def _not_compared(name: str, lacking: "DryRun", run: "DryRun") -> Finding:
     return Finding("partly-checked", "warning", (name,), message, fix)
 
 
-def _causes(measure: Measure, run: "DryRun", baseline: "DryRun", gain: int) -> Iterator[str]:
+def _causes(measure: Measure, run: RunRecord, baseline: RunRecord, gain: int) -> Iterator[str]:
     code = run.code
     grown = growth_by_line(measure.items(baseline), baseline.code, measure.items(run), code)
     named = [x for x in grown[:_MOST_NAMED] if x.amount >= _LEAST_NAMED * grown[0].amount]
@@ -306,7 +304,7 @@ def _place(cause: Growth, code: Code) -> str:
     return text
 
 
-def _caveats(run: "DryRun", baseline: "DryRun") -> Iterator[Finding]:
+def _caveats(run: RunRecord, baseline: RunRecord) -> Iterator[Finding]:
     """What keeps a verdict of "ok" from meaning that nothing grew."""
     if run.compiler != baseline.compiler:
         message = (

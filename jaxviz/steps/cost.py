@@ -3,14 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from jaxviz.display import Shown
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.links import Price
-
-if TYPE_CHECKING:
-    from jaxviz.steps.run import DryRun
+from jaxviz.steps.records import Matmuls, RunRecord
 
 # The time of a step: an estimate, and a floor that no run can beat.
 #
@@ -42,21 +40,6 @@ FITTED = {"gpu": Constants(0.65, 3.2, 0.81), "tpu": Constants(0.8, 4.3, 0.65)}
 _ATTENTION_SHARE = 0.7
 _MEMORY_SHARE = 0.9
 _SECONDS_TO_START = 2 * 1.5e-6
-
-
-@dataclass(frozen=True)
-class Matmuls:
-    """Matmuls of one kind, as `Work` describes them. More than `flops` makes a better estimate."""
-
-    flops: int
-    repeats: float = 1.0
-    axes: tuple[str, ...] = ()
-    dtype: str = ""
-    is_sure: bool = True
-    operand_bytes: int = 0
-    result_bytes: int = 0
-    calls: int = 0
-    is_attention: bool = False
 
 
 @dataclass(frozen=True)
@@ -203,7 +186,7 @@ def _least_on_links(traffic: Sequence[Traffic]) -> float:
     return max(by_axes.values(), default=0.0)
 
 
-def time_of_run(run: "DryRun", constants: Constants | None = None) -> Timing | None:
+def time_of_run(run: RunRecord, constants: Constants | None = None) -> Timing | None:
     """None if a rate or a link speed is not known, or a part of the step could not be read."""
     if run.unread or run.unknown:
         return None

@@ -3,16 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from jaxviz.display import Shown
 from jaxviz.placement import patterns
-from jaxviz.steps.records import Buffer, Collective, Value, Values
+from jaxviz.steps.records import Buffer, Collective, RunRecord, Value, Values
 from jaxviz.steps.source_text import Code, Functions, split
 from jaxviz.text import listed
-
-if TYPE_CHECKING:
-    from jaxviz.steps.run import DryRun
 
 Record = TypeVar("Record", Buffer, Collective)
 
@@ -123,7 +120,7 @@ class Listing(Shown):
         return found[0]
 
 
-def list_lines(run: "DryRun") -> Listing:
+def list_lines(run: RunRecord) -> Listing:
     code, values = run.code, _values_by_line(run.values)
     buffers, called_buffers = _by_line(run.peak)
     collectives, called_collectives = _by_line(run.collectives)
@@ -215,7 +212,7 @@ class Holder:
         return totals
 
 
-def holders(run: "DryRun") -> list[Holder]:
+def holders(run: RunRecord) -> list[Holder]:
     """Every buffer of the peak in exactly one holder, largest first."""
     code = run.code
     roles = dict(zip(run.placement.paths, run.placement.roles, strict=True))

@@ -1,234 +1,82 @@
-"""From XLA's texts to a judged run, whether a dry run made them or a real job dumped them."""
+"""From XLA's texts to a judged run: HLO records, then source text, then findings.
 
-import math
+`read` takes the texts of a dry run. `read_dump` finds them in the folder that a real job dumped.
+"""
+
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from jaxviz import limits
+from jaxviz._jax_internals import hlo_sharding
 from jaxviz.checks.report import Finding
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
-from jaxviz.placement.records import Placement, with_step_roles
-from jaxviz.steps import dump, redaction, source_text
-from jaxviz.steps.dump import CPU, CUDA, Dump, DumpContext, Totals
+from jaxviz.placement.records import with_step_roles
+from jaxviz.steps import dump, run_file, source_text
+from jaxviz.steps.dump import CPU, CUDA, Dump, DumpContext
 from jaxviz.steps.findings import judge
-from jaxviz.steps.findings.evidence import Evidence
-from jaxviz.steps.hlo import collectives, live_ranges, values, work
-from jaxviz.steps.hlo.flow import Spot
+from jaxviz.steps.hlo import Evidence, live_ranges, read_hlo, values
 from jaxviz.steps.hlo.module import Module, UnreadableError, expecting
-from jaxviz.steps.hlo.program import Program, is_library
-from jaxviz.steps.records import Array, Buffer
+from jaxviz.steps.hlo.program import is_library
+from jaxviz.steps.records import Values
 from jaxviz.steps.run import DryRun
 from jaxviz.steps.source_text import Code, split
 from jaxviz.text import listed
 
-UNLISTED = "buffers that XLA did not list"
-UNUSED = "reserved but unused at the peak (fragmentation and alignment)"
-_SMALLEST_CONSTANT = 2**16  # Smaller ones are XLA's own scalars and tables.
-
-
-def argument_buffers(placement: Placement) -> Iterator[Buffer]:
-    for leaf in placement:
-        if leaf.info.device_bytes:
-            yield Buffer("argument", leaf.path, leaf.shard_bytes, leaf.info.shard_shape, leaf.dtype)
-
-
-def constant_buffers(program: Program) -> Iterator[Buffer]:
-    """XLA's totals leave these out."""
-    for computation, instruction in program.module:
-        if instruction.opcode == "constant" and "[]" not in instruction.result:
-            for array in instruction.arrays:
-                if array.nbytes >= _SMALLEST_CONSTANT:
-                    yield constant_buffer(program, Spot(computation, instruction), array)
-
-
-def constant_buffer(program: Program, spot: Spot, array: Array) -> Buffer:
-    place = program.sources.first_use(spot.computation, spot.instruction).place()
-    return Buffer("constant", "constant", array.nbytes, array.shape, array.jax_dtype, **place)
-
-
-def completed_buffers(buffers: Sequence[Buffer], totals: Totals, gap: str) -> tuple[Buffer, ...]:
-    """Largest first, with what makes them add up to XLA's totals."""
-    gaps = []
-    if padding := totals.arguments - sum(x.bytes for x in buffers if x.kind == "argument"):
-        gaps.append(Buffer("gap", "padding of the arguments", padding))
-    listed = sum(x.bytes for x in buffers if x.kind not in ("argument", "constant"))
-    if rest := totals.outputs + totals.temporaries - listed:
-        gaps.append(Buffer("gap", gap if rest > 0 else "listed, but not in device memory", rest))
-    return tuple(sorted([*buffers, *gaps], key=lambda buffer: -buffer.bytes))
+_FINISHED = re.compile(r"(module_\d+\.(.+?)\.)(?:([\w.]*?)_)?after_optimizations\.txt")
+_FLAGS = "XLA_FLAGS='--xla_dump_to=FOLDER --xla_dump_hlo_pass_re=spmd-partitioning'"
+_RIVALS_SHARE = 0.25
 
 
 def read(dump: Dump, context: DumpContext) -> DryRun:
     """Call this in the user's process, which alone has the text of notebook cells."""
-    return _Reading(dump, context).result()
+    evidence = read_hlo(dump, context)
+    run = _with_source_text(_as_run(evidence, context), evidence.files, context)
+    run = replace(run, findings=judge(run, context, evidence))
+    return run_file.with_relative_names(run, evidence.files)
 
 
-class _Reading:
-    """A part that cannot be read is left out and named, so the rest of the result stands."""
-
-    def __init__(self, dump: Dump, context: DumpContext) -> None:
-        self.dump, self.context = dump, context
-        self.files: dict[str, str] = {}
-        self.unknown: dict[str, str] = {}
-        self.evidence = Evidence(
-            has_remat="rematted_computation" in dump.optimized,
-            has_loop=bool(re.search(r"transpose\([^\"]*/while", dump.optimized)),
-        )
-        texts = (dump.pre_spmd, dump.post_spmd, dump.optimized)
-        self.whole, self.partitioned, self.finished = (Program(x, self.files) for x in texts)
-        # One device's program, as close to what the user wrote as there is.
-        self.local = self.partitioned or (context.mesh.size == 1 and self.whole) or self.finished
-        self.fields: dict[str, Any] = {"collectives": (), "unread": ("the module as a whole",)}
-
-    @contextmanager
-    def _part(self, name: str, total: str = "") -> Iterator[None]:
-        """`total` is the figure that is unknown without this part."""
-        try:
-            with expecting("its text is not consistent"):
-                yield
-        except UnreadableError as error:
-            self.evidence.skipped.append(f"{name} ({error})")
-            if total:
-                self.unknown[total] = f"Could not read {name} ({error})."
-
-    def result(self) -> DryRun:
-        context, mesh = self.context, self.context.mesh
-        with self._part("the collectives"):
-            self._read_traffic()
-        if self.whole:
-            with self._part("the values"):
-                self._read_values()
-        whole = self.whole if self.partitioned else Program("", {})
-        with self._part("the FLOPs", "flops"):
-            if not self.local or self.local.module.unparsed:
-                raise UnreadableError("not all of the program is HLO of a known form")
-            self.fields["work"] = tuple(work.read_work(self.local, whole, mesh))
-        with self._part("the scans"):
-            self.evidence.scanned_axes = work.scanned_axes(whole, mesh)
-        with self._part("the bytes that pass through memory", "touched_bytes"):
-            self.fields["touched_bytes"] = work.memory_traffic(self.local)
-        if context.donated or context.successors:
-            with self._part("the donations"):
-                self._read_donations()
-        self._read_memory()
-        run = DryRun(
-            context.findings,
-            placement=context.placement,
-            mesh=mesh,
-            hardware=context.hardware,
-            compiler=context.compiler,
-            target=context.target,
-            note=context.note,
-            workload=context.workload,
-            fit_unknown=context.fit_unknown or self.unknown.get("memory", ""),
-            unknown=self.unknown,
-            **self.fields,
-        )
-        run = self._with_text(run)
-        run = replace(run, findings=judge(run, context, self.evidence))
-        return redaction.with_relative_names(run, self.files)
-
-    def _with_text(self, run: DryRun) -> DryRun:
-        """Only the user's files that some record names are opened."""
-        named = {split(line)[0] for stack in redaction.stacks(run) for line in stack}
-        files = {x: self.files[x] for x in sorted(named) if not is_library(Path(self.files[x]))}
-        texts = self.context.read_sources(files.values())
-        code = Code({label: texts[file] for label, file in files.items() if texts.get(file)})
-        sent = tuple(replace(x, code=code.text(x.source).strip()) for x in run.collectives)
-        return replace(run, sources=dict(code.sources), functions={}, collectives=sent)
-
-    def _read_traffic(self) -> None:
-        context, devices = self.context, self.context.mesh.size
-        final, unread = collectives.read_transfers(self.finished or self.partitioned, devices)
-        early = collectives.read_transfers(self.partitioned, devices)[0]
-        twins = collectives.pair_transfers(final, early)
-        is_cpu = context.compiler == "cpu"
-        # A collective is known by its twin in the partitioned program, if it has one.
-        unpaired = [twin for transfer, twin in twins.items() if twin is transfer]
-        awaited = collectives.between_matmuls(self.partitioned.module) if twins else set()
-        if unpaired:
-            awaited |= collectives.between_matmuls(self.finished.module)
-        found = collectives.describe_transfers(
-            twins, self.whole, context.mesh, context.hardware, awaited, is_cpu=is_cpu
-        )
-        self.fields.update(collectives=tuple(found.values()), unread=(*unread, *context.unread))
-        self.evidence.gathers = list(
-            collectives.read_gathers(found, self.whole, context.mesh, self._paths)
-        )
-
-    def _read_values(self) -> None:
-        self.fields["values"], unread = values.read_values(self.whole, self.context.mesh)
-        self.evidence.skipped += unread
-        self.evidence.whole_random = values.whole_random(self.whole)
-        self.evidence.closed_over = {math.prod(x.shape) for x in constant_buffers(self.whole)}
-
-    @cached_property
-    def _hoisted(self) -> list[Spot]:
-        """Newer versions of JAX pass closed-over arrays as parameters, before the arguments."""
-        parameters = values.read_parameters(self.local.module)
-        arrays = [spot for spot in parameters if not spot.type.startswith("token")]
-        return arrays[: max(0, len(arrays) - len(self.context.placement))]
-
-    @cached_property
-    def _paths(self) -> Sequence[str]:
-        """The path of each parameter by its number. The arguments come last."""
-        paths = self.context.placement.paths
-        others = len(values.read_parameters(self.local.module)) - len(paths)
-        return [*["a closed-over array"] * others, *paths]
-
-    def _read_donations(self) -> None:
-        context, evidence, module = self.context, self.evidence, self.local.module
-        aliases = values.read_aliases(self.finished.module)
-        reused = {self._paths[number] for number in aliases.values()}
-        evidence.results = values.read_results(self.local, aliases)
-        for path, parameter in zip(self._paths, values.read_parameters(module), strict=True):
-            if path in context.donated and path not in reused:
-                evidence.unreused.append(path)
-            elif path not in context.successors:
-                continue
-            evidence.updates[path] = values.updates(module, parameter, evidence.results)
-
-    def _read_memory(self) -> None:
-        dump, placement = self.dump, self.context.placement
-        totals = dump.totals or Totals(0, 0, 0)
-        constants, hoisted = [], []
-        with self._part("the constants", "memory"):
-            hoisted = [constant_buffer(self.local, x, x.array) for x in self._hoisted]
-            constants = [*hoisted, *constant_buffers(self.finished)]
-        if self.evidence.closed_over is not None:
-            self.evidence.closed_over |= {math.prod(buffer.shape) for buffer in hoisted}
-        elsewhere = sum(x.shard_bytes for x in placement if x.memory_kind != "device")
-        elsewhere += sum(buffer.bytes for buffer in hoisted)
-        totals = replace(totals, arguments=totals.arguments - elsewhere)
-        constant_bytes = sum(buffer.bytes for buffer in constants)
-        buffers, gap = [*argument_buffers(placement), *constants], UNLISTED
-        if dump.buffers and self.finished:
-            with self._part("the peak"):
-                # Before JAX 0.10 the live ranges are the end of the buffer assignment.
-                schedule = live_ranges.Schedule(
-                    self.finished, dump.buffers, dump.live_ranges or dump.buffers
-                )
-                buffers += [*schedule.results(self._paths), *schedule.temporaries(self._paths)]
-                gap = UNUSED
-                held = totals.arguments + totals.outputs + constant_bytes
-                self.fields["timeline"] = tuple(schedule.timeline(held))
-        self.fields.update(
-            argument_bytes=totals.arguments,
-            output_bytes=totals.outputs,
-            temp_bytes=totals.temporaries,
-            constant_bytes=constant_bytes,
-            peak=completed_buffers(buffers, totals, gap),
-        )
+def _as_run(evidence: Evidence, context: DumpContext) -> DryRun:
+    """A total that could not be read is named in `unknown`, which withholds all that needs it."""
+    unknown = {x.total: f"Could not read {x.description}." for x in evidence.skipped if x.total}
+    memory = evidence.memory
+    return DryRun(
+        context.findings,
+        placement=context.placement,
+        mesh=context.mesh,
+        hardware=context.hardware,
+        compiler=context.compiler,
+        target=context.target,
+        note=context.note,
+        workload=context.workload,
+        argument_bytes=memory.totals.arguments,
+        output_bytes=memory.totals.outputs,
+        temp_bytes=memory.totals.temporaries,
+        constant_bytes=memory.constant_bytes,
+        peak=memory.peak,
+        timeline=memory.timeline,
+        collectives=evidence.collectives,
+        values=evidence.values or Values(),
+        work=evidence.work or (),
+        touched_bytes=evidence.memory_traffic or 0,
+        unread=evidence.unread_collectives,
+        unknown=unknown,
+        fit_unknown=context.fit_unknown or unknown.get("memory", ""),
+    )
 
 
-_FINISHED = re.compile(r"(module_\d+\.(.+?)\.)(?:([\w.]*?)_)?after_optimizations\.txt")
-_FLAGS = "XLA_FLAGS='--xla_dump_to=FOLDER --xla_dump_hlo_pass_re=spmd-partitioning'"
-_RIVALS_SHARE = 0.25
+def _with_source_text(run: DryRun, paths: Mapping[str, str], context: DumpContext) -> DryRun:
+    """Only the user's files that some record names are opened."""
+    names = {split(line)[0] for stack in run_file.all_stacks(run) for line in stack}
+    own = {name: paths[name] for name in sorted(names) if not is_library(Path(paths[name]))}
+    texts = context.read_sources(own.values())
+    sources = {name: texts[path] for name, path in own.items() if texts.get(path)}
+    code = Code(sources)
+    collectives = tuple(replace(x, code=code.text(x.source).strip()) for x in run.collectives)
+    return replace(run, sources=sources, functions={}, collectives=collectives)
 
 
 def read_dump(
@@ -337,6 +185,9 @@ def _opened(file: Path, hardware: Hardware | None) -> tuple[dump.Dump, DumpConte
         propagated = _whole(texts.pre_spmd, "before partitioning")
     elif mesh.size > 1:  # Its values have no shardings yet.
         texts = replace(texts, pre_spmd="")
+    _require_safe_shardings(
+        [given, propagated or Module.parse(texts.pre_spmd), finished], mesh.size
+    )
     found = values.read_arguments(given, propagated, finished, mesh)
     compiler = {"cpu": CPU, "gpu": CUDA}.get(backend.rpartition("_")[2], "other")
     fit_unknown = ""
@@ -366,6 +217,18 @@ def _whole(text: str, when: str) -> Module:
     if not (module := Module.parse(text)).entry:
         raise UnreadableError(f"the program {when} is cut short")
     return module
+
+
+def _require_safe_shardings(modules: Sequence[Module], devices: int) -> None:
+    """jaxlib aborts the process on some malformed shardings, and a dump can hold anything."""
+    texts: set[str] = set()
+    for module in modules:
+        for _, instruction in module:
+            texts.update(instruction.element_shardings or [instruction.sharding])
+    try:
+        hlo_sharding.require_consistent(frozenset(texts), devices)
+    except ValueError as error:
+        raise UnreadableError(str(error)) from error
 
 
 def _left_out(fit_unknown: str, *, has_values: bool) -> Iterator[Finding]:

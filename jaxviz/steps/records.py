@@ -6,10 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, overload
 
+from jaxviz.checks.report import Report
+from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.links import Price
-from jaxviz.placement.records import Leaf
+from jaxviz.placement.devices import DeviceMesh
+from jaxviz.placement.records import Leaf, Placement
 from jaxviz.placement.specs import LeafInfo, Spec
-from jaxviz.steps.cost import Matmuls
+from jaxviz.steps.source_text import Code, Functions
+from jaxviz.steps.workload import Workload
 from jaxviz.text import printable
 
 BufferKind = Literal["argument", "result", "constant", "saved", "temporary", "gap"]
@@ -222,6 +226,21 @@ class Moment:
 
 
 @dataclass(frozen=True)
+class Matmuls:
+    """Matmuls of one kind, as `Work` describes them. More than `flops` makes a better estimate."""
+
+    flops: int
+    repeats: float = 1.0
+    axes: tuple[str, ...] = ()
+    dtype: str = ""
+    is_sure: bool = True
+    operand_bytes: int = 0
+    result_bytes: int = 0
+    calls: int = 0
+    is_attention: bool = False
+
+
+@dataclass(frozen=True)
 class Work(Matmuls, Where):
     """The matmuls and convolutions of one place, on one device in one call of the step.
 
@@ -297,3 +316,82 @@ class Collective:
     def total_seconds(self) -> float:
         """Its time in one call of the step. An unknown count is taken as 1."""
         return (self.seconds or 0) * (self.count or 1)
+
+
+def at_line(record: Where | Collective) -> str:
+    """For a message. A line in a shared helper says little, so its scope or caller follows."""
+    if not record.source:
+        return "at an unknown line"
+    if record.scope:
+        return f"at {record.source} (in {record.scope})"
+    if len(record.stack) > 1:
+        return f"at {record.source} (from {record.stack[-2]})"
+    return f"at {record.source}"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class RunRecord(Report):
+    """The data of a `DryRun`, which documents the fields, and the totals that follow from it.
+
+    The time model, the findings, listings, comparisons and the saved format read this record.
+    `DryRun` adds the methods that call them.
+    """
+
+    placement: Placement
+    mesh: DeviceMesh
+    hardware: Hardware | None
+    compiler: str
+    target: str
+    note: str
+    argument_bytes: int
+    output_bytes: int
+    temp_bytes: int
+    collectives: tuple[Collective, ...]
+    unread: tuple[str, ...]
+    fit_unknown: str = ""
+    workload: Workload | None = None
+    constant_bytes: int = 0
+    values: Values = field(default_factory=Values)
+    peak: tuple[Buffer, ...] = ()
+    timeline: tuple[Moment, ...] = ()
+    work: tuple[Work, ...] = ()
+    touched_bytes: int = 0
+    unknown: dict[str, str] = field(default_factory=dict, hash=False)
+    sources: dict[str, str] = field(default_factory=dict, compare=False)
+    functions: Functions | None = field(default=None, compare=False)
+
+    @property
+    def code(self) -> Code:
+        """Looks up the text and the function of a "file:line"."""
+        return Code(self.sources, self.functions)
+
+    @property
+    def total_bytes(self) -> int:
+        """Arguments, results, temporaries and constants together."""
+        return self.argument_bytes + self.output_bytes + self.temp_bytes + self.constant_bytes
+
+    @property
+    def flops(self) -> int | None:
+        """Those of matmuls and convolutions on one device in one call. None if `unknown`."""
+        return None if "flops" in self.unknown else sum(work.flops for work in self.work)
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether the hardware holds `total_bytes`. None without hardware, or if unknown."""
+        if self.hardware is None:
+            return None
+        if self.fit_unknown and self.total_bytes - self.temp_bytes <= self.hardware.memory_bytes:
+            return None
+        return self.total_bytes <= self.hardware.memory_bytes
+
+    @property
+    def seconds(self) -> float | None:
+        """A lower-bound estimate of one call's communication. None if a part has no time."""
+        if self.hardware is None or self.unread or any(c.seconds is None for c in self.collectives):
+            return None
+        return sum(collective.total_seconds for collective in self.collectives)
+
+    @property
+    def traffic_bytes(self) -> int | None:
+        """The bytes of all collectives in one call. None if any is `unread`."""
+        return None if self.unread else sum(x.total_bytes for x in self.collectives)

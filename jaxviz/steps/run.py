@@ -1,23 +1,17 @@
-"""What a dry run learned."""
+"""`DryRun`: the result of a dry run, with the methods that time, list, compare and save it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Literal, TypeVar, get_args
 
-from jaxviz.checks.report import Report
 from jaxviz.display import pictures
-from jaxviz.hardware.accelerators import Hardware
-from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.records import Placement
-from jaxviz.steps import cost, redaction, run_file
+from jaxviz.steps import cost, run_file
 from jaxviz.steps.comparison import Comparison, compare
 from jaxviz.steps.cost import Timing
 from jaxviz.steps.listing import Listing, list_lines
-from jaxviz.steps.records import Buffer, Collective, Moment, Values, Work
-from jaxviz.steps.source_text import Code, Functions
-from jaxviz.steps.workload import Workload
+from jaxviz.steps.records import Collective, RunRecord
 
 Key = TypeVar("Key", bound=Hashable)
 View = Literal["memory", "timeline", "peak", "traffic", "sources"]
@@ -25,7 +19,7 @@ VIEWS = get_args(View)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class DryRun(Report):
+class DryRun(RunRecord):
     """A `Report` on a compiled step, from `jv.dry_run`. Bytes are for one device.
 
     Attributes:
@@ -62,63 +56,9 @@ class DryRun(Report):
         32
     """
 
-    placement: Placement
-    mesh: DeviceMesh
-    hardware: Hardware | None
-    compiler: str
-    target: str
-    note: str
-    argument_bytes: int
-    output_bytes: int
-    temp_bytes: int
-    collectives: tuple[Collective, ...]
-    unread: tuple[str, ...]
-    fit_unknown: str = ""
-    workload: Workload | None = None
-    constant_bytes: int = 0
-    values: Values = field(default_factory=Values)
-    peak: tuple[Buffer, ...] = ()
-    timeline: tuple[Moment, ...] = ()
-    work: tuple[Work, ...] = ()
-    touched_bytes: int = 0
-    unknown: dict[str, str] = field(default_factory=dict, hash=False)
-    sources: dict[str, str] = field(default_factory=dict, compare=False)
-    functions: Functions | None = field(default=None, compare=False)
-
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds no more of the source than a saved run does."""
-        return vars(redaction.for_export(self))
-
-    @property
-    def code(self) -> Code:
-        """Looks up the text and the function of a "file:line"."""
-        return Code(self.sources, self.functions)
-
-    @property
-    def total_bytes(self) -> int:
-        """Arguments, results, temporaries and constants together."""
-        return self.argument_bytes + self.output_bytes + self.temp_bytes + self.constant_bytes
-
-    @property
-    def flops(self) -> int | None:
-        """Those of matmuls and convolutions on one device in one call. None if `unknown`."""
-        return None if "flops" in self.unknown else sum(work.flops for work in self.work)
-
-    @property
-    def fits(self) -> bool | None:
-        """Whether the hardware holds `total_bytes`. None without hardware, or if unknown."""
-        if self.hardware is None:
-            return None
-        if self.fit_unknown and self.total_bytes - self.temp_bytes <= self.hardware.memory_bytes:
-            return None
-        return self.total_bytes <= self.hardware.memory_bytes
-
-    @property
-    def seconds(self) -> float | None:
-        """A lower-bound estimate of one call's communication. None if a part has no time."""
-        if self.hardware is None or self.unread or any(c.seconds is None for c in self.collectives):
-            return None
-        return sum(collective.total_seconds for collective in self.collectives)
+        return vars(run_file.for_export(self))
 
     @property
     def timing(self) -> Timing | None:
@@ -181,7 +121,7 @@ class DryRun(Report):
             >>> jv.load("run.json") == run
             True
         """
-        run_file.write(path, redaction.for_export(self))
+        run_file.write(path, self)
 
     def compare(self, baseline: "DryRun", *, tolerance: float = 0.01) -> Comparison:
         """Find out whether memory, traffic or FLOPs grew since an earlier run, and at which line.
@@ -206,11 +146,6 @@ class DryRun(Report):
                 "For one that run.save wrote, pass jv.load(path)."
             )
         return compare(self, baseline, tolerance)
-
-    @property
-    def traffic_bytes(self) -> int | None:
-        """The bytes of all collectives in one call. None if any is `unread`."""
-        return None if self.unread else sum(x.total_bytes for x in self.collectives)
 
     @property
     def is_partial(self) -> bool:

@@ -1,26 +1,37 @@
-"""The format of a saved dry run. It follows the fields of `DryRun` and of the records in it.
+"""Saving a run: the format of the file, and how little of the user's source goes into it.
 
-So a field that is added later needs a default, which older files then get. Version 2
-added `functions` and `unknown`, has `workload` for `training`, and its `sources` have only the
-step's lines.
+The format follows the fields of `RunRecord` and of the records in it. So a field that is added
+later needs a default, which older files then get. Version 1 lacks `functions` and `unknown`, has
+`training` for `workload`, and its `sources` are whole files.
+
+A saved run is meant to be committed or sent to someone. In memory a run holds the whole text of
+its files, to show a line in its context. A file, a page or a pickle holds only the lines that the
+step runs through. Files are named without their absolute folders everywhere.
 """
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import MISSING, fields, replace
 from os import PathLike
-from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
+from pathlib import Path, PureWindowsPath
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 import msgspec
 
+from jaxviz.checks.report import Finding
 from jaxviz.placement import documents
 from jaxviz.placement.records import Leaf, Placement
-from jaxviz.steps.records import Value, Values
+from jaxviz.steps.records import RunRecord, Value, Values
+from jaxviz.steps.source_text import Code, distinct_end, path_parts, shared_callers, split
 from jaxviz.steps.workload import training_workload
 
-if TYPE_CHECKING:
-    from jaxviz.steps.run import DryRun
-
+_Run = TypeVar("_Run", bound=RunRecord)
 _Index = Annotated[int, msgspec.Meta(ge=0)]
+_Stack = tuple[str, ...]
+_PACKAGE = Path(__file__).parents[1]
+_FOLDERS = r"""(?<![^\s'"(=])(?:[A-Za-z]:)?(?:[/\\][^\s/\\'":]+)+[/\\]"""
+# In a finding, only a line number tells a file from a leaf whose path starts with a slash.
+_FOLDERS_OF_A_LINE = re.compile(_FOLDERS + r"(?=[^\s/\\]+:\d)")
 _LARGEST = 1e100  # Past this, adding numbers up or wording them could overflow.
 
 
@@ -70,14 +81,15 @@ _PACKED: dict[str, tuple[type, Any, Any]] = {
 }
 
 
-def write(path: str | PathLike[str], run: "DryRun") -> None:
+def write(path: str | PathLike[str], run: RunRecord) -> None:
+    run = for_export(run)
     body = {field.name: getattr(run, field.name) for field in fields(run)}
     for name, (_, pack, _) in _PACKED.items():
         body[name] = pack(body[name])
     documents.write(path, documents.RUN, body)
 
 
-def _unknown_in_version_1(run: "DryRun") -> dict[str, str]:
+def _unknown_in_version_1(run: RunRecord) -> dict[str, str]:
     """Version 1 has zero for a figure that could not be read, and says so only in a finding."""
     said = " ".join(x.message for x in (*run.findings, *run.ignored) if x.code == "partly-checked")
     signs = {
@@ -100,7 +112,8 @@ def _with_workload(document: dict[str, Any]) -> dict[str, Any]:
     return document
 
 
-def read(document: dict[str, Any], kind: type["DryRun"]) -> "DryRun":
+def read(document: dict[str, Any], kind: type[_Run]) -> _Run:
+    """Build a run of the class `kind` from a document of any format version."""
     document = _with_workload(document)
     hints = get_type_hints(kind) | {name: saved for name, (saved, _, _) in _PACKED.items()}
     expected = []
@@ -140,3 +153,99 @@ def _field_names(record: Any) -> Collection[str]:
     if isinstance(record, msgspec.Struct):
         return record.__struct_fields__
     return [field.name for field in fields(record)]
+
+
+def for_export(run: _Run) -> _Run:
+    """The run as a file, a page or a pickle may hold it."""
+    if run.functions is None:
+        run = _without_launcher(run)
+    run = with_relative_names(run)
+    lines = {line for stack in all_stacks(run) for line in stack}
+    sources, functions = Code(run.sources, run.functions).excerpts(lines)
+    return replace(run, sources=sources, functions=functions)
+
+
+def all_stacks(run: RunRecord) -> Iterator[_Stack]:
+    """The call stack of every record in the run."""
+    yield from run.values.stacks
+    yield from (record.stack for record in run.peak)
+    yield from (record.stack for record in run.work)
+    yield from (x.stack or (x.source,) for x in run.collectives if x.source)
+    yield from ((moment.source,) for moment in run.timeline if moment.source)
+
+
+def with_relative_names(run: _Run, others: Iterable[str] = ()) -> _Run:
+    """`others` are files that no record names, but that a message may."""
+    files = {split(line)[0] for stack in all_stacks(run) for line in stack} | set(run.sources)
+    names = _relative_names(set(others)) | _relative_names(files)
+    changed = sorted((file for file in names if names[file] != file), key=len, reverse=True)
+
+    def renamed(line: str) -> str:
+        file = split(line)[0]
+        return names[file] + line.removeprefix(file)
+
+    def reworded(text: str) -> str:
+        for file in changed:
+            text = text.replace(f"{file}:", f"{names[file]}:")
+        return _FOLDERS_OF_A_LINE.sub("", text)
+
+    def refound(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+        return tuple(replace(x, message=reworded(x.message), fix=reworded(x.fix)) for x in findings)
+
+    return replace(
+        _restacked(run, lambda stack: tuple(map(renamed, stack))),
+        findings=refound(run.findings),
+        ignored=refound(run.ignored),
+        unread=tuple(map(reworded, run.unread)),
+        note=re.sub(_FOLDERS, "", reworded(run.note)),  # It can quote an error of XLA's.
+        sources={names[file]: text for file, text in run.sources.items()},
+        functions=run.functions and {names.get(x, x): found for x, found in run.functions.items()},
+    )
+
+
+def _relative_names(files: set[str]) -> dict[str, str]:
+    """A package's file is named from the package on, and any other by as little as is distinct."""
+    names = {file: file for file in files if not _is_outside(file)}
+    for file in sorted(files - set(names)):
+        parts = path_parts(file)
+        installed = [n for n, x in enumerate(parts) if x in ("site-packages", "dist-packages")]
+        if installed:
+            name = "/".join(parts[installed[-1] + 1 :])
+        elif Path(file).is_relative_to(_PACKAGE):
+            name = Path(file).relative_to(_PACKAGE.parent).as_posix()
+        else:
+            name = distinct_end(file, files)
+        while name in names.values():  # As for "m.py" beside "/m.py".
+            name = f"_/{name}"
+        names[file] = name
+    return names
+
+
+def _is_outside(file: str) -> bool:
+    path = PureWindowsPath(file)  # It knows both kinds of slash, and drives.
+    return bool(path.anchor) or ".." in path.parts
+
+
+def _without_launcher(run: _Run) -> _Run:
+    """In a version 1 file, a stack can start with the lines that only called the step."""
+    launcher = shared_callers(run.values.stacks or [x.stack for x in (*run.work, *run.peak)])
+    return _restacked(run, lambda stack: tuple(line for line in stack if line not in launcher))
+
+
+def _restacked(run: _Run, change: Callable[[_Stack], _Stack]) -> _Run:
+    def line(source: str) -> str:
+        return "".join(change((source,))) if source else ""
+
+    collectives = []
+    for old in run.collectives:
+        source = line(old.source)
+        code = old.code if source else ""
+        collectives.append(replace(old, source=source, code=code, stack=change(old.stack)))
+    return replace(
+        run,
+        values=replace(run.values, stacks=tuple(map(change, run.values.stacks))),
+        peak=tuple(replace(x, stack=change(x.stack)) if x.stack else x for x in run.peak),
+        work=tuple(replace(x, stack=change(x.stack)) for x in run.work),
+        timeline=tuple(replace(x, source=line(x.source)) for x in run.timeline),
+        collectives=tuple(collectives),
+    )

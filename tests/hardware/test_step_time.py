@@ -12,6 +12,7 @@ from jaxviz.hardware import links
 from jaxviz.hardware.accelerators import PRESETS
 from jaxviz.models import published
 from jaxviz.steps import cost
+from jaxviz.steps.records import Matmuls
 from tests.helpers import struct
 
 KINDS = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute")
@@ -109,7 +110,7 @@ def test_a_tpu_hides_some_traffic_between_matmuls():
     def exposed(name):
         price = links.price("all-reduce", 1e8, ["x"], {"x": 8}, PRESETS[name])
         traffic = [cost.Traffic(price, is_blocking=True)]
-        found = cost.estimate(PRESETS[name], [cost.Matmuls(1e14)], traffic)
+        found = cost.estimate(PRESETS[name], [Matmuls(1e14)], traffic)
         return found.exposed_seconds / found.traffic_seconds
 
     assert exposed("tpu-v5p") < exposed("h100") == 1
@@ -149,7 +150,7 @@ def test_the_estimate_is_above_the_floor_and_grows_with_traffic(hardware, flops,
         price = links.price(kind, nbytes, axes, {"x": 32, "y": 16}, hardware)
         assert price.least <= price.ideal <= price.expected
         traffic.append(cost.Traffic(price, 3, axes, is_blocking))
-    work = [cost.Matmuls(flops)]
+    work = [Matmuls(flops)]
     found = cost.estimate(hardware, work, traffic, touched_bytes=touched)
     fewer = cost.estimate(hardware, work, traffic[1:], touched_bytes=touched)
     assert found.floor_seconds <= found.step_seconds * (1 + 1e-9)

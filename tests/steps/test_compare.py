@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxviz as jv
-from jaxviz.steps.comparison import Item, growth_by_line
+from jaxviz.steps.comparison import Charge, growth_by_line
 from jaxviz.steps.source_text import Code
 from tests.steps.scripts import SAVED_RUN, SCRIPT, edited, run_of
 
@@ -115,7 +115,7 @@ def test_a_path_is_no_baseline():
 
 def program(file, lines):
     """Items and sources for a function whose lines are (code, amount)."""
-    items = [Item(amount, "", (f"{file}:{n}",)) for n, (_, amount) in enumerate(lines, 2)]
+    items = [Charge(amount, "", (f"{file}:{n}",)) for n, (_, amount) in enumerate(lines, 2)]
     return items, Code({file: "def f():\n" + "".join(f"    {code}\n" for code, _ in lines)})
 
 
@@ -136,7 +136,7 @@ def test_an_edited_line_is_held_against_its_earlier_form():
 
 def test_a_shared_line_is_named_with_the_caller_that_grew():
     def items(up, down):
-        return [Item(up, "", ("m.py:12", "m.py:6")), Item(down, "", ("m.py:14", "m.py:6"))]
+        return [Charge(up, "", ("m.py:12", "m.py:6")), Charge(down, "", ("m.py:14", "m.py:6"))]
 
     [growth] = growth_by_line(
         items(90, 10), Code({"m.py": SCRIPT}), items(90, 15), Code({"m.py": SCRIPT})
@@ -147,7 +147,7 @@ def test_a_shared_line_is_named_with_the_caller_that_grew():
 def test_an_edit_of_the_caller_does_not_make_all_that_it_sends_new():
     def items(gathered):
         stack = ("m.py:12", "m.py:6")
-        return [Item(1000, "all-reduce", stack), Item(gathered, "all-gather", stack)]
+        return [Charge(1000, "all-reduce", stack), Charge(gathered, "all-gather", stack)]
 
     wider = edited('layer["up"])', 'layer["up"] * 2)')
     [growth] = growth_by_line(items(10), Code({"m.py": SCRIPT}), items(20), Code({"m.py": wider}))

@@ -6,7 +6,6 @@ import jaxviz as jv
 from jaxviz.steps.hlo import collectives
 from jaxviz.steps.hlo.module import Module
 from jaxviz.steps.hlo.program import Program
-from jaxviz.steps.hlo.shardings import extents
 
 MESH = jv.Plan("a=2, b=4").device_mesh
 
@@ -14,8 +13,8 @@ MESH = jv.Plan("a=2, b=4").device_mesh
 def read(*lines, before=""):
     body = "\n".join(f"  {line}" for line in ("%p = bf16[8,2]{1,0} parameter(0)", *lines))
     text = f"HloModule m\n\n{before}\nENTRY %main (p: bf16[8,2]) -> bf16[8,2] {{\n{body}\n}}\n"
-    found, unread = collectives.read_transfers(Program(text, {}), MESH.size)
-    axes = [tuple(extents(x.groups, MESH.sizes)) for x in found]
+    found, unread = collectives.read_sent_arrays(Program(text, {}), MESH.size)
+    axes = [tuple(collectives.axes_spanned(x.groups, MESH.sizes)) for x in found]
     return [(x.kind, a, x.array.nbytes, x.count) for x, a in zip(found, axes, strict=True)], unread
 
 

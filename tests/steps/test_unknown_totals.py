@@ -11,8 +11,8 @@ import pytest
 from jax import lax
 
 import jaxviz as jv
-from jaxviz.steps import dump, reading, worker
-from jaxviz.steps.hlo import collectives, work
+from jaxviz.steps import dump, worker
+from jaxviz.steps.hlo import collectives, live_ranges, work
 from jaxviz.steps.hlo.module import UnreadableError
 from tests.helpers import struct
 
@@ -91,7 +91,7 @@ def test_a_full_folder_does_not_put_a_mesh_out_of_the_ranking(rank, monkeypatch)
     [
         (work, "read_work", "flops"),
         (collectives, "groups_of", "traffic"),
-        (reading, "constant_buffers", "memory"),
+        (live_ranges, "constant_buffers", "memory"),
         (work, "memory_traffic", None),
     ],
 )

@@ -1,11 +1,12 @@
 """`large-gather` and `repeated-work`: where the partitioner did not split the work."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from jaxviz.checks.report import Finding, Severity
 from jaxviz.placement.roles import INPUT
 from jaxviz.placement.specs import (
+    Entries,
     LeafInfo,
     axes_of,
     entry_of,
@@ -14,10 +15,10 @@ from jaxviz.placement.specs import (
     used_axes,
     ways,
 )
-from jaxviz.steps.findings.evidence import SCAN_FIX, Evidence, Gather, at, axes_text, spec_with
-from jaxviz.steps.records import Value, Work
-from jaxviz.steps.run import DryRun
-from jaxviz.text import count, size
+from jaxviz.steps.hlo import Evidence
+from jaxviz.steps.hlo.collectives import Gather
+from jaxviz.steps.records import RunRecord, Value, Work, at_line
+from jaxviz.text import count, listed, size
 
 _LARGE = 64 * 2**20  # A smaller gather is a warning only if it outweighs all the arguments.
 _LARGE_OPERAND = 256 * 2**20
@@ -26,7 +27,19 @@ _HARMLESS_SHARE_OF_CAPACITY = 0.01
 _MOST_FINDINGS = 5
 
 
-def large_gathers(run: DryRun, evidence: Evidence) -> Iterator[Finding]:
+# Tensor parallelism repeats a router or a small head on purpose. These are shares of all FLOPs.
+_NOTED_SHARE, _WASTEFUL_SHARE = 0.2, 1 / 3
+_FEWEST_FLOPS = 10**6
+_MATMULS = ("dot_general", "conv_general_dilated")
+# One change cures the gather and the repeated work of such a scan.
+_SCAN_FIX = (
+    "scan over a dimension that is not sharded. Split a batch into n microbatches with "
+    "x.reshape(-1, n, *x.shape[1:]).swapaxes(0, 1), so that every device has a part of each. "
+    "Shard stacked layers along another dimension than the first."
+)
+
+
+def large_gathers(run: RunRecord, evidence: Evidence) -> Iterator[Finding]:
     """The largest at each line."""
     arguments = _Arguments(run)
     lines = set()
@@ -36,7 +49,7 @@ def large_gathers(run: DryRun, evidence: Evidence) -> Iterator[Finding]:
             continue
         severity, cause, fix = verdict
         message = (
-            f"An all-gather over {axes_text(collective.axes)} {at(collective)} makes "
+            f"An all-gather over {axes_text(collective.axes)} {at_line(collective)} makes "
             f"{collective.arrays[0]}, {size(collective.bytes)}, on every device. {cause}"
         )
         paths = (gather.origin,) if gather.origin in run.placement else ()
@@ -47,7 +60,7 @@ def large_gathers(run: DryRun, evidence: Evidence) -> Iterator[Finding]:
 
 
 class _Arguments:
-    def __init__(self, run: DryRun) -> None:
+    def __init__(self, run: RunRecord) -> None:
         placement = run.placement
         roles = list(zip(placement, placement.roles, strict=True))
         inputs = {leaf.info for leaf, role in roles if role == INPUT and leaf.shape}
@@ -77,13 +90,13 @@ class _Arguments:
 
 
 def _verdict(
-    run: DryRun, gather: Gather, arguments: _Arguments
+    run: RunRecord, gather: Gather, arguments: _Arguments
 ) -> tuple[Severity, str, str] | None:
     """How bad it is, its cause and its fix. None for a gather that is part of a strategy."""
     collective, spec = gather.collective, format_spec(gather.spec)
     severity: Severity = "warning" if collective.bytes >= min(_LARGE, arguments.held) else "note"
     if gather.is_scanned and gather.spec[0] is not None:
-        return severity, "A scan runs over its sharded dimension, one slice at a time.", SCAN_FIX
+        return severity, "A scan runs over its sharded dimension, one slice at a time.", _SCAN_FIX
     if gather.partner:
         return None if arguments.is_weight(gather) else _as_operand(gather, arguments)
     if name := gather.unpartitioned:
@@ -137,13 +150,7 @@ def _lengths(shape: Sequence[int]) -> list[int]:
     return sorted(length for length in shape if length > 1)
 
 
-# Tensor parallelism repeats a router or a small head on purpose. These are shares of all FLOPs.
-_NOTED_SHARE, _WASTEFUL_SHARE = 0.2, 1 / 3
-_FEWEST_FLOPS = 10**6
-_MATMULS = ("dot_general", "conv_general_dilated")
-
-
-def repeated_work(run: DryRun, evidence: Evidence) -> Iterator[Finding]:
+def repeated_work(run: RunRecord, evidence: Evidence) -> Iterator[Finding]:
     wasted = sum(map(_waste, run.work))
     if run.flops is None or wasted < max(_FEWEST_FLOPS, run.flops * _NOTED_SHARE):
         return
@@ -159,7 +166,7 @@ def repeated_work(run: DryRun, evidence: Evidence) -> Iterator[Finding]:
     more = f" and at {count(others, 'other line')}" if others else ""
     message = (
         f"Along {axes_text(worst.axes)}, devices repeat each other's arithmetic "
-        f"{worst.repeats:.3g}x {at(worst)}{more}. "
+        f"{worst.repeats:.3g}x {at_line(worst)}{more}. "
         f"In all, each device does {run.flops / (run.flops - wasted):.3g}x its share of the FLOPs."
     )
     cause, fix = _cause(run, worst, evidence)
@@ -171,11 +178,14 @@ def _waste(work: Work) -> float:
     return work.flops * (1 - 1 / work.repeats)
 
 
-def _cause(run: DryRun, work: Work, evidence: Evidence) -> tuple[str, str]:
+def _cause(run: RunRecord, work: Work, evidence: Evidence) -> tuple[str, str]:
     axes = work.axes
     for axis in axes:
         if scan := evidence.scanned_axes.get(axis):
-            return f"The scan {at(scan)} runs over a dimension that {axis!r} shards.", SCAN_FIX
+            return (
+                f"The scan {at_line(scan)} runs over a dimension that {axis!r} shards.",
+                _SCAN_FIX,
+            )
     used = {axis for leaf in run.placement for axis in used_axes(leaf.info.entries)}
     if used.isdisjoint(axes):
         return "No argument is sharded that way.", _shard_the_batch(run, axes)
@@ -194,7 +204,7 @@ def _cause(run: DryRun, work: Work, evidence: Evidence) -> tuple[str, str]:
     )
 
 
-def _shard_the_batch(run: DryRun, axes: tuple[str, ...]) -> str:
+def _shard_the_batch(run: RunRecord, axes: tuple[str, ...]) -> str:
     roles = zip(run.placement, run.placement.roles, strict=True)
     inputs = [leaf for leaf, role in roles if role == INPUT and leaf.shape]
     for leaf in sorted(inputs, key=lambda leaf: -leaf.nbytes):
@@ -206,8 +216,27 @@ def _shard_the_batch(run: DryRun, axes: tuple[str, ...]) -> str:
     return f"shard the batch or the weights over {axes_text(axes)}, or use fewer devices."
 
 
-def _result_of(run: DryRun, work: Work) -> Value | None:
+def _result_of(run: RunRecord, work: Work) -> Value | None:
     for value in run.values:
         if value.operation in _MATMULS and value.place() == work.place():
             return value
+    return None
+
+
+def axes_text(axes: Iterable[str]) -> str:
+    return listed([repr(axis) for axis in axes], most=6)
+
+
+def spec_with(value: Value, axes: tuple[str, ...]) -> Entries | None:
+    """The value's spec, with `axes` on the first dimension that they divide."""
+    sizes = value.info.mesh.sizes if value.info.mesh else {}
+    used = used_axes(value.spec)
+    free = tuple(axis for axis in axes if axis in sizes and axis not in used)
+    if not free or any(":" in axis for axis in used):  # No spec can name a part of an axis.
+        return None
+    for dimension, length in enumerate(value.shard_shape):
+        if length % ways(free, sizes) == 0:
+            entries = list(value.spec)
+            entries[dimension] = entry_of((*axes_of(entries[dimension]), *free))
+            return trimmed(entries)
     return None

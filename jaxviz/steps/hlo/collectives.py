@@ -5,27 +5,43 @@ import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from jaxviz.hardware import links
 from jaxviz.hardware.accelerators import Hardware
-from jaxviz.hardware.links import KINDS
+from jaxviz.hardware.links import KINDS, most_distinct
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.specs import Entries, entry_of, trimmed, used_axes, ways
-from jaxviz.steps.findings.evidence import Gather
-from jaxviz.steps.hlo import flow, program, shardings, work
+from jaxviz.steps.hlo import flow, program, values, work
 from jaxviz.steps.hlo.flow import Spot, Use
-from jaxviz.steps.hlo.module import Computation, Instruction, Module, UnreadableError, expecting
+from jaxviz.steps.hlo.module import (
+    Computation,
+    Instruction,
+    Module,
+    UnreadableError,
+    expecting,
+    integers,
+)
 from jaxviz.steps.hlo.program import Program
-from jaxviz.steps.hlo.shardings import extents, groups_of
 from jaxviz.steps.records import Array, Collective, Where
+
+# XLA writes replica groups as lists of ids, as a reshaped iota, or as axes of a named mesh.
+# jaxlib parses shardings but not these.
+_LISTS = r"\{(?:\{[\d,]*\},?)*\}"
+_IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
+_NAME = r"'(?:[^'\\]|\\.)*'"
+_MESH = rf"mesh\[((?:{_NAME}=\d+,?)*)\](?:,? device_ids=\((.*?)\))? \{{((?:{_NAME}|[^}}'])*)\}}"
+_GROUPS = re.compile(
+    rf"(replica_groups|source_target_pairs)=({_LISTS}|\[[\d,]+\]<={_IOTA}|{_MESH})(?=,|$)"
+)
 
 _COMMUNICATES = re.compile(r"\b(replica_groups|source_target_pairs|channel_id)=")
 
 
 @dataclass(eq=False)
-class Transfer:
+class SentArray:
     """One array of a collective. XLA merges several into one instruction."""
 
     program: Program
@@ -46,9 +62,55 @@ class Transfer:
         return self.program.sources.nearest(self.computation, self.instruction)
 
 
-def read_transfers(program: Program, devices: int) -> tuple[list[Transfer], list[str]]:
+@dataclass(frozen=True)
+class Gather:
+    """An all-gather that XLA put in, and what becomes of its array.
+
+    Attributes:
+        origin: The path of the argument that it is a slice or a cast of, or "".
+        spec: The array's spec before the gather.
+        unpartitioned: The name of an operation on it that XLA cannot partition, or "".
+        is_used: Whether anything but a matmul or a lookup computes with it.
+        is_resharded: Whether it is cut up again.
+        partner: The elements of the largest array that it meets in a matmul or a lookup, were
+            that gathered in its place. 0 if it meets none.
+        is_returned: Whether it becomes a result of the step.
+        is_scanned: Whether a scan then takes one slice of it at a time.
+    """
+
+    collective: Collective
+    origin: str
+    spec: Entries
+    unpartitioned: str
+    is_used: bool
+    is_resharded: bool
+    partner: int
+    is_returned: bool
+    is_scanned: bool
+
+
+def read_collectives(
+    whole: Program,
+    partitioned: Program,
+    finished: Program,
+    mesh: DeviceMesh,
+    hardware: Hardware | None,
+    *,
+    is_cpu: bool,
+) -> tuple[dict[SentArray, Collective], list[str]]:
+    """Each collective by its twin, and a description of each that could not be read."""
+    running, unread = read_sent_arrays(finished or partitioned, mesh.size)
+    early, _ = read_sent_arrays(partitioned, mesh.size)
+    twins = _pair_with_twins(running, early)
+    blocking = _blocking_instructions(partitioned.module) if twins else set()
+    if any(twin is transfer for transfer, twin in twins.items()):
+        blocking |= _blocking_instructions(finished.module)
+    return _describe(twins, whole, mesh, hardware, blocking, is_cpu=is_cpu), unread
+
+
+def read_sent_arrays(program: Program, devices: int) -> tuple[list[SentArray], list[str]]:
     """The transfers, and a description of each operation that could not be read."""
-    found: list[Transfer] = []
+    found: list[SentArray] = []
     unread = [f"the line {line[:60]}…" for line in program.module.unparsed]
     if not program:
         return found, ["the module as a whole"]
@@ -69,7 +131,7 @@ def read_transfers(program: Program, devices: int) -> tuple[list[Transfer], list
         if len(groups) and groups.shape[1] > 1:  # Otherwise no device talks to another.
             for number, array in enumerate(arrays):
                 found.append(
-                    Transfer(program, computation, instruction, number, kind, groups, array, count)
+                    SentArray(program, computation, instruction, number, kind, groups, array, count)
                 )
     return found, unread
 
@@ -94,7 +156,75 @@ def _arrays(computation: Computation, instruction: Instruction, kind: str) -> It
         yield from inputs
 
 
-def is_scattered(reduction: Transfer, whole: Program) -> bool:
+def groups_of(instruction: Instruction, devices: int) -> np.ndarray:
+    """One row of ids for each group. For a permute, one for each pair of different devices."""
+    if (found := _GROUPS.search(instruction.rest)) is None:
+        raise UnreadableError("the form of its groups")
+    with expecting("the form of its groups"):
+        return _checked_groups(found[1], found[2], devices)
+
+
+@lru_cache(maxsize=64)
+def _checked_groups(attribute: str, text: str, devices: int) -> np.ndarray:
+    groups = _expand_groups(text, devices)
+    if attribute == "source_target_pairs":
+        return groups[groups[:, 0] != groups[:, 1]] if text != "{}" else np.empty((0, 2), int)
+    if not np.array_equal(np.sort(groups, axis=None), np.arange(devices)):
+        raise UnreadableError("groups that do not cover the mesh")
+    return groups
+
+
+def _expand_groups(text: str, devices: int) -> np.ndarray:
+    if text == "{}":
+        return np.arange(devices)[None]
+    if text.startswith("{"):
+        return np.array([integers(group) for group in text.split("},")])
+    if mesh := re.fullmatch(_MESH, text):
+        axes, order, varying = mesh.groups("")
+        place = _position_along(axes, varying, devices)
+        in_order = _device_ids(order, devices) if order else np.arange(devices)
+        # Those with the same place are in different groups, in the same order for every place.
+        return in_order[np.argsort(place, kind="stable")].reshape(place.max() + 1, -1).T
+    shape, order = text.split("<=")
+    return _device_ids(order, devices).reshape(integers(shape))
+
+
+def _device_ids(text: str, devices: int) -> np.ndarray:
+    """A list of ids, or a count that is reshaped and transposed."""
+    iota = re.fullmatch(_IOTA, text)
+    numbers = integers(iota[1] if iota else text)
+    if (math.prod(numbers) if iota else len(numbers)) != devices:
+        raise UnreadableError("devices that do not cover the mesh")
+    if not iota:
+        return np.array(numbers)
+    order = integers(iota[2]) if iota[2] else None
+    return np.arange(devices).reshape(numbers).transpose(order).ravel()
+
+
+def _position_along(axes: str, names: str, devices: int) -> np.ndarray:
+    """Each position's place along some axes. 'a':(2)4 is a's factor 4, after a factor 2."""
+    sizes = {name: int(size) for name, size in re.findall(rf"({_NAME})=(\d+)", axes)}
+    if math.prod(sizes.values()) != devices:
+        raise UnreadableError("devices that do not cover the mesh")
+    strides = dict(zip(sizes, devices // np.cumprod(list(sizes.values())), strict=True))
+    positions, place = np.arange(devices), np.zeros(devices, int)
+    for name, before, length in re.findall(rf"({_NAME})(?::\((\d+)\)(\d+))?", names):
+        length = int(length or sizes[name])
+        stride = int(strides[name]) * sizes[name] // (int(before or 1) * length)
+        if not stride:
+            raise UnreadableError("a part that is larger than its axis")
+        place = place * length + positions // stride % length
+    return place
+
+
+def axes_spanned(groups: np.ndarray, sizes: dict[str, int]) -> dict[str, int]:
+    """The mesh axes along which members of a group differ, and how many values each takes."""
+    coordinates = np.unravel_index(groups, tuple(sizes.values()))
+    lengths = map(most_distinct, coordinates)
+    return {axis: length for axis, length in zip(sizes, lengths, strict=True) if length > 1}
+
+
+def _is_reduce_scatter(reduction: SentArray, whole: Program) -> bool:
     """Whether each member of a group keeps a different, equal part of an all-reduce's result.
 
     Right after partitioning, XLA writes a reduce-scatter as such an all-reduce and a slice.
@@ -119,7 +249,7 @@ def is_scattered(reduction: Transfer, whole: Program) -> bool:
             if user is None and whole:  # The slice for a result has no name.
                 origins.append(flow.results(whole.module)[spot.path[0] if spot.path else 0])
         texts = [x.sharding for x in origins if x and not x.type.startswith("(")]
-        return any(_differ(shardings.shard_of_each_device(x, groups.size), groups) for x in texts)
+        return any(_differ(values.shard_of_each_device(x, groups.size), groups) for x in texts)
 
 
 def _differ(starts: np.ndarray, groups: np.ndarray) -> bool:
@@ -135,7 +265,7 @@ _RESHARDING = ("slice", "dynamic-slice", "all-to-all", "collective-permute")
 
 
 def read_gathers(
-    collectives: Mapping[Transfer, Collective],
+    collectives: Mapping[SentArray, Collective],
     whole: Program,
     mesh: DeviceMesh,
     paths: Sequence[str],
@@ -188,13 +318,13 @@ def _name(instruction: Instruction) -> str:
     return program.operation_of(instruction.op_name) or instruction.opcode
 
 
-def _spec(transfer: Transfer, axes: tuple[str, ...], whole: Program, mesh: DeviceMesh) -> Entries:
+def _spec(transfer: SentArray, axes: tuple[str, ...], whole: Program, mesh: DeviceMesh) -> Entries:
     """That of the array before partitioning if it can be found, or else the gathered axes."""
     gather, shard = transfer.instruction, transfer.input.array.shape
     if origin := whole.by_origin.get((gather.op_name, gather.frame)):
         for spot in (origin, *map(origin.operand, range(len(origin.instruction.operands)))):
             if not spot.type.startswith("("):
-                sharding = shardings.read_sharding(spot.instruction.sharding, mesh)
+                sharding = values.read_sharding(spot.instruction.sharding, mesh)
                 counts = [ways(entry, sharding.mesh.sizes) for entry in sharding.spec]
                 shape = tuple(map(math.prod, zip(shard, counts, strict=False)))
                 if shape == spot.array.shape and set(axes) <= set(used_axes(sharding.spec)):
@@ -208,19 +338,19 @@ def _spec(transfer: Transfer, axes: tuple[str, ...], whole: Program, mesh: Devic
 # The partitioned one still has each array's own line and, for the CPU compiler, its own dtype.
 
 
-def pair_transfers(
-    finished: list[Transfer], partitioned: list[Transfer]
-) -> dict[Transfer, Transfer]:
+def _pair_with_twins(
+    finished: list[SentArray], partitioned: list[SentArray]
+) -> dict[SentArray, SentArray]:
     """Each finished transfer's twin, or itself if it has none, in the partitioned order."""
     groups = {id(x.groups): x.groups for x in (*finished, *partitioned)}
     members = {key: frozenset(map(frozenset, ids.tolist())) for key, ids in groups.items()}
 
-    def essence(x: Transfer) -> Hashable:
+    def essence(x: SentArray) -> Hashable:
         kind = "all-reduce" if x.kind == "reduce-scatter" else x.kind
         return kind, members[id(x.groups)], x.array.size
 
     # From the surest sign to the weakest. A merged instruction keeps one channel of several.
-    signs: list[Callable[[Transfer], Hashable]] = [
+    signs: list[Callable[[SentArray], Hashable]] = [
         lambda x: (x.instruction.number("channel_id"), x.where),
         lambda x: (x.instruction.number("channel_id"), x.count),
         lambda x: (x.count, x.array.shape, x.where.phase),
@@ -228,10 +358,10 @@ def pair_transfers(
         lambda x: x.count,
         lambda x: None,
     ]
-    claimed: dict[Transfer, Transfer] = {}
+    claimed: dict[SentArray, SentArray] = {}
     single = finished
     for sign in signs:
-        free: defaultdict[Hashable, deque[Transfer]] = defaultdict(deque)
+        free: defaultdict[Hashable, deque[SentArray]] = defaultdict(deque)
         for twin in partitioned:
             if single and twin not in claimed:
                 free[essence(twin), sign(twin)].append(twin)
@@ -246,15 +376,15 @@ def pair_transfers(
     return twins | {transfer: transfer for transfer in single}
 
 
-def describe_transfers(
-    twins: Mapping[Transfer, Transfer],
+def _describe(
+    twins: Mapping[SentArray, SentArray],
     whole: Program,
     mesh: DeviceMesh,
     hardware: Hardware | None,
-    awaited: Container[Instruction],
+    blocking: Container[Instruction],
     *,
     is_cpu: bool,
-) -> dict[Transfer, Collective]:
+) -> dict[SentArray, Collective]:
     """By twin. This undoes the CPU compiler's wider dtypes and its lack of reduce-scatters."""
     arrays = {}
     merged: Counter[object] = Counter()
@@ -267,10 +397,10 @@ def describe_transfers(
     for transfer, twin in twins.items():
         kind, groups, array = transfer.kind, transfer.groups, arrays[transfer]
         is_early_sum = twin.kind == "all-reduce" and twin is not transfer
-        if is_cpu and is_early_sum and is_scattered(twin, whole):
+        if is_cpu and is_early_sum and _is_reduce_scatter(twin, whole):
             kind = "reduce-scatter"
         if id(groups) not in spans_of:
-            spans_of[id(groups)] = extents(groups, mesh.sizes)
+            spans_of[id(groups)] = axes_spanned(groups, mesh.sizes)
             if hardware:
                 routes[id(groups)] = links.span_of(groups, mesh.sizes, hardware)
         spans, together = spans_of[id(groups)], merged[transfer.instruction]
@@ -279,7 +409,7 @@ def describe_transfers(
             price = price.scaled(array.nbytes / together)
         seconds = price.ideal if price else None
         # Code that permutes by hand does so to overlap it with a matmul, as ring attention does.
-        is_blocking = twin.instruction in awaited and kind != links.PERMUTE
+        is_blocking = twin.instruction in blocking and kind != links.PERMUTE
         where = twin.where
         figures = (array.nbytes, transfer.count, seconds, where.source, "", (array,))
         found[twin] = Collective(
@@ -295,13 +425,13 @@ def describe_transfers(
 
 
 # An instruction's result, or one element of its tuple. A nested tuple counts as one element.
-Node = tuple[Instruction, int | None]
-Edge = tuple[Node, Node]
+_Node = tuple[Instruction, int | None]
+_Edge = tuple[_Node, _Node]
 
 
-def between_matmuls(module: Module) -> set[Instruction]:
-    later: defaultdict[Node, list[Node]] = defaultdict(list)
-    earlier: defaultdict[Node, list[Node]] = defaultdict(list)
+def _blocking_instructions(module: Module) -> set[Instruction]:
+    later: defaultdict[_Node, list[_Node]] = defaultdict(list)
+    earlier: defaultdict[_Node, list[_Node]] = defaultdict(list)
     matmuls = []
     for computation, instruction in module:
         if work.flops_of(computation, instruction):
@@ -312,24 +442,24 @@ def between_matmuls(module: Module) -> set[Instruction]:
     return {node[0] for node in _reached(matmuls, later) & _reached(matmuls, earlier)}
 
 
-def _reached(starts: Iterable[Node], following: Mapping[Node, list[Node]]) -> set[Node]:
+def _reached(starts: Iterable[_Node], following: Mapping[_Node, list[_Node]]) -> set[_Node]:
     seen = set(starts)
-    waiting = list(seen)
-    while waiting:
-        for node in following.get(waiting.pop(), ()):
+    frontier = list(seen)
+    while frontier:
+        for node in following.get(frontier.pop(), ()):
             if node not in seen:
                 seen.add(node)
-                waiting.append(node)
+                frontier.append(node)
     return seen
 
 
-def _nodes(instruction: Instruction) -> list[Node]:
+def _nodes(instruction: Instruction) -> list[_Node]:
     if not instruction.result.startswith("("):
         return [(instruction, None)]
     return [(instruction, index) for index in range(len(instruction.elements))]
 
 
-def _edges(module: Module, computation: Computation, instruction: Instruction) -> Iterator[Edge]:
+def _edges(module: Module, computation: Computation, instruction: Instruction) -> Iterator[_Edge]:
     opcode = instruction.opcode
     if opcode in ("parameter", "constant"):
         return
@@ -358,11 +488,13 @@ def _edges(module: Module, computation: Computation, instruction: Instruction) -
         yield from (((instruction, None), x) for x in _nodes(instruction))
 
 
-def _through(callee: Computation, operands: list[Instruction], call: Instruction) -> Iterator[Edge]:
+def _through(
+    callee: Computation, operands: list[Instruction], call: Instruction
+) -> Iterator[_Edge]:
     for number, operand in enumerate(operands):
         yield from _alike(operand, callee.parameters[str(number)])
     yield from _alike(callee[callee.root], call)
 
 
-def _alike(source: Instruction, target: Instruction) -> Iterator[Edge]:
+def _alike(source: Instruction, target: Instruction) -> Iterator[_Edge]:
     return zip(_nodes(source), _nodes(target), strict=False)

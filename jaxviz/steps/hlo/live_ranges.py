@@ -1,4 +1,4 @@
-"""XLA's plan of memory: which buffers are alive at each point of the schedule."""
+"""A device's memory, from XLA's buffer assignment and the live range of each buffer."""
 
 import itertools
 import re
@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from jaxviz.placement.records import Placement
 from jaxviz.steps.dump import Totals
 from jaxviz.steps.hlo import flow, program
 from jaxviz.steps.hlo.flow import Spot, is_plumbing
 from jaxviz.steps.hlo.module import UnreadableError, arrays_in, integers
 from jaxviz.steps.hlo.program import Program
-from jaxviz.steps.records import Buffer, BufferKind, Moment
+from jaxviz.steps.records import Array, Buffer, BufferKind, Moment
 
 _ALLOCATION = re.compile(r"allocation \d+: size (\d+)(.*)")
 _VALUE = re.compile(
@@ -22,7 +23,8 @@ _VALUE = re.compile(
 _SCHEDULED = re.compile(r"^    \d+:([\w.-]+)$", re.MULTILINE)
 _RANGE = re.compile(r"^    ([\w.-]+)\{([\d,]*)\}:(\d+)-(\d+)$", re.MULTILINE)
 _HOST_MEMORY = "color 5"
-_MOMENTS = 300
+_SMALLEST_CONSTANT = 2**16  # Smaller ones are XLA's own scalars and tables.
+_MOMENTS = 300  # Chosen: enough points to draw a timeline, and few enough to save.
 
 
 @dataclass
@@ -55,6 +57,58 @@ class Allocation:
         return "" if is_elsewhere else "temporary"
 
 
+@dataclass(frozen=True)
+class PeakBuffers:
+    """The results and temporaries that are alive at the peak, and memory through the step."""
+
+    buffers: tuple[Buffer, ...]
+    timeline: tuple[Moment, ...]
+
+
+def argument_buffers(placement: Placement) -> Iterator[Buffer]:
+    for leaf in placement:
+        if leaf.info.device_bytes:
+            yield Buffer("argument", leaf.path, leaf.shard_bytes, leaf.info.shard_shape, leaf.dtype)
+
+
+def constant_buffers(program: Program) -> list[Buffer]:
+    """The arrays that are embedded in the program. XLA's totals leave these out."""
+    found = []
+    for computation, instruction in program.module:
+        if instruction.opcode == "constant" and "[]" not in instruction.result:
+            for array in instruction.arrays:
+                if array.nbytes >= _SMALLEST_CONSTANT:
+                    found.append(constant_buffer(program, Spot(computation, instruction), array))
+    return found
+
+
+def constant_buffer(program: Program, spot: Spot, array: Array) -> Buffer:
+    place = program.sources.first_use(spot.computation, spot.instruction).place()
+    return Buffer("constant", "constant", array.nbytes, array.shape, array.jax_dtype, **place)
+
+
+def with_gaps(buffers: Sequence[Buffer], totals: Totals, gap_name: str) -> tuple[Buffer, ...]:
+    """The buffers, largest first, with the gaps that make them add up to XLA's totals."""
+    gaps = []
+    if padding := totals.arguments - sum(x.bytes for x in buffers if x.kind == "argument"):
+        gaps.append(Buffer("gap", "padding of the arguments", padding))
+    listed = sum(x.bytes for x in buffers if x.kind not in ("argument", "constant"))
+    if rest := totals.outputs + totals.temporaries - listed:
+        name = gap_name if rest > 0 else "listed, but not in device memory"
+        gaps.append(Buffer("gap", name, rest))
+    return tuple(sorted([*buffers, *gaps], key=lambda buffer: -buffer.bytes))
+
+
+def read_peak(
+    optimized: Program, assignment: str, live_ranges: str, paths: Sequence[str], held_bytes: int
+) -> PeakBuffers:
+    """`paths` names the program's parameters. `held_bytes` are there from start to end."""
+    # Before JAX 0.10 the live ranges are the end of the buffer assignment.
+    schedule = _Schedule(optimized, assignment, live_ranges or assignment)
+    buffers = (*schedule.results(paths), *schedule.temporaries(paths))
+    return PeakBuffers(buffers, tuple(schedule.timeline(held_bytes)))
+
+
 def allocations(text: str) -> list[Allocation]:
     table = text.partition("\nTotal bytes used")[0]
     found: list[Allocation] = []
@@ -80,7 +134,7 @@ def checked_totals(assignment: str, live_ranges: str) -> Totals:
     return Totals(*(sum(x.size for x in found if x.kind == kind) for kind in kinds))
 
 
-class Schedule:
+class _Schedule:
     """The temporaries of a finished program through time."""
 
     def __init__(self, program: Program, assignment: str, live_ranges: str) -> None:

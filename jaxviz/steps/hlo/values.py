@@ -1,26 +1,78 @@
-"""A program's arguments, results and intermediates, with their shapes and shardings."""
+"""A program's arguments, results and intermediates, with their shapes and shardings.
 
+XLA's shardings number the devices. `read_sharding` turns one back into a spec over mesh axes.
+"""
+
+import itertools
 import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
+from jaxviz._jax_internals import hlo_sharding
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.records import Leaf, Placement
-from jaxviz.placement.specs import LeafInfo
-from jaxviz.steps.findings.evidence import Result
-from jaxviz.steps.hlo import flow, shardings
+from jaxviz.placement.specs import Entries, LeafInfo, entry_of, padded, used_axes
+from jaxviz.steps.hlo import flow
 from jaxviz.steps.hlo.flow import Spot, is_plumbing
-from jaxviz.steps.hlo.module import Computation, Instruction, Module, UnreadableError
+from jaxviz.steps.hlo.module import Computation, Instruction, Module, UnreadableError, expecting
 from jaxviz.steps.hlo.program import Program, operation_of
-from jaxviz.steps.records import Array, Value, Values
+from jaxviz.steps.records import Array, Value, Values, Where
+from jaxviz.text import listed
 
 _ALIAS = re.compile(r"\{(\d*)\}: \((\d+), \{\}")
 _DONOR = re.compile(r"\((\d+), \{\}")
+_MESH = re.compile(r"#sdy\.mesh<\[(.*?)\]|sharding=\{+mesh\[(.*?)\]")
+_AXIS = re.compile(r"""["']([^"']*)["']=(\d+)""")
+_KEY = re.compile(r"""\['((?:[^'\\]|\\.)*)'\]|\[(?:<flat index )?(.*?)>?\]|\.?([^.\[]+)""")
+_HOST_MEMORY = "S(5)"
+_DRAWS = re.compile(r"jit\(_(uniform|randint|shuffle|threefry_random_bits\w*)\)|random_bits")
+_MOST_KEYS = 2**16
+_MAKES_NOTHING = frozenset(
+    {"parameter", "constant", "tuple", "get-tuple-element", "opt-barrier"}
+    | {"while", "call", "conditional", "after-all", "partition-id"}
+)
+
+# A factor of a device's number: (number // stride) % length.
+_Factor = tuple[int, int]
+
+
+class Sharding(NamedTuple):
+    """`mesh` is the step's, with an axis cut into parts where a dimension uses only a part."""
+
+    mesh: DeviceMesh
+    spec: Entries = ()
+    manual: tuple[str, ...] = ()
+    unreduced: tuple[str, ...] = ()
+
+    @property
+    def axes(self) -> set[str]:
+        """The axes of the step's mesh along which devices hold different data."""
+        names = [*used_axes(self.spec), *self.manual, *self.unreduced]
+        return {re.sub(r":\d+\Z", "", name) for name in names}
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """One result on one device. `is_aliased` if it reuses the memory of a donated argument."""
+
+    array: Array
+    where: Where
+    is_aliased: bool
+
+
+class DumpArguments(NamedTuple):
+    """What a dry run knows from the call, and a dump tells only through its HLO."""
+
+    placement: Placement
+    donated: frozenset[str]
+    successors: dict[str, Leaf]
 
 
 def read_aliases(module: Module) -> dict[int, int]:
@@ -37,31 +89,19 @@ def read_parameters(module: Module) -> list[Spot]:
     return [Spot(entry, entry.parameters[str(number)]) for number in range(len(entry.parameters))]
 
 
-def read_results(program: Program, aliased: Collection[int]) -> list[Result]:
+def read_results(program: Program, aliased: Collection[int]) -> list[StepResult]:
     found = []
     for number, spot in enumerate(flow.results(program.module)):
         computation, maker, _ = program.sources.maker(spot)
         where = program.sources.nearest(computation, maker)
-        found.append(Result(spot.array, where, number in aliased))
+        found.append(StepResult(spot.array, where, number in aliased))
     return found
 
 
-def updates(module: Module, parameter: Spot, among: Sequence[Result]) -> list[Result]:
+def updates_of(module: Module, parameter: Spot, among: Sequence[StepResult]) -> list[StepResult]:
     """The results that a parameter reaches by arithmetic on each element."""
     spots = [use.spot for use in flow.uses(module, parameter) if use.user is None]
     return [among[spot.path[0] if spot.path else 0] for spot in spots]
-
-
-_MESH = re.compile(r"#sdy\.mesh<\[(.*?)\]|sharding=\{+mesh\[(.*?)\]")
-_AXIS = re.compile(r"""["']([^"']*)["']=(\d+)""")
-_KEY = re.compile(r"""\['((?:[^'\\]|\\.)*)'\]|\[(?:<flat index )?(.*?)>?\]|\.?([^.\[]+)""")
-_HOST_MEMORY = "S(5)"
-
-
-class Arguments(NamedTuple):
-    placement: Placement
-    donated: frozenset[str]
-    successors: dict[str, Leaf]
 
 
 def mesh_of(module: Module) -> DeviceMesh:
@@ -78,7 +118,7 @@ def mesh_of(module: Module) -> DeviceMesh:
 
 def read_arguments(
     given: Module, propagated: Module | None, finished: Module, mesh: DeviceMesh
-) -> Arguments:
+) -> DumpArguments:
     """`given` is the program as JAX gave it, and `propagated` has every value's sharding."""
     leaves: dict[str, Leaf] = {}
     paths: dict[int, str] = {}
@@ -103,7 +143,7 @@ def read_arguments(
         else:
             after = _by_shard(before, shards[number])
         successors[path] = Leaf(path, after)
-    return Arguments(placement, donated, successors)
+    return DumpArguments(placement, donated, successors)
 
 
 def _path(label: str) -> str:
@@ -112,7 +152,7 @@ def _path(label: str) -> str:
 
 
 def _info(spot: Spot, sharding: str, mesh: DeviceMesh) -> LeafInfo:
-    info = shardings.describe(spot.array, sharding, mesh)[0]
+    info = _leaf_info(spot.array, sharding, mesh)[0]
     return replace(info, memory="pinned_host") if _HOST_MEMORY in spot.type else info
 
 
@@ -144,17 +184,9 @@ def _replacing(
     return found
 
 
-_DRAWS = re.compile(r"jit\(_(uniform|randint|shuffle|threefry_random_bits\w*)\)|random_bits")
-_MOST_KEYS = 2**16
-_MAKES_NOTHING = frozenset(
-    {"parameter", "constant", "tuple", "get-tuple-element", "opt-barrier"}
-    | {"while", "call", "conditional", "after-all", "partition-id"}
-)
-
-
 def read_values(program: Program, mesh: DeviceMesh) -> tuple[Values, list[str]]:
     """The values in program order, and each form of sharding that could not be read."""
-    describe = cache(partial(shardings.describe, mesh=mesh))
+    describe = cache(partial(_leaf_info, mesh=mesh))
     found, unread = [], []
     module = program.module
     for computation, instruction in _in_order(module, module.computations[module.entry], set()):
@@ -176,7 +208,7 @@ def read_values(program: Program, mesh: DeviceMesh) -> tuple[Values, list[str]]:
     return Values.of(found), list(dict.fromkeys(unread))
 
 
-def whole_random(program: Program) -> set[str]:
+def unsharded_random(program: Program) -> frozenset[str]:
     """The lines that draw random bits in two halves, as threefry does if not partitionable."""
     lines = set()
     for computation, instruction in program.module:
@@ -184,7 +216,7 @@ def whole_random(program: Program) -> set[str]:
             is_large = instruction.size > _MOST_KEYS
             if is_large and _DRAWS.search(program.sources.name(computation, instruction)):
                 lines.add(program.sources.own(computation, instruction).source)
-    return lines
+    return frozenset(lines)
 
 
 def _in_order(
@@ -215,3 +247,99 @@ def _is_written_by_the_user(instruction: Instruction) -> bool:
 def _is_index(scalar: Array, instruction: Instruction) -> bool:
     """Loops count and slice with scalars that nobody wrote."""
     return "while/" in instruction.op_name and scalar.dtype[0] in "sup"
+
+
+@lru_cache(maxsize=1024)
+def read_sharding(text: str, mesh: DeviceMesh) -> Sharding:
+    with expecting(f"the sharding {text[:80]}"):
+        dimensions, manual, unreduced = _coordinates(text, mesh.size)
+        factors = [_factors(x, mesh) for x in (*dimensions, manual, unreduced)]
+        parts = _parts(mesh, list(itertools.chain(*factors)))
+        *entries, manual_axes, unreduced_axes = (_names(x, parts) for x in factors)
+    if len(parts) > len(mesh.axis_names):
+        sizes = tuple(length for _, length in parts.values())
+        mesh = DeviceMesh(tuple(parts), sizes, ("Auto",) * len(parts))
+    return Sharding(mesh, tuple(map(entry_of, entries)), manual_axes, unreduced_axes)
+
+
+def _leaf_info(array: Array, text: str, mesh: DeviceMesh) -> tuple[LeafInfo, tuple[str, ...]]:
+    """An array with this sharding, and the axes that a `shard_map` around it maps over."""
+    sharding = read_sharding(text, mesh)
+    if len(sharding.spec) not in (0, len(array.shape)):
+        raise UnreadableError(f"the sharding {text[:80]}")
+    note = ""
+    if sharding.manual:
+        axes = listed([repr(axis) for axis in sharding.manual])
+        note = f"Inside shard_map: along {axes}, each device has its own array of this shape."
+    info = LeafInfo(
+        array.shape,
+        array.jax_dtype,
+        array.item_bits,
+        "placed",
+        mesh=sharding.mesh,
+        spec=padded(sharding.spec, len(array.shape)),
+        unreduced=sharding.unreduced,
+        committed=True,
+        abstract=True,
+        note=note,
+    )
+    return info, sharding.manual
+
+
+def shard_of_each_device(text: str, devices: int) -> np.ndarray:
+    """One row for each device, with the number of its shard along every dimension."""
+    return np.stack([np.zeros(devices, int), *_coordinates(text, devices).dimensions], axis=1)
+
+
+def _coordinates(text: str, devices: int) -> hlo_sharding.Coordinates:
+    try:
+        return hlo_sharding.coordinates(text, devices)
+    except ValueError as error:
+        raise UnreadableError(f"the sharding {text[:80]}: {error}") from error
+
+
+def _factors(coordinate: np.ndarray, mesh: DeviceMesh) -> list[_Factor]:
+    """The factors of a device's number that give this coordinate, the most significant first."""
+    factors: list[_Factor] = []
+    devices, rebuilt, weight = np.arange(mesh.size), np.zeros(mesh.size, int), 1
+    ends = _strides(mesh)
+    while weight <= coordinate.max():
+        stride = int(np.flatnonzero(coordinate == weight)[0])
+        room = min(end for end in ends if end > stride) // stride
+        steps = coordinate[stride * np.arange(room)] == weight * np.arange(room)
+        length = room if steps.all() else int(steps.argmin())
+        if length < 2:
+            break
+        factors.insert(0, (stride, length))
+        rebuilt += devices // stride % length * weight
+        weight *= length
+    if not np.array_equal(rebuilt, coordinate):
+        raise UnreadableError("an order of devices that no spec gives")
+    return factors
+
+
+def _strides(mesh: DeviceMesh) -> list[int]:
+    """The mesh's size, then the distance between neighbours along each axis."""
+    return [math.prod(mesh.axis_sizes[axis:]) for axis in range(len(mesh.axis_sizes) + 1)]
+
+
+def _parts(mesh: DeviceMesh, used: list[_Factor]) -> dict[str, _Factor]:
+    """The mesh's axes by name, cut wherever a used factor starts or ends."""
+    cuts = {stride for stride, _ in used} | {stride * length for stride, length in used}
+    parts = {}
+    for axis, (end, start) in zip(mesh.axis_names, itertools.pairwise(_strides(mesh)), strict=True):
+        inner = sorted((cut for cut in cuts if start < cut < end), reverse=True)
+        for number, (high, low) in enumerate(itertools.pairwise([end, *inner, start])):
+            if high % low:
+                raise UnreadableError("an order of devices that no spec gives")
+            parts[f"{axis}:{number}" if inner else axis] = (low, high // low)
+    return parts
+
+
+def _names(factors: list[_Factor], parts: dict[str, _Factor]) -> tuple[str, ...]:
+    names = []
+    for stride, length in factors:
+        for name, (start, size) in parts.items():
+            if size > 1 and stride <= start < stride * length:
+                names.append(name)
+    return tuple(names)

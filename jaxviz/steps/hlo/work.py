@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.specs import axes_of, ways
-from jaxviz.steps.hlo import flow, shardings
+from jaxviz.steps.hlo import flow, values
 from jaxviz.steps.hlo.flow import MATMULS, Spot
 from jaxviz.steps.hlo.module import Computation, Instruction, UnreadableError, integers
 from jaxviz.steps.hlo.program import Program
@@ -123,9 +123,9 @@ def read_work(local: Program, whole: Program, mesh: DeviceMesh) -> list[Work]:
     idle: defaultdict[Where, Counter[str]] = defaultdict(Counter)
     for computation, matmul, (where, *_), amount in _matmuls(whole):
         try:
-            result = shardings.read_sharding(matmul.sharding, mesh)
+            result = values.read_sharding(matmul.sharding, mesh)
             operands = [
-                shardings.read_sharding(computation[x].sharding, mesh) for x in matmul.operands
+                values.read_sharding(computation[x].sharding, mesh) for x in matmul.operands
             ]
         except UnreadableError:
             share[where] = math.inf
@@ -199,7 +199,7 @@ def scanned_axes(whole: Program, mesh: DeviceMesh) -> dict[str, Where]:
     found = {}
     for computation, instruction in whole.module:
         if instruction.opcode == "dynamic-slice" and flow.is_scans_slice(instruction):
-            sharding = shardings.read_sharding(computation[instruction.operands[0]].sharding, mesh)
+            sharding = values.read_sharding(computation[instruction.operands[0]].sharding, mesh)
             for part in axes_of(sharding.spec[0]) if sharding.spec else ():
                 axis = part if part in mesh.sizes else part.rpartition(":")[0]
                 found[axis] = whole.sources.own(computation, instruction)

@@ -11,7 +11,8 @@ from jaxviz.placement.records import Placement
 from jaxviz.placement.roles import INPUT, OPTIMIZER, PARAMETER
 from jaxviz.planning import assignment
 from jaxviz.steps import cost
-from jaxviz.steps.cost import Matmuls, Traffic
+from jaxviz.steps.cost import Traffic
+from jaxviz.steps.records import Matmuls
 from jaxviz.steps.run import DryRun
 from jaxviz.steps.search.layouts import Trial
 from jaxviz.steps.workload import Demands

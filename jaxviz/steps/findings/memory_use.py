@@ -1,4 +1,7 @@
-"""`over-memory` and `large-constant`: what fills a device, and what would make room."""
+"""Findings on a device's memory: what fills it, and donated memory that a result cannot reuse.
+
+Their codes are `over-memory`, `large-constant`, `sharding-drifts` and `donation-unused`.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -6,24 +9,34 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from jaxviz.checks.report import Finding, Severity
+from jaxviz.placement.records import Leaf
 from jaxviz.placement.roles import INPUT
-from jaxviz.placement.specs import format_spec, type_text, used_axes
+from jaxviz.placement.specs import (
+    LeafInfo,
+    format_spec,
+    splitting_axes,
+    trimmed,
+    type_text,
+    used_axes,
+)
 from jaxviz.planning import assignment
 from jaxviz.steps.dump import DumpContext
-from jaxviz.steps.findings.evidence import Evidence, at, axes_text, spec_with
-from jaxviz.steps.records import Buffer, Value
-from jaxviz.steps.run import DryRun
+from jaxviz.steps.findings.partitioning import axes_text, spec_with
+from jaxviz.steps.hlo import Donations, Evidence
+from jaxviz.steps.hlo.values import StepResult
+from jaxviz.steps.records import Buffer, RunRecord, Value, Where, at_line
 from jaxviz.text import listed, size
 
 _NAMED = 3
 _SMALLEST_CONSTANT, _LARGE_CONSTANT = 2**20, 32 * 2**20
 _CONSTANTS_SHARE_OF_CAPACITY = 0.01
 _LONG_SEQUENCE = 1024
+_NOTICEABLE = 2**20
 _AS_ARGUMENT = "pass the array to the step as an argument, and shard it"
 _LESS_BATCH = "give each device less of the batch, or accumulate gradients over microbatches"
 
 
-def over_memory(run: DryRun, context: DumpContext, evidence: Evidence) -> list[Finding]:
+def over_memory(run: RunRecord, context: DumpContext, evidence: Evidence) -> list[Finding]:
     if run.hardware is None or run.fits is not False:
         return []
     if state := assignment.state_findings(run.placement, run.hardware):
@@ -75,10 +88,10 @@ def _described(group: Sequence[Buffer]) -> str:
     kind = kinds.get(first.kind, f"of {first.kind}s")
     types = Counter(type_text(buffer.dtype, buffer.shape) for buffer in group)
     shown = [text if number == 1 else f"{number} × {text}" for text, number in types.items()]
-    return f"{size(_bytes(group))} {kind} {at(first)}: {listed(shown, most=2)}"
+    return f"{size(_bytes(group))} {kind} {at_line(first)}: {listed(shown, most=2)}"
 
 
-def _donation_would_free(run: DryRun, context: DumpContext) -> int:
+def _donation_would_free(run: RunRecord, context: DumpContext) -> int:
     """The bytes of results that have the type of an argument which is not donated."""
     results = Counter((x.shape, x.dtype, x.bytes) for x in run.peak if x.kind == "result")
     kept = [leaf for leaf in run.placement if leaf.path not in context.donated]
@@ -88,18 +101,18 @@ def _donation_would_free(run: DryRun, context: DumpContext) -> int:
     return sum(nbytes * number for (_, _, nbytes), number in (results & arguments).items())
 
 
-def _advice(buffer: Buffer, run: DryRun, evidence: Evidence) -> str:
+def _advice(buffer: Buffer, run: RunRecord, evidence: Evidence) -> str:
     line = buffer.source or "that line"
     if buffer.kind == "constant":
         return _AS_ARGUMENT
-    if buffer.source in evidence.whole_random and buffer.kind != "result":
+    if buffer.source in evidence.unsharded_random and buffer.kind != "result":
         return (
             "let each device draw only its own random numbers, with "
             "jax.config.update('jax_threefry_partitionable', True)"
         )
     if buffer.name == "all-gather":
         return f"avoid the all-gather at {line}, or shard that array over another axis too"
-    if buffer.kind == "result" and evidence.unreused:
+    if buffer.kind == "result" and evidence.donations and evidence.donations.unreused:
         return "let the result reuse its argument, as the donation-unused finding says"
     value = _value_of(buffer, run)
     if value and (axes := _idle_axes(value, buffer, run)) and (spec := spec_with(value, axes)):
@@ -131,7 +144,7 @@ def _advice(buffer: Buffer, run: DryRun, evidence: Evidence) -> str:
     return f"work through {line} in pieces, with jax.lax.map(f, x, batch_size=...)"
 
 
-def _value_of(buffer: Buffer, run: DryRun) -> Value | None:
+def _value_of(buffer: Buffer, run: RunRecord) -> Value | None:
     """A value of the buffer's line that has its size. A scan's stack has one more dimension."""
     sizes = (math.prod(buffer.shape), math.prod(buffer.shape[1:]))
     values = [x for x in run.values if x.source == buffer.source and not x.manual]
@@ -142,7 +155,7 @@ def _value_of(buffer: Buffer, run: DryRun) -> Value | None:
     return None
 
 
-def _idle_axes(value: Value, buffer: Buffer, run: DryRun) -> tuple[str, ...]:
+def _idle_axes(value: Value, buffer: Buffer, run: RunRecord) -> tuple[str, ...]:
     """Tensor parallelism replicates activations on purpose. Only the batch's axes are idle."""
     axes = tuple(axis for axis in value.info.replica_axes if axis in run.mesh.sizes)
     roles = zip(run.placement, run.placement.roles, strict=True)
@@ -157,19 +170,98 @@ def _is_attention(buffer: Buffer) -> bool:
     return buffer.kind != "result" and len(buffer.shape) > 3 and 2 in lengths.values()
 
 
-def large_constants(run: DryRun, evidence: Evidence) -> Iterator[Finding]:
+def large_constants(run: RunRecord, evidence: Evidence) -> Iterator[Finding]:
     """Masks and tables of a few MiB are common and harmless beside a large model."""
     capacity = run.hardware.memory_bytes if run.hardware else math.inf
     large = min(_LARGE_CONSTANT, run.argument_bytes, capacity * _CONSTANTS_SHARE_OF_CAPACITY)
     constants = [buffer for buffer in run.peak if buffer.kind == "constant"]
-    if evidence.closed_over is not None:  # The others are tables that XLA computed in advance.
-        constants = [x for x in constants if math.prod(x.shape) in evidence.closed_over]
+    if (
+        evidence.memory.closed_over is not None
+    ):  # The others are tables that XLA computed in advance.
+        constants = [x for x in constants if math.prod(x.shape) in evidence.memory.closed_over]
     if (total := _bytes(constants)) < _SMALLEST_CONSTANT:
         return
-    shown = [f"{type_text(x.dtype, x.shape)}, used {at(x)}" for x in constants]
+    shown = [f"{type_text(x.dtype, x.shape)}, used {at_line(x)}" for x in constants]
     message = (
         f"The step closes over {size(total)} of arrays: {listed(shown)}. They become part of the "
         "program, whole on every device, whatever their sharding."
     )
     severity: Severity = "warning" if total >= large else "note"
     yield Finding("large-constant", severity, (), message, f"{_AS_ARGUMENT}.")
+
+
+def drifts(context: DumpContext, donations: Donations) -> Iterator[Finding]:
+    for path, after in context.successors.items():
+        before = context.placement[path]
+        if _has_drifted(before.info, after.info):
+            spec = format_spec(trimmed(before.info.entries))
+            message = (
+                f"It goes in as {before.info.place_text}. Its next value, made "
+                f"{at_line(_maker(after, donations))}, comes back {_placed(after.info)}. "
+                "The next call compiles the step again, or with in_shardings is refused."
+            )
+            fix = (
+                f"ask for {spec} for that result, in out_specs or in the jit's out_shardings. "
+                f"Or place the argument {_placed(after.info)} from the start."
+            )
+            yield Finding("sharding-drifts", "warning", (path,), message, fix)
+
+
+def _placed(info: LeafInfo) -> str:
+    """Where a dump does not have a result's spec, its note says what is known."""
+    return info.note if info.spec is None else f"as {info.place_text}"
+
+
+def _has_drifted(before: LeafInfo, after: LeafInfo) -> bool:
+    return after.spec is None or _splits(before) != _splits(after) or before.memory != after.memory
+
+
+def _splits(info: LeafInfo) -> list[list[str]]:
+    return splitting_axes(info.entries, info.mesh.sizes if info.mesh else {})
+
+
+def _maker(successor: Leaf, donations: Donations) -> Where:
+    """An update that is more than arithmetic on each element is known only by its type."""
+    if updates := donations.updates.get(successor.path):
+        return updates[0].where
+    for result in donations.results:
+        if (result.array.shape, result.array.jax_dtype) == (successor.shard_shape, successor.dtype):
+            return result.where
+    return Where()
+
+
+def unused_donations(context: DumpContext, donations: Donations) -> Iterator[Finding]:
+    for path in donations.unreused:
+        before, after = context.placement[path], context.successors.get(path)
+        dtype = before.dtype
+        severity: Severity = "warning" if before.shard_bytes >= _NOTICEABLE else "note"
+        if after is not None and after.dtype != dtype:
+            severity = "warning"  # The next call compiles again, however small the array is.
+            cause, fix = _dtype_changes(dtype, after.dtype, _maker(after, donations))
+        elif after is not None and _has_drifted(before.info, after.info):
+            where = _maker(after, donations)
+            cause = f"its next value, made {at_line(where)}, comes back {_placed(after.info)}"
+            fix = "return it placed as it went in, as the sharding-drifts finding says."
+        elif after is not None:
+            continue  # Its next value took the place of another donated argument.
+        elif update := _recast(before, donations):
+            cause, fix = _dtype_changes(dtype, update.array.jax_dtype, update.where)
+        else:
+            severity, cause = "note", "no result of its shape and dtype is left to take its place"
+            fix = "do not donate it, or return its next value. The call deletes it all the same."
+        message = f"It is donated, but its memory is not reused: {cause}."
+        yield Finding("donation-unused", severity, (path,), message, fix)
+
+
+def _dtype_changes(before: str, after: str, where: Where) -> tuple[str, str]:
+    cause = f"it goes in as {before}, and its next value, made {at_line(where)}, is {after}"
+    return cause, f"cast that value back with .astype({before!r}), or keep the argument in {after}."
+
+
+def _recast(argument: Leaf, donations: Donations) -> StepResult | None:
+    """An update of the argument that has its shape and another dtype."""
+    for result in donations.updates.get(argument.path, ()):
+        is_recast = result.array.jax_dtype != argument.dtype
+        if is_recast and not result.is_aliased and result.array.shape == argument.shard_shape:
+            return result
+    return None
