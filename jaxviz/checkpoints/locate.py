@@ -2,13 +2,11 @@
 
 import glob
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
 from jaxviz import limits
-from jaxviz.checkpoints import formats
+from jaxviz.checkpoints import formats, hugging_face
 from jaxviz.placement import patterns
 from jaxviz.placement.records import Placement
 from jaxviz.text import closest, listed
@@ -44,7 +42,7 @@ def read_checkpoint(path: str | PathLike[str]) -> Placement:
     if path == "":
         raise ValueError("The path is empty. Give a checkpoint's file or folder, or a model id.")
     if isinstance(path, str) and (path.startswith(HUB) or is_model_id(path)):
-        saved = _read_hub(path.removeprefix(HUB))
+        saved = hugging_face.read_hub_model(path.removeprefix(HUB))
     elif isinstance(path, str) and re.match(r"\w+://", path):
         raise ValueError(
             f"{path} is a URL, and only local paths and model ids are read. "
@@ -60,17 +58,6 @@ def read_checkpoint(path: str | PathLike[str]) -> Placement:
     return Placement(tuple(leaves), saved.outline)
 
 
-def _read_hub(model: str) -> Placement:
-    with needing_extra("hub", f"{model!r} is no local path, and reading it from the hub"):
-        from jaxviz.checkpoints import hub
-    try:
-        return hub.read(model)
-    except ConnectionError:
-        if cached := hub.cached(model):
-            return _read_local(cached)
-        raise
-
-
 def is_model_id(text: str) -> bool:
     """False for what looks like a mistyped path, so that it is never sent to the hub."""
     path = Path(text)
@@ -81,21 +68,19 @@ def is_model_id(text: str) -> bool:
 
 def _read_local(path: Path) -> Placement:
     if not path.exists():
-        raise _absent(path)
+        raise _not_found_error(path)
     if path.is_file() or any(path.glob(formats.FILES)) or any(path.glob(formats.INDEX)):
-        with needing_extra("checkpoints", "Reading safetensors"):
-            from jaxviz.checkpoints import safetensors
-        return safetensors.read(path)
+        return hugging_face.read_safetensors(path)
     if formats.holds_orbax(path):
-        with needing_extra("checkpoints", "Reading an Orbax checkpoint"):
+        with formats.needing_extra("checkpoints", "Reading an Orbax checkpoint"):
             from jaxviz.checkpoints import orbax
-        return orbax.read(path)
-    raise formats.no_checkpoint(path)
+        return orbax.read_orbax(path)
+    raise formats.no_checkpoint_error(path)
 
 
-def _absent(path: Path) -> Exception:
-    if draft := next(path.parent.glob(f"{glob.escape(path.name)}{formats.UNFINISHED}*"), None):
-        return formats.unfinished(draft)
+def _not_found_error(path: Path) -> Exception:
+    if draft := next(path.parent.glob(f"{glob.escape(path.name)}{formats.UNFINISHED_MARK}*"), None):
+        return formats.unfinished_error(draft)
     gap = next(part for part in (path, *path.parents) if part.parent.exists())
     names = sorted(entry.name for entry in gap.parent.glob("*"))
     if near := closest(gap.name, names[:2000]):
@@ -105,15 +90,3 @@ def _absent(path: Path) -> Exception:
     return FileNotFoundError(
         f"{path} does not exist. {hint} For a model on the hub, write '{HUB}owner/name'."
     )
-
-
-@contextmanager
-def needing_extra(name: str, task: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{task} needs {error.name}, which is not installed. "
-            f"Install the extra: pip install 'jaxviz-explorer[{name}]'.",
-            name=error.name,
-        ) from error

@@ -11,95 +11,15 @@ import jax
 
 from jaxviz.checks.report import Finding, Report
 from jaxviz.checks.transfers import check_transfers
-from jaxviz.cluster import environment, findings
+from jaxviz.cluster import environment, launch
 from jaxviz.cluster.environment import OPEN_MPI_RANK, visible_gpus
 from jaxviz.hardware import machine
 from jaxviz.placement.devices import as_device
 from jaxviz.text import count, ranges
 
-_HYDRA_RANK = "MPI_LOCALRANKID"  # From the mpirun of MPICH and Intel MPI.
-
-
-def is_launched(environ: Mapping[str, str]) -> bool:
-    return any(name in environ for name in ("SLURM_JOB_ID", OPEN_MPI_RANK, _HYDRA_RANK))
-
-
-def check_environment(environ: Mapping[str, str], gpus: int = 0) -> Report:
-    """What a bare `jax.distributed.initialize()` would do in the process with these variables.
-
-    `gpus` is how many JAX found, which counts where no variable lists them.
-    """
-    if not is_launched(environ):
-        return Report()
-    if problem := _undetected_mpi(environ):
-        return Report([Finding("mpi-undetected", "error", (), problem, findings.USE_MPI4PY)])
-    under_mpirun = OPEN_MPI_RANK in environ
-    listed = environment.visible_gpus(environ) is not None
-    if gpus and not listed:
-        environ = {**environ, "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus)))}
-    seen = environment.visible_gpus(environ)
-    if "SLURM_STEP_NODELIST" not in environ and not under_mpirun:
-        nodes = environ.get("SLURM_JOB_NUM_NODES", environ.get("SLURM_NNODES", "1"))
-        return Report([findings.no_srun(int(nodes), int(environ.get("SLURM_NTASKS", "1")), seen)])
-    if not seen:
-        return Report()  # A job on CPUs or TPUs, or GPUs that Slurm does not manage.
-    task, tasks = environment.local_task(environ)
-    chosen = environment.ids_in(environ.get(environment.IDS_VARIABLE, ""))
-    ids = set(chosen or [task])
-    cause = findings.BARE_MPI if under_mpirun else findings.BARE
-    if chosen:
-        cause = f"{environment.IDS_VARIABLE} names {ranges(chosen)}."
-    elif _is_alone(environ):
-        cause += f" {findings.ALONE}"
-    on_node = int(environ.get("SLURM_GPUS_ON_NODE", seen))
-    try:
-        right = environment.local_device_ids(environ) or []
-    except ValueError:
-        right = []
-    bound = tasks > 1 and seen < on_node
-    if right and listed and not bound:
-        fix = (
-            f"Call {findings.ADAPTIVE_CALL}, which is {right} in this process. "
-            "doctor cannot see that call, so then give it --skip=launch."
-        )
-    elif under_mpirun:
-        fix = f"Start one process for each GPU, with mpirun -N {on_node}."
-    else:
-        fix = f"Ask for --ntasks-per-node={on_node} --gpus-per-node={on_node}, and bind no GPUs."
-    facts = (
-        f"This process is one of {count(tasks, 'task')} on its node and sees {count(seen, 'GPU')}"
-    )
-    if max(ids) >= seen:
-        message = f"{facts}, but asks for GPU {max(ids)}. {cause} {findings.FROM_ZERO}"
-        return Report([Finding("missing-gpu", "error", (), message, fix)])
-    if (not listed or "SLURM_GPUS_ON_NODE" in environ) and len(ids) * tasks > on_node:
-        message = f"{facts}. The node's {count(on_node, 'GPU')} cannot give each task {len(ids)}."
-        return Report([Finding("missing-gpu", "warning", (), f"{message} {cause}", fix)])
-    if len(ids) < len(right):
-        message = f"{facts}. It would use {len(ids)} where {len(right)} are its share. {cause}"
-        return Report([Finding("idle-gpus", "warning", (), message, fix)])
-    return Report([Finding("bound-gpus", "note", (), findings.BOUND, fix)] if bound else [])
-
-
-def _is_alone(environ: Mapping[str, str]) -> bool:
-    if OPEN_MPI_RANK in environ:
-        return environ.get("OMPI_COMM_WORLD_SIZE") == "1"
-    return environ.get("SLURM_STEP_TASKS_PER_NODE") == "1"
-
-
-def _undetected_mpi(environ: Mapping[str, str]) -> str | None:
-    """Why this JAX cannot tell which of mpirun's processes it is."""
-    if OPEN_MPI_RANK not in environ:
-        return "JAX detects no MPI but Open MPI by itself." if _HYDRA_RANK in environ else None
-    if "OMPI_MCA_orte_hnp_uri" in environ:  # Open MPI 4 and older set this.
-        return None
-    if jax.__version_info__ >= (0, 11, 2) and find_spec("mpi4py"):
-        return None
-    return f"This is Open MPI 5 or newer, with JAX {jax.__version__}. {findings.OPEN_MPI_5}"
-
-
 PARTS = ("launch", "transfers")
 _DEVICE_FILES = Path("/dev")
+_HYDRA_RANK = "MPI_LOCALRANKID"  # From the mpirun of MPICH and Intel MPI.
 
 
 def examine(skip: Collection[str], as_json: bool) -> tuple[str, bool]:
@@ -107,14 +27,14 @@ def examine(skip: Collection[str], as_json: bool) -> tuple[str, bool]:
     found = machine.setup()
     gpus = sum(device.platform == "gpu" for device in found.accelerators)
     fallback = Report([] if found.accelerators else _cpu_fallback(os.environ))
-    launch = None if "launch" in skip else check_environment(os.environ, gpus)
+    started = None if "launch" in skip else check_environment(os.environ, gpus)
     probe = None if "transfers" in skip else check_transfers(progress=False)
-    report = Report([f for part in (fallback, launch, probe) if part for f in part.findings])
+    report = Report([f for part in (fallback, started, probe) if part for f in part.findings])
     if not as_json:
-        sections: dict[str, object] = {"Devices": found, "Launch": launch, "Transfers": probe}
+        sections: dict[str, object] = {"Devices": found, "Launch": started, "Transfers": probe}
         if fallback.findings:
             sections["Devices"] = f"{found}\n\n{fallback}"
-        if launch and not is_launched(os.environ):
+        if started and not _is_launched(os.environ):
             sections["Launch"] = "Not in a Slurm job, nor under mpirun."
         texts = [f"== {name} ==\n{body or 'Skipped.'}" for name, body in sections.items()]
         return "\n\n".join(texts), report.ok
@@ -132,6 +52,86 @@ def examine(skip: Collection[str], as_json: bool) -> tuple[str, bool]:
         ],
     }
     return json.dumps(document), report.ok
+
+
+def _is_launched(environ: Mapping[str, str]) -> bool:
+    return any(name in environ for name in ("SLURM_JOB_ID", OPEN_MPI_RANK, _HYDRA_RANK))
+
+
+def check_environment(environ: Mapping[str, str], gpus: int = 0) -> Report:
+    """What a bare `jax.distributed.initialize()` would do in the process with these variables.
+
+    `gpus` is how many JAX found, which counts where no variable lists them.
+    """
+    if not _is_launched(environ):
+        return Report()
+    if problem := _undetected_mpi(environ):
+        return Report([Finding("mpi-undetected", "error", (), problem, launch.USE_MPI4PY)])
+    under_mpirun = OPEN_MPI_RANK in environ
+    listed = visible_gpus(environ) is not None
+    if gpus and not listed:
+        environ = {**environ, "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus)))}
+    seen = visible_gpus(environ)
+    if "SLURM_STEP_NODELIST" not in environ and not under_mpirun:
+        nodes = environ.get("SLURM_JOB_NUM_NODES", environ.get("SLURM_NNODES", "1"))
+        return Report(
+            [launch.no_srun_finding(int(nodes), int(environ.get("SLURM_NTASKS", "1")), seen)]
+        )
+    if not seen:
+        return Report()  # A job on CPUs or TPUs, or GPUs that Slurm does not manage.
+    task, tasks = environment.local_task(environ)
+    chosen = environment.ids_in(environ.get(environment.IDS_VARIABLE, ""))
+    ids = set(chosen or [task])
+    cause = launch.MPIRUN_DEFAULT if under_mpirun else launch.SLURM_DEFAULT
+    if chosen:
+        cause = f"{environment.IDS_VARIABLE} names {ranges(chosen)}."
+    elif _is_alone(environ):
+        cause += f" {launch.ONE_PROCESS}"
+    on_node = int(environ.get("SLURM_GPUS_ON_NODE", seen))
+    try:
+        right = environment.local_device_ids(environ) or []
+    except ValueError:
+        right = []
+    bound = tasks > 1 and seen < on_node
+    if right and listed and not bound:
+        fix = (
+            f"Call {launch.ADAPTIVE_CALL}, which is {right} in this process. "
+            "doctor cannot see that call, so then give it --skip=launch."
+        )
+    elif under_mpirun:
+        fix = f"Start one process for each GPU, with mpirun -N {on_node}."
+    else:
+        fix = f"Ask for --ntasks-per-node={on_node} --gpus-per-node={on_node}, and bind no GPUs."
+    facts = (
+        f"This process is one of {count(tasks, 'task')} on its node and sees {count(seen, 'GPU')}"
+    )
+    if max(ids) >= seen:
+        message = f"{facts}, but asks for GPU {max(ids)}. {cause} {launch.IDS_FROM_ZERO}"
+        return Report([Finding("missing-gpu", "error", (), message, fix)])
+    if (not listed or "SLURM_GPUS_ON_NODE" in environ) and len(ids) * tasks > on_node:
+        message = f"{facts}. The node's {count(on_node, 'GPU')} cannot give each task {len(ids)}."
+        return Report([Finding("missing-gpu", "warning", (), f"{message} {cause}", fix)])
+    if len(ids) < len(right):
+        message = f"{facts}. It would use {len(ids)} where {len(right)} are its share. {cause}"
+        return Report([Finding("idle-gpus", "warning", (), message, fix)])
+    return Report([Finding("bound-gpus", "note", (), launch.BOUND_GPUS, fix)] if bound else [])
+
+
+def _is_alone(environ: Mapping[str, str]) -> bool:
+    if OPEN_MPI_RANK in environ:
+        return environ.get("OMPI_COMM_WORLD_SIZE") == "1"
+    return environ.get("SLURM_STEP_TASKS_PER_NODE") == "1"
+
+
+def _undetected_mpi(environ: Mapping[str, str]) -> str | None:
+    """Why this JAX cannot tell which of mpirun's processes it is."""
+    if OPEN_MPI_RANK not in environ:
+        return "JAX detects no MPI but Open MPI by itself." if _HYDRA_RANK in environ else None
+    if "OMPI_MCA_orte_hnp_uri" in environ:  # Open MPI 4 and older set this.
+        return None
+    if jax.__version_info__ >= (0, 11, 2) and find_spec("mpi4py"):
+        return None
+    return f"This is Open MPI 5 or newer, with JAX {jax.__version__}. {launch.OPEN_MPI_5}"
 
 
 def _cpu_fallback(environ: Mapping[str, str]) -> list[Finding]:

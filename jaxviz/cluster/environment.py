@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from math import ceil
 
 from jaxviz import limits
-from jaxviz.cluster.options import TASKS_OR_GPUS_PER_NODE
+from jaxviz.cluster.slurm import TASKS_OR_GPUS_PER_NODE
 from jaxviz.text import count
 
 IDS_VARIABLE = "JAX_LOCAL_DEVICE_IDS"

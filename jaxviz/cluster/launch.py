@@ -1,18 +1,77 @@
-"""Predicting from an sbatch script which GPUs `jax.distributed.initialize` gives its processes."""
+"""`check_launch`: which GPUs `jax.distributed.initialize` gives the processes of an sbatch script.
+
+The script is never run. slurm.py lays the job over nodes, and launchers.py finds the command that
+starts the program. This file hands each task its GPUs, and words what is wrong with the outcome.
+"""
 
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
 
 from jaxviz import limits
 from jaxviz.checks.report import Finding, Report
-from jaxviz.cluster import allocation, environment, findings, launchers, options
-from jaxviz.cluster.allocation import Ids, Node, Spread, gpus_in, nodes_of, tasks_in
-from jaxviz.cluster.options import TASKS_OR_GPUS_PER_NODE, Request
-from jaxviz.text import count
+from jaxviz.cluster import environment, launchers, slurm
+from jaxviz.cluster.environment import IDS_VARIABLE
+from jaxviz.cluster.launchers import JobStep
+from jaxviz.cluster.shell import Budget, Expander
+from jaxviz.cluster.slurm import TASKS_OR_GPUS_PER_NODE, Request, Share, Spread, gpus_in, tasks_in
+from jaxviz.text import count, ranges
 
+# Sentences that `jaxviz doctor` says too.
+ADAPTIVE_CALL = "jax.distributed.initialize(local_device_ids=jv.local_device_ids())"
+SLURM_DEFAULT = (
+    "Under Slurm, jax.distributed.initialize() gives each process one GPU, [SLURM_LOCALID]."
+)
+MPIRUN_DEFAULT = (
+    "Under mpirun, jax.distributed.initialize() gives each process one GPU, its local rank."
+)
+ONE_PROCESS = (
+    "This job is one process, so it is fine if the program never calls initialize(): JAX then "
+    "uses every GPU that it sees."
+)
+BOUND_GPUS = (
+    "GPUs are bound to tasks. Where cgroups hide the other tasks' GPUs, NCCL can fail to reach "
+    "them."
+)
+OPEN_MPI_5 = (
+    "JAX detects Open MPI 5 only from version 0.11.2, and then needs mpi4py. Before that, "
+    "jax.distributed.initialize() cannot tell the processes apart."
+)
+USE_MPI4PY = (
+    'Install mpi4py and call jax.distributed.initialize(cluster_detection_method="mpi4py"), '
+    "or start the program with srun."
+)
+IDS_FROM_ZERO = "A process numbers the GPUs that it can see from 0."
+
+_LOADS_OPEN_MPI_5 = re.compile(r"^[ \t]*(module|ml) [^#\n]*openmpi[/-]5\b", re.I | re.M)
 _ASK_THE_JOB = "Run `srun jaxviz doctor` in the job, to see what each task is given."
+
+# What a program passes as local_device_ids: ids, a function of its variables, or nothing.
+Ids = Sequence[int] | Callable[[Mapping[str, str]], Sequence[int] | None] | None
+# Digits, commas, variables and arithmetic: ids that each task can work out from its rank.
+_PER_TASK = re.compile(r"(?:[\d,]|\$\{\w+\}|\$\(\((?:[\w+*/%-]|\([\w+*/%-]+\))+\)\))+")
+
+
+class Node(NamedTuple):
+    """One node of a job. Its tasks are numbered from 0.
+
+    Attributes:
+        tasks: How many tasks it runs.
+        owners: For each GPU, the tasks that take it.
+        stranded: The tasks that ask for a GPU that they cannot see.
+    """
+
+    tasks: int
+    owners: tuple[tuple[int, ...], ...]
+    stranded: tuple[int, ...] = ()
+
+    @property
+    def used(self) -> int:
+        """How many of its GPUs are taken."""
+        return sum(map(bool, self.owners))
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,130 +131,182 @@ def check_launch(
     """
     _require_arguments(script_text, gpus_per_node)
     ids = local_device_ids if callable(local_device_ids) else _as_ids(local_device_ids)
-    script = options.read_script(script_text)
+    script = slurm.read_script(script_text)
     report = _predict(script, gpus_per_node, ids)
-    return replace(report, findings=[*report.findings, *map(findings.unclear, script.remarks)])
+    return replace(report, findings=[*report.findings, *map(_unclear_note, script.remarks)])
 
 
-def _predict(script: options.Script, hardware: int | None, ids: Ids) -> LaunchReport:
+def _predict(script: slurm.Script, node_gpus: int | None, ids: Ids) -> LaunchReport:
     job = script.job
     try:
-        spreads = allocation.job_spreads(job, hardware)
-    except allocation.OpenQuestion as question:
-        return _uncounted(script, str(question))
-    allocated = _agreed(map(gpus_in, spreads))
+        spreads = slurm.job_spreads(job, node_gpus)
+    except slurm.OpenQuestion as question:
+        return _uncounted_report(script, str(question))
+    allocated = _if_all_agree(map(gpus_in, spreads))
     variables = _job_variables(job, spreads)
     step = launchers.find_step(script.body, variables, defaults=True)
-    directives = findings.directives(spreads[0], job)
-    replacement = findings.replacing(directives, step.launcher)
+    directives = _suggested_directives(spreads[0], job)
+    replacement = _replacement_advice(directives, step.launcher)
     try:
-        allocation.require_accepted_job(job)
-        placed = _place(spreads, job, step)
+        slurm.require_accepted_job(job)
+        placed = _launcher_spreads(spreads, job, step)
         if step.launcher:
             outcomes, notes = _judge(placed, job, step, ids, replacement)
         else:
             tasks = min(map(tasks_in, spreads))
-            notes = [findings.no_srun(min(map(len, spreads)), tasks, spreads[0][0].gpus)]
+            notes = [no_srun_finding(min(map(len, spreads)), tasks, spreads[0][0].gpus)]
             outcomes = list(map(_without_srun, spreads))
-    except allocation.OpenQuestion as question:
-        return LaunchReport([findings.unclear(str(question), _ASK_THE_JOB)], allocated)
-    except allocation.Refusal as refusal:
-        return LaunchReport([findings.refused(str(refusal), replacement)], allocated, 0)
-    used = _agreed(sum(node.used for node in nodes) for nodes in outcomes)
+    except slurm.OpenQuestion as question:
+        return LaunchReport([_unclear_note(str(question), _ASK_THE_JOB)], allocated)
+    except slurm.Refusal as refusal:
+        return LaunchReport([_refused_error(str(refusal), replacement)], allocated, 0)
+    used = _if_all_agree(sum(node.used for node in nodes) for nodes in outcomes)
     if allocated is None or used is None:
-        notes.append(findings.uneven(placed, outcomes, directives))
+        notes.append(_uneven_note(placed, outcomes, directives))
     strict = launchers.find_step(script.body, variables, defaults=False)
-    notes += findings.about_the_script(script.body, step, strict)
-    notes += findings.about_the_site(job, step, spreads[0], placed[0], hardware, replacement)
+    notes += _script_notes(script.body, step, strict)
+    notes += _site_notes(job, step, spreads[0], placed[0], node_gpus, replacement)
     return LaunchReport(notes, allocated, used, outcomes[0], exact=len(placed) == 1)
 
 
-def _uncounted(script: options.Script, reason: str) -> LaunchReport:
+def _uncounted_report(script: slurm.Script, reason: str) -> LaunchReport:
     """What can still be said of a job whose GPUs cannot be counted."""
     job = script.job
     if job.unknown:
-        notes = [findings.unclear(reason, _ASK_THE_JOB)]
+        notes = [_unclear_note(reason, _ASK_THE_JOB)]
     else:
         try:
-            allocation.require_accepted_job(job)
-        except allocation.Refusal as refusal:
-            return LaunchReport([findings.refused(str(refusal), "Remove one of them.")], used=0)
-        notes = [findings.unclear(reason, "Write --gpus-per-node, or pass gpus_per_node=.")]
+            slurm.require_accepted_job(job)
+        except slurm.Refusal as refusal:
+            return LaunchReport([_refused_error(str(refusal), "Remove one of them.")], used=0)
+        notes = [_unclear_note(reason, "Write --gpus-per-node, or pass gpus_per_node=.")]
     step = launchers.find_step(script.body, {}, defaults=True)
     if not step.launcher and not step.request.unknown:
         tasks = job.counts.get("ntasks", job.counts.get("ntasks-per-node", 1))
-        notes.append(findings.no_srun(job.counts.get("nodes", 1), tasks, None))
+        notes.append(no_srun_finding(job.counts.get("nodes", 1), tasks, None))
     return LaunchReport(notes)
 
 
 def _job_variables(job: Request, spreads: list[Spread]) -> dict[str, str]:
     """What Slurm tells the script's body, as far as the directives settle it."""
     numbers: dict[str, int | None] = dict(job.counts)
-    numbers["nodes"] = _agreed(map(len, spreads))
+    numbers["nodes"] = _if_all_agree(map(len, spreads))
     if "ntasks-per-node" in job.counts:
-        numbers["ntasks"] = _agreed(map(tasks_in, spreads))
+        numbers["ntasks"] = _if_all_agree(map(tasks_in, spreads))
     variables = {"SLURM_LOCALID": "0", "SLURM_PROCID": "0", "SLURM_EXPORT_ENV": job.export or "ALL"}
     for option, names in launchers.INHERITED.items():
         if numbers.get(option):
             variables |= dict.fromkeys(names, job.typed.get(option, str(numbers[option])))
-    on_node = _agreed(spread[0].gpus for spread in spreads)
+    on_node = _if_all_agree(spread[0].gpus for spread in spreads)
     variables["SLURM_GPUS_ON_NODE"] = str(on_node or "${SLURM_GPUS_ON_NODE}")
     return variables | launchers.assignments(job.export.split(","))
 
 
-def _place(spreads: list[Spread], job: Request, step: launchers.JobStep) -> list[Spread]:
+def _launcher_spreads(spreads: list[Spread], job: Request, step: JobStep) -> list[Spread]:
     """The spreads as the launcher's own options leave them."""
     request = step.request
     if request.unknown:
-        raise allocation.OpenQuestion(" ".join(dict.fromkeys(request.unknown)))
+        raise slurm.OpenQuestion(" ".join(dict.fromkeys(request.unknown)))
     if step.background and request.counts.items() - job.counts.items():
-        raise allocation.OpenQuestion("It runs in the background, so others may share the GPUs.")
+        raise slurm.OpenQuestion("It runs in the background, so others may share the GPUs.")
     if step.launcher == "srun":
-        allocation.require_accepted_step(spreads, job, request)
-        spreads = allocation.step_spreads(spreads, job, request)
-        allocation.require_gpus_for_tasks(spreads, job, request)
+        slurm.require_accepted_step(spreads, job, request)
+        spreads = slurm.step_spreads(spreads, job, request)
+        slurm.require_gpus_for_tasks(spreads, job, request)
     elif step.launcher == "mpirun":
         spreads = list(
             dict.fromkeys(launchers.placed_by_mpirun(spread, job, request) for spread in spreads)
         )
-        allocation.require_possible(spreads[0], None)
+        slurm.require_possible(spreads[0], None)
     return spreads
 
 
 def _judge(
-    spreads: list[Spread], job: Request, step: launchers.JobStep, ids: Ids, replacement: str
+    spreads: list[Spread], job: Request, step: JobStep, ids: Ids, replacement: str
 ) -> tuple[list[tuple[Node, ...]], list[Finding]]:
     """Who takes which GPU in each spread, and what is wrong with that."""
     under_srun = step.launcher == "srun"
-    bind = allocation.binding(job, step.request) if under_srun else "none"
-    ids = allocation.ids_from(step.ids) if ids is None else ids
+    bind = slurm.binding(job, step.request) if under_srun else "none"
+    ids = _ids_from_script(step.ids) if ids is None else ids
     if under_srun and ids is not None:
-        allocation.require_settled_binding(spreads[0], job, step.request)
-    outcomes = [nodes_of(spread, bind, ids) for spread in spreads]
-    bare = findings.BARE if under_srun else findings.BARE_MPI
-    faults = [findings.fault(nodes, ids, bare) for nodes in outcomes]
+        slurm.require_settled_binding(spreads[0], job, step.request)
+    outcomes = [_assign_gpus(spread, bind, ids) for spread in spreads]
+    bare = SLURM_DEFAULT if under_srun else MPIRUN_DEFAULT
+    faults = [_first_fault(nodes, ids, bare) for nodes in outcomes]
     if (fault := faults[0]) is None:
-        if not findings.hides_peers(spreads[0], bind):
+        if not _hides_peers(spreads[0], bind):
             return outcomes, []
-        fix = findings.fix(replacement, spreads, bind, ids)
-        return outcomes, [Finding("bound-gpus", "note", (), findings.BOUND, fix)]
+        fix = _launch_fix(replacement, spreads, bind, ids)
+        return outcomes, [Finding("bound-gpus", "note", (), BOUND_GPUS, fix)]
     if None in faults:
         fault = replace(fault, severity="warning", message=f"As drawn: {fault.message}")
-    sentences = [fault.message, *findings.causes(spreads[0], job, step, bind, ids)]
-    fix = findings.fix(replacement, spreads, bind, ids)
+    sentences = [fault.message, *_causes(spreads[0], job, step, bind, ids)]
+    fix = _launch_fix(replacement, spreads, bind, ids)
     if ids is None and step.lost_ids:
-        cause, remedy = findings.lost_ids(step)
+        cause, remedy = _why_ids_are_lost(step)
         sentences.append(cause)
         if remedy and _would_mend(step.lost_ids, spreads[0], bind):
             fix = remedy
     return outcomes, [replace(fault, message=" ".join(sentences).strip(), fix=fix)]
 
 
+def _ids_from_script(value: str) -> Ids:
+    """The ids in a script's JAX_LOCAL_DEVICE_IDS, which may be worked out from the local rank."""
+
+    def filled(local_rank: str) -> str:
+        values = dict.fromkeys(("SLURM_LOCALID", environment.OPEN_MPI_RANK), local_rank)
+        return Expander(values, False, Budget()).text(f'"{value}"')
+
+    if "$" not in value:
+        return environment.ids_in(value)
+    if len(value) > 500 or not _PER_TASK.fullmatch(value) or "$" in filled("0"):
+        raise slurm.OpenQuestion(f"{environment.IDS_VARIABLE} is known only when it runs.")
+    return lambda environ: environment.ids_in(filled(environ["SLURM_LOCALID"]))
+
+
+def _assign_gpus(spread: Spread, bind: str, ids: Ids) -> tuple[Node, ...]:
+    """Which tasks take each GPU of each node."""
+
+    @cache  # Thousands of nodes are of a few kinds.
+    def node(share: Share) -> Node:
+        owners: list[list[int]] = [[] for _ in range(share.gpus)]
+        stranded = []
+        for task, seen in enumerate(_gpus_seen(share, bind)):
+            environ = environment.task_variables(task, share.tasks, share.granted, seen)
+            try:
+                wanted = ids(environ) if callable(ids) else ids
+            except ValueError:  # No GPU is left for this task.
+                wanted = []
+            wanted = [task] if wanted is None else wanted
+            if not wanted or max(wanted) >= len(seen):
+                stranded.append(task)
+            for ordinal in wanted:
+                if ordinal < len(seen):
+                    owners[seen[ordinal]].append(task)
+        return Node(share.tasks, tuple(map(tuple, owners)), tuple(stranded))
+
+    return tuple(map(node, spread))
+
+
+def _gpus_seen(share: Share, bind: str) -> list[Sequence[int]]:
+    """For each task on the node, the node's GPUs that it can see."""
+    kind, _, value = bind.partition(":")
+    granted, tasks = range(share.granted), range(share.tasks)
+    if kind == "none" or not granted:
+        return [granted] * share.tasks
+    numbers = list(map(int, value.split(",")))
+    if kind == "per_task":
+        return [granted[task * numbers[0] : (task + 1) * numbers[0]] for task in tasks]
+    if kind == "single":
+        return [[task // numbers[0] % share.granted] for task in tasks]
+    return [granted[numbers[task % len(numbers)] :][:1] for task in tasks]
+
+
 def _would_mend(ids: str, spread: Spread, bind: str) -> bool:
     """Whether all would be well if this value of JAX_LOCAL_DEVICE_IDS reached the tasks."""
     if not re.fullmatch(r"\d{1,3}(,\d{1,3}){,63}", ids):
         return False
-    return findings.fault(nodes_of(spread, bind, environment.ids_in(ids)), None) is None
+    return _first_fault(_assign_gpus(spread, bind, environment.ids_in(ids)), None) is None
 
 
 def _without_srun(spread: Spread) -> tuple[Node, ...]:
@@ -204,7 +315,7 @@ def _without_srun(spread: Spread) -> tuple[Node, ...]:
     return (Node(1, ((0,),) * first.gpus), *(Node(0, ((),) * share.gpus) for share in others))
 
 
-def _agreed(numbers: Iterable[int]) -> int | None:
+def _if_all_agree(numbers: Iterable[int]) -> int | None:
     distinct = set(numbers)
     return distinct.pop() if len(distinct) == 1 else None
 
@@ -235,3 +346,185 @@ def _require_arguments(script_text: object, gpus_per_node: int | None) -> None:
         limits.require(
             gpus_per_node, TASKS_OR_GPUS_PER_NODE, "GPUs on a node", "Check gpus_per_node."
         )
+
+
+def _first_fault(nodes: tuple[Node, ...], ids: Ids, bare: str = SLURM_DEFAULT) -> Finding | None:
+    """The first thing wrong. GPUs that are idle because a process failed are not a second fault."""
+    reasons = [bare] if ids is None else []
+    if isinstance(ids, Sequence):
+        reasons.append(f"Every process asks for local device {ranges(ids)}.")
+    if stranded := sum(len(node.stranded) for node in nodes):
+        tasks = count(sum(node.tasks for node in nodes), "task")
+        if reasons:
+            reasons.append(IDS_FROM_ZERO)
+        problem = f"{stranded:,} of {tasks} would not find the GPUs they ask for."
+        return Finding("missing-gpu", "error", (), " ".join([problem, *reasons]), "")
+    allocated, used = sum(len(node.owners) for node in nodes), sum(node.used for node in nodes)
+    if shared := any(len(owners) > 1 for node in set(nodes) for owners in node.owners):
+        reasons.insert(0, "Several processes would take the same GPU.")
+    if used < allocated:
+        problem = f"{allocated - used:,} of {count(allocated, 'GPU')} would sit idle."
+        return Finding("idle-gpus", "warning", (), " ".join([problem, *reasons]), "")
+    return Finding("missing-gpu", "warning", (), " ".join(reasons), "") if shared else None
+
+
+def _causes(spread: Spread, job: Request, step: JobStep, bind: str, ids: Ids) -> list[str]:
+    """What in the script leads to a fault, or excuses it."""
+    first, asked, sentences = spread[0], step.request.counts, []
+    if _hides_peers(spread, bind):
+        sentences.append(f"{_binder(job, step.request)} hides each task's GPUs from the others.")
+    if first.granted < first.gpus:
+        holder = "--exclusive" if job.exclusive else "The job"
+        sentences.append(f"{holder} holds {first.gpus} GPUs a node; the step gets {first.granted}.")
+    overruled = asked.get("ntasks-per-node", first.tasks) != first.tasks and "ntasks" not in asked
+    if overruled and step.launcher == "srun":
+        sentences.append("srun ignores its --ntasks-per-node for the directives' task count.")
+    if ids is None and len(spread) == 1 and first.tasks == 1:
+        sentences.append(ONE_PROCESS)
+    return sentences
+
+
+def _binder(job: Request, step: Request) -> str:
+    """The option that binds GPUs to tasks."""
+    if step.bind or job.bind:
+        return "--gpu-bind"
+    return "--gpus-per-task" if "gpus-per-task" in job.counts | step.counts else "--ntasks-per-gpu"
+
+
+def _suggested_directives(spread: Spread, job: Request) -> str:
+    """One unbound task for each GPU, on the nodes, GPUs and CPUs that the job asked for."""
+    gpus, tasks = gpus_in(spread), tasks_in(spread)
+    each, left_over = divmod(gpus, len(spread))
+    typed = job.typed.get("gres") or next(iter(job.typed.values()), "")
+    model = "" if "," in typed else "".join(typed.rpartition(":")[:2])
+    options = [f"--nodes={len(spread)}"]
+    if left_over:
+        options += [f"--ntasks={gpus}", f"--gpus-per-task={model}1", "--gpu-bind=none"]
+    else:
+        mixed = "," in typed and job.gpus_per_node == each
+        per_node = typed if mixed else f"{model}{each}"
+        options += [f"--ntasks-per-node={each}", f"--gpus-per-node={per_node}"]
+    if per_gpu := job.counts.get("cpus-per-gpu"):
+        options.append(f"--cpus-per-gpu={per_gpu}")
+    elif (cpus := tasks * job.counts.get("cpus-per-task", 1) // gpus) > 1:
+        options.append(f"--cpus-per-task={cpus}")
+    return "\n".join(f"#SBATCH {option}" for option in options)
+
+
+def _replacement_advice(directives: str, launcher: str) -> str:
+    included = f", {launcher}'s included" if launcher else ""
+    return f"Use these in place of the other task, CPU and GPU options{included}:\n{directives}"
+
+
+def _launch_fix(replacement: str, spreads: list[Spread], bind: str, ids: Ids) -> str:
+    without = "" if ids is None else f", without local_device_ids or {IDS_VARIABLE}"
+    advice = (
+        f"Run one task for each GPU and call jax.distributed.initialize(){without}. {replacement}"
+    )
+    if _hides_peers(spreads[0], bind) or _first_fault(
+        _assign_gpus(spreads[0], bind, environment.local_device_ids), None
+    ):
+        return advice
+    call = ADAPTIVE_CALL
+    plain = list(range(spreads[0][0].gpus // spreads[0][0].tasks))
+    if len(plain) <= 16 and not any(
+        _first_fault(_assign_gpus(each, bind, plain), None) for each in spreads
+    ):
+        call = f"jax.distributed.initialize(local_device_ids={plain})"
+    return f"{advice}\nOr keep the script and call {call}."
+
+
+def _hides_peers(spread: Spread, bind: str) -> bool:
+    return bind != "none" and any(share.tasks > 1 and share.granted > 1 for share in spread)
+
+
+def _why_ids_are_lost(step: JobStep) -> tuple[str, str]:
+    """Why the script's JAX_LOCAL_DEVICE_IDS does not arrive, and the remedy."""
+    reasons, remedies = [], []
+    if not step.exported:
+        reasons.append(f"{IDS_VARIABLE} is set but not exported, so no task gets it.")
+        remedies.append(f"Add `export {IDS_VARIABLE}` before the {step.launcher} line.")
+    if step.request.export:
+        reasons.append(f"--export keeps {IDS_VARIABLE} from the tasks.")
+        remedies.append("Give srun --export=ALL.")
+    return " ".join(reasons), " ".join(remedies)
+
+
+def _uneven_note(
+    spreads: list[Spread], outcomes: list[tuple[Node, ...]], directives: str
+) -> Finding:
+    what = "tasks and GPUs are spread over the nodes, and Slurm need not spread them evenly"
+    if len(set(map(len, spreads))) > 1:
+        what = "many nodes the job gets"
+    message = f"The script leaves open how {what}."
+    if any(node.stranded for nodes in outcomes for node in nodes):
+        message += " A task may then find no GPU."
+    return _unclear_note(message, f"Say what each node gets, for example:\n{directives}")
+
+
+def no_srun_finding(nodes: int, tasks: int, gpus: int | None) -> Finding:
+    message = "Without srun, JAX does not detect Slurm and jax.distributed.initialize() raises. "
+    fix = "Start the program with srun, as in `srun python train.py`."
+    if nodes > 1:
+        message += f"One process runs, on the first of {nodes:,} nodes."
+        return Finding("no-srun", "error", (), message, fix)
+    if tasks > 1 and (gpus or 0) > 1:
+        message += f"One process runs, though {tasks:,} tasks were asked for."
+        return Finding("no-srun", "warning", (), message, fix)
+    message += "One process does not need it, and uses all the GPUs of its node."
+    fix = "Nothing, unless the program calls initialize(): then start it with srun."
+    return Finding("no-srun", "note", (), message, fix)
+
+
+def _refused_error(message: str, fix: str) -> Finding:
+    return Finding("launch-refused", "error", (), message, fix)
+
+
+def _unclear_note(message: str, fix: str = "Nothing, if that is as meant.") -> Finding:
+    return Finding("launch-unclear", "note", (), message, fix)
+
+
+def _assumed_note(message: str, fix: str = "Nothing, if that is so.") -> Finding:
+    return Finding("launch-assumed", "note", (), message, fix)
+
+
+def _script_notes(body: str, step: JobStep, without_defaults: JobStep) -> list[Finding]:
+    notes = list(map(_unclear_note, step.assumptions))
+    if (step.request, step.ids) != (without_defaults.request, without_defaults.ids):
+        message = "The counts hold for the script's defaults, which arguments or variables replace."
+        notes.append(_assumed_note(message))
+    if step.launcher != "mpirun":
+        return notes
+    if _LOADS_OPEN_MPI_5.search(body):
+        message = f"The script loads Open MPI 5. {OPEN_MPI_5}"
+        return [*notes, Finding("mpi-undetected", "warning", (), message, USE_MPI4PY)]
+    message = f"mpirun is taken to be Open MPI 4. {OPEN_MPI_5}"
+    return [*notes, _assumed_note(message, "Run `mpirun jaxviz doctor` in the job to be sure.")]
+
+
+def _site_notes(
+    job: Request,
+    step: JobStep,
+    held: Spread,
+    placed: Spread,
+    node_gpus: int | None,
+    replacement: str,
+) -> list[Finding]:
+    """`held` is the job as the directives ask for it, and `placed` as the step lays it out."""
+    if job.exclusive and not node_gpus:
+        gpus = count(held[0].gpus, "GPU")
+        message = f"--exclusive holds every GPU of a node, and a node is taken to have {gpus}."
+        return [_assumed_note(message, "If it has more, pass gpus_per_node=.")]
+    if job.exclusive or step.launcher != "srun" or job.overcommit or step.request.overcommit:
+        return []
+    each = job.counts.get("cpus-per-task", 1)
+    cpus = each * tasks_in(held)
+    cpus = max(cpus, job.counts.get("cpus-per-gpu", 0) * gpus_in(held))
+    needed = step.request.counts.get("cpus-per-task", each) * tasks_in(placed)
+    if needed <= cpus:
+        return []
+    message = (
+        f"srun needs {needed:,} CPUs and the directives ask for {cpus:,}. It is refused unless "
+        "the cluster gives more by itself, as one that allocates whole nodes does."
+    )
+    return [_assumed_note(message, replacement)]

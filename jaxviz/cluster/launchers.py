@@ -4,97 +4,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from jaxviz.cluster import options
-from jaxviz.cluster.allocation import OpenQuestion, Refusal, Spread, even_split
+from jaxviz.cluster import slurm
 from jaxviz.cluster.environment import IDS_VARIABLE, OPEN_MPI_RANK, VISIBLE_VARIABLES
-from jaxviz.cluster.options import Request
 from jaxviz.cluster.shell import ASSIGNMENT, Budget, Command, Shell, UnclosedError
-
-_SLOTS = "It has one slot for each task that the directives ask for."
-_TOTAL = ("np", "n", "c")
-_PER_NODE = ("N", "npernode")
-# How many values follow each option that changes no count.
-_PASSED_OVER = {
-    **dict.fromkeys(("mca", "gmca", "prtemca", "pmixmca"), 2),
-    **dict.fromkeys(("bind-to", "rank-by", "wdir", "wd", "prefix", "output-filename"), 1),
-    **dict.fromkeys(("allow-run-as-root", "tag-output", "report-bindings", "display-map"), 0),
-    **dict.fromkeys(("timestamp-output", "merge-stderr-to-stdout", "v", "verbose", "q"), 0),
-}
-
-
-def read_mpirun(words: list[str], request: Request, environment: dict[str, str]) -> list[str]:
-    """Fill in `request`, add to `environment` what -x sets, and return the command."""
-    rest = words[::-1]
-    while rest and rest[-1].startswith("-"):
-        name, equals, value = rest.pop().lstrip("-").partition("=")
-        if name in _PASSED_OVER:
-            del rest[max(0, len(rest) - _PASSED_OVER[name] + len(equals)) :]
-        elif name == "oversubscribe":
-            request.overcommit = True
-        elif name == "pernode":
-            request.counts["ntasks-per-node"] = 1
-        elif name in (*_TOTAL, *_PER_NODE, "map-by", "x"):
-            if rest and not equals:
-                value = rest.pop()
-            _apply(request, environment, name, value)
-        else:
-            request.unknown.append(f"mpirun's option {name[:40]!r} is not modelled.")
-            break
-    if ":" in rest:
-        request.unknown.append("Several programs under one mpirun are not modelled.")
-    return rest[::-1]
-
-
-def _apply(request: Request, environment: dict[str, str], name: str, value: str) -> None:
-    if name == "x":
-        variable, equals, setting = value.partition("=")
-        if equals:
-            environment[variable] = setting
-    elif name in _TOTAL and value == "${SLURM_NTASKS}":
-        pass  # That is every slot, as with no number.
-    elif "$" in value:
-        request.unknown.append(f"mpirun's -{name} is {value[:40]!r}, known only when it runs.")
-    elif name != "map-by":
-        option = "ntasks" if name in _TOTAL else "ntasks-per-node"
-        request.counts[option] = options.number(option, value)
-    else:
-        policy = value.lower()
-        request.overcommit |= ":oversubscribe" in policy
-        if match := re.match(r"ppr:(\d+):node", policy):
-            request.counts["ntasks-per-node"] = options.number("ntasks-per-node", match[1])
-        elif policy.startswith("node"):
-            request.round_robin = True
-        elif policy.startswith(("ppr", "seq", "rankfile")) or ":span" in policy:
-            request.unknown.append(f"mpirun's --map-by {value[:40]} is not modelled.")
-
-
-def placed_by_mpirun(spread: Spread, job: Request, step: Request) -> Spread:
-    """Each of the job's tasks is a slot, and mpirun fills one node's slots before the next's."""
-    if job.counts.keys() & {"gpus-per-task", "ntasks-per-gpu"} and len(spread) > 1:
-        raise OpenQuestion("GPUs that are bound to tasks are bound to mpirun's daemons instead.")
-    slots = [share.tasks for share in spread]
-    crowd, total = step.counts.get("ntasks-per-node"), step.counts.get("ntasks")
-    if job.exclusive and not job.counts.keys() & {"ntasks", "ntasks-per-node"}:
-        if not crowd:
-            raise OpenQuestion("With no task count, mpirun has a slot for each CPU of a node.")
-        slots = [crowd] * len(spread)
-    room = [crowd] * len(spread) if crowd else slots
-    total = total or sum(room)
-    if total > sum(room) and (crowd or not step.overcommit):
-        raise Refusal(f"mpirun is asked for {total:,} processes in {sum(room):,} slots. {_SLOTS}")
-    if crowd and crowd > min(slots) and not step.overcommit:
-        raise Refusal(f"mpirun is asked for {crowd} processes a node, not {min(slots)}. {_SLOTS}")
-    if step.round_robin or total > sum(room):
-        counts = even_split(total, len(spread))
-    else:
-        counts = []
-        for most in room:
-            counts.append(min(most, total))
-            total -= counts[-1]
-    shares = [share._replace(tasks=n) for share, n in zip(spread, counts, strict=True)]
-    # The first node's processes are the script's own children, and see all that the job holds.
-    return (shares[0]._replace(granted=shares[0].gpus), *shares[1:])
-
+from jaxviz.cluster.slurm import OpenQuestion, Refusal, Request, Spread, even_split
 
 # An option that is given its own variable changes nothing, even where the value is open.
 INHERITED = {
@@ -107,13 +20,26 @@ INHERITED = {
     "cpus-per-task": ("SLURM_CPUS_PER_TASK",),
 }
 _CHANGE_NO_COUNT = ("cpus-per-task", "cpus-per-gpu", "nodelist")
+# Commands that prepare or clean up, and so are never the program.
 _CHORES = {
     *("cat", "cd", "chmod", "command", "cp", "date", "echo", "hostname", "jaxviz", "ls", "man"),
     *("mkdir", "ml", "module", "nvidia-smi", "pip", "printenv", "printf", "rm", "rocm-smi", ":"),
     *("rsync", "sleep", "source", ".", "tar", "type", "wait", "which", "[", "[[", "test", "exit"),
 }
 _LAUNCHERS = {"srun": "srun", "mpirun": "mpirun", "mpiexec": "mpirun"}
+# Commands that start processes of their own.
 _SPAWNERS = {*_LAUNCHERS, "torchrun", "torch.distributed.run", "ssh", "pdsh", "ibrun", "jsrun"}
+
+_SLOTS = "It has one slot for each task that the directives ask for."
+_MPIRUN_TOTAL = ("np", "n", "c")
+_MPIRUN_PER_NODE = ("N", "npernode")
+# How many values follow each option of mpirun that changes no count.
+_MPIRUN_IGNORED = {
+    **dict.fromkeys(("mca", "gmca", "prtemca", "pmixmca"), 2),
+    **dict.fromkeys(("bind-to", "rank-by", "wdir", "wd", "prefix", "output-filename"), 1),
+    **dict.fromkeys(("allow-run-as-root", "tag-output", "report-bindings", "display-map"), 0),
+    **dict.fromkeys(("timestamp-output", "merge-stderr-to-stdout", "v", "verbose", "q"), 0),
+}
 
 
 @dataclass
@@ -140,7 +66,7 @@ def find_step(body: str, environment: Mapping[str, str], defaults: bool) -> JobS
     steps: list[JobStep] = []
     try:
         for command in shell.commands(body):
-            if _name(command.words[0]) not in _CHORES and (step := _step(command, shell)):
+            if _basename(command.words[0]) not in _CHORES and (step := _read_step(command, shell)):
                 steps.append(step)
     except UnclosedError as error:
         return JobStep("srun", Request(unknown=[str(error)]))
@@ -149,34 +75,34 @@ def find_step(body: str, environment: Mapping[str, str], defaults: bool) -> JobS
     # Preparation and clean-up run in smaller steps than the program, and seldom in Python.
     steps = [step for step in steps if step.launcher] or steps
     if not steps[0].launcher:
-        return _direct(steps)
+        return _step_without_launcher(steps)
     steps = [step for step in steps if step.python] or steps
-    most = options.TASKS_OR_GPUS
+    most = slurm.TASKS_OR_GPUS
     main = max(reversed(steps), key=lambda step: step.request.counts.get("ntasks", most))
     if any((step.request, step.ids) != (main.request, main.ids) for step in steps):
         main.assumptions.append("The launches differ; the one with the most tasks was checked.")
     return main
 
 
-def _direct(steps: list[JobStep]) -> JobStep:
+def _step_without_launcher(steps: list[JobStep]) -> JobStep:
     """With no launcher in sight, one may be hidden in another script or in a variable."""
     programs = [step for step in steps if step.python]
     doubts = [step for step in programs or steps if step.request.unknown]
     return (doubts or programs or steps)[0]
 
 
-def _step(command: Command, shell: Shell) -> JobStep | None:
-    names = list(map(_name, command.words))
+def _read_step(command: Command, shell: Shell) -> JobStep | None:
+    names = list(map(_basename, command.words))
     start = next((index for index, name in enumerate(names) if name in _LAUNCHERS), None)
     step = JobStep("" if start is None else _LAUNCHERS[names[start]], background=command.background)
     if start is None and not _runs_python(command.words):
-        step.request.unknown += _doubts(command.words, direct=True)
+        step.request.unknown += _why_uncountable(command.words, direct=True)
         step.python = any(map(_SPAWNERS.__contains__, " ".join(names).split()))
         return step
     environment = shell.environment(command)
     program = command.words
     if start is not None:
-        read = _read_srun if step.launcher == "srun" else read_mpirun
+        read = _read_srun if step.launcher == "srun" else _read_mpirun
         try:
             program = read(command.words[start + 1 :], step.request, environment)
         except ValueError as error:
@@ -189,8 +115,8 @@ def _step(command: Command, shell: Shell) -> JobStep | None:
     if " " in command.words:
         step.request.unknown.append("A space after a backslash cuts the command short. Remove it.")
     step.python = _runs_python(program)
-    step.request.unknown += _doubts(program, direct=start is None)
-    if step.launcher and (wrapper := _unread(program)):
+    step.request.unknown += _why_uncountable(program, direct=start is None)
+    if step.launcher and (wrapper := _hidden_command(program)):
         step.assumptions.append(f"{wrapper[:40]!r} is taken to start one process and set no ids.")
     if environment.keys() & set(VISIBLE_VARIABLES):
         step.request.unknown.append("The script chooses its own visible GPUs.")
@@ -205,7 +131,7 @@ def _step(command: Command, shell: Shell) -> JobStep | None:
 
 def _read_srun(words: list[str], request: Request, environment: dict[str, str]) -> list[str]:
     """Fill in `request`, leave in `environment` what tasks get, and return their command."""
-    found, program = options.parse(words, until_command=True)
+    found, program = slurm.parse_options(words, until_command=True)
     for name, value in found:
         if name == "export" or "$" not in value:
             request.apply(name, value)
@@ -241,37 +167,37 @@ def _unwrapped(
     """The program and its variables, past `env` and `bash -c`. None if it is only a chore."""
     inline = None
     for index, word in enumerate(program[:-1]):
-        before = set(map(_name, program[max(0, index - 4) : index]))
+        before = set(map(_basename, program[max(0, index - 4) : index]))
         if re.fullmatch(r"-[a-z]*c", word) and before & {"bash", "sh"}:
             inline = index + 1
             break
     environment = environment | assignments(program[:inline])
     if inline is None:
-        return None if program and _name(program[0]) in _CHORES else (program, environment)
+        return None if program and _basename(program[0]) in _CHORES else (program, environment)
     shell = Shell(environment, outer.expander.defaults, outer.expander.budget)
     started = None
     for command in shell.commands(program[inline]):
         better = not started or _runs_python(command.words) or not _runs_python(started[0])
-        if better and _name(command.words[0]) not in _CHORES:
+        if better and _basename(command.words[0]) not in _CHORES:
             started = command.words, shell.environment(command) | assignments(command.words)
     return started
 
 
-def _doubts(program: list[str], direct: bool) -> list[str]:
+def _why_uncountable(program: list[str], direct: bool) -> list[str]:
     """Why the processes that this command starts cannot be counted."""
-    if spawners := sorted(_SPAWNERS.intersection(map(_name, " ".join(program).split()))):
+    if spawners := sorted(_SPAWNERS.intersection(map(_basename, " ".join(program).split()))):
         return [f"{spawners[0]} starts processes of its own."]
-    unread = _unread(program)
+    unread = _hidden_command(program)
     if direct and unread:
         return [f"The script does not show what {unread[:40]!r} starts."]
-    if not direct and _name(" ".join(program)) in ("bash", "sh"):
+    if not direct and _basename(" ".join(program)) in ("bash", "sh"):
         return ["The tasks read their commands from standard input."]
     if unread.startswith("$") and not unread.endswith(".sh") and program[1:]:
         return [f"{unread[:40]!r} may hold more options for the launcher."]
     return []
 
 
-def _unread(program: list[str]) -> str:
+def _hidden_command(program: list[str]) -> str:
     """The unknown variable or the shell script that holds the real command, if one does."""
     first = program[0] if program else ""
     if first.startswith("$") and "/" not in first and "python" not in first.lower():
@@ -279,9 +205,87 @@ def _unread(program: list[str]) -> str:
     return next((word for word in program[:2] if word.endswith(".sh")), "")
 
 
-def _name(word: str) -> str:
+def _basename(word: str) -> str:
     return word.rpartition("/")[2]
 
 
 def _runs_python(words: list[str]) -> bool:
     return any(re.search(r"\bpython|\.py\b", word, re.IGNORECASE) for word in words)
+
+
+def _read_mpirun(words: list[str], request: Request, environment: dict[str, str]) -> list[str]:
+    """Fill in `request`, add to `environment` what -x sets, and return the command."""
+    rest = words[::-1]
+    while rest and rest[-1].startswith("-"):
+        name, equals, value = rest.pop().lstrip("-").partition("=")
+        if name in _MPIRUN_IGNORED:
+            del rest[max(0, len(rest) - _MPIRUN_IGNORED[name] + len(equals)) :]
+        elif name == "oversubscribe":
+            request.overcommit = True
+        elif name == "pernode":
+            request.counts["ntasks-per-node"] = 1
+        elif name in (*_MPIRUN_TOTAL, *_MPIRUN_PER_NODE, "map-by", "x"):
+            if rest and not equals:
+                value = rest.pop()
+            _apply_mpirun_option(request, environment, name, value)
+        else:
+            request.unknown.append(f"mpirun's option {name[:40]!r} is not modelled.")
+            break
+    if ":" in rest:
+        request.unknown.append("Several programs under one mpirun are not modelled.")
+    return rest[::-1]
+
+
+def _apply_mpirun_option(
+    request: Request, environment: dict[str, str], name: str, value: str
+) -> None:
+    if name == "x":
+        variable, equals, setting = value.partition("=")
+        if equals:
+            environment[variable] = setting
+    elif name in _MPIRUN_TOTAL and value == "${SLURM_NTASKS}":
+        pass  # That is every slot, as with no number.
+    elif "$" in value:
+        request.unknown.append(f"mpirun's -{name} is {value[:40]!r}, known only when it runs.")
+    elif name != "map-by":
+        option = "ntasks" if name in _MPIRUN_TOTAL else "ntasks-per-node"
+        request.counts[option] = slurm.parse_number(option, value)
+    else:
+        policy = value.lower()
+        request.overcommit |= ":oversubscribe" in policy
+        if match := re.match(r"ppr:(\d+):node", policy):
+            request.counts["ntasks-per-node"] = slurm.parse_number("ntasks-per-node", match[1])
+        elif policy.startswith("node"):
+            request.round_robin = True
+        elif policy.startswith(("ppr", "seq", "rankfile")) or ":span" in policy:
+            request.unknown.append(f"mpirun's --map-by {value[:40]} is not modelled.")
+
+
+def placed_by_mpirun(spread: Spread, job: Request, step: Request) -> Spread:
+    """Each of the job's tasks is a slot, and mpirun fills one node's slots before the next's."""
+    if job.counts.keys() & {"gpus-per-task", "ntasks-per-gpu"} and len(spread) > 1:
+        raise OpenQuestion("GPUs that are bound to tasks are bound to mpirun's daemons instead.")
+    slots = [share.tasks for share in spread]
+    per_node, total = step.counts.get("ntasks-per-node"), step.counts.get("ntasks")
+    if job.exclusive and not job.counts.keys() & {"ntasks", "ntasks-per-node"}:
+        if not per_node:
+            raise OpenQuestion("With no task count, mpirun has a slot for each CPU of a node.")
+        slots = [per_node] * len(spread)
+    room = [per_node] * len(spread) if per_node else slots
+    total = total or sum(room)
+    if total > sum(room) and (per_node or not step.overcommit):
+        raise Refusal(f"mpirun is asked for {total:,} processes in {sum(room):,} slots. {_SLOTS}")
+    if per_node and per_node > min(slots) and not step.overcommit:
+        raise Refusal(
+            f"mpirun is asked for {per_node} processes a node, not {min(slots)}. {_SLOTS}"
+        )
+    if step.round_robin or total > sum(room):
+        counts = even_split(total, len(spread))
+    else:
+        counts = []
+        for most in room:
+            counts.append(min(most, total))
+            total -= counts[-1]
+    shares = [share._replace(tasks=n) for share, n in zip(spread, counts, strict=True)]
+    # The first node's processes are the script's own children, and see all that the job holds.
+    return (shares[0]._replace(granted=shares[0].gpus), *shares[1:])

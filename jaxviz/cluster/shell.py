@@ -1,4 +1,10 @@
-"""Reading a shell script into commands, words and variables. Nothing is executed."""
+"""Reading a shell script into commands, words and variables. Nothing is executed.
+
+There are three layers. `_split_commands` cuts the text into words as they are written; shlex would
+end a word at any "#", and knows neither $(...) nor here-documents. `Expander` gives a word its
+value. `Shell` follows the variables from one command to the next. What cannot be known stays as
+written, so a dollar sign in a result marks it as unknown.
+"""
 
 import ast
 import operator
@@ -10,11 +16,10 @@ from typing import NamedTuple
 
 from jaxviz import limits
 
-# Splitting shell text into commands and words, as written. Nothing is executed.
-#
-# shlex alone ends a word at any "#", and knows neither $(...) nor here-documents.
+# The manual states the same number.
+SCRIPT_CHARACTERS = 200_000
 
-
+# Splitting text into commands and words.
 _CLOSERS = {"'": "'", '"': '"', "`": "`", "${": "}", "$(": ")", "(": ")"}
 _MARK_IN_QUOTES = re.compile(r"""\\.|\$[({]|["`]""", re.DOTALL)
 _MARK = re.compile(r"""\\.|\$[({]|["`'()}]|(?<=\s)\#[^\n}]*""", re.DOTALL)
@@ -38,18 +43,40 @@ _BETWEEN = re.compile(
 _IN_QUOTES = re.compile(r"(?P<opener>`|\$[({])|\\.|\$(?:[A-Za-z_]\w*|[\d@*])?|[^\\$`]+", re.DOTALL)
 
 
+# Expanding a word.
+_DEEPEST = 12  # Quotes and expansions nested further count as unknown, which bounds the recursion.
+_BREAK = "\0"  # Parts the words that one word expands to.
+_PARAMETER = re.compile(r"\$\{?(\w+)(\[[@*]\])?(?:(:?[-=?])(.*))?\}|\$(\w+)", re.DOTALL)
+_SEQUENCE = re.compile(r"""seq -s ?['"]?,['"]? (\d{1,3}) (\d{1,3})""")
+_OPERATORS: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: lambda a, b: int(a / b),  # The shell rounds towards zero.
+    ast.Mod: lambda a, b: a - b * int(a / b),
+}
+
+# Following variables.
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
+_OPENS = {"if", "while", "until", "for", "case", "{"}
+_SWITCHES = {"else", "elif"}
+_CLOSES = {"fi", "done", "esac", "}"}
+_KEYWORDS = _OPENS | _SWITCHES | _CLOSES | {"then", "do", "!", "time", "exec", "eval", "env"}
+_DECLARES = {"export", "declare", "typeset", "local", "readonly"}
+
+
 class UnclosedError(Exception):
     """A quote, bracket or here-document is opened and never closed."""
 
 
-def split_commands(text: str) -> Iterator[tuple[list[str], str]]:
+def _split_commands(text: str) -> Iterator[tuple[list[str], str]]:
     """Each command's words, and the operator that ends it."""
     text = f"{text}\n".replace("\\\n", " ") + "\n"
     words: list[str] = []
     position, heredoc = 0, None
     while position < len(text):
         if not (token := _BETWEEN.match(text, position)):
-            word = "".join(pieces(text, position))
+            word = "".join(_pieces(text, position))
             position += len(word) or 1
             if word:
                 words.append(word)
@@ -66,14 +93,14 @@ def split_commands(text: str) -> Iterator[tuple[list[str], str]]:
             position, heredoc = closing.end(), None
 
 
-def pieces(text: str, position: int = 0, *, quoted: bool = False) -> Iterator[str]:
+def _pieces(text: str, position: int = 0, *, quoted: bool = False) -> Iterator[str]:
     """The parts of the word at `position`: quotes, expansions, escapes and plain text."""
     while piece := (_IN_QUOTES if quoted else _PIECE).match(text, position):
-        position = _end(text, piece) if piece["opener"] else piece.end()
+        position = _end_of_quote(text, piece) if piece["opener"] else piece.end()
         yield text[piece.start() : position]
 
 
-def _end(text: str, opener: re.Match[str]) -> int:
+def _end_of_quote(text: str, opener: re.Match[str]) -> int:
     """Where the quote or bracket ends, past any that it holds."""
     awaited, position = [_CLOSERS[opener[0]]], opener.end()
     while awaited:
@@ -89,27 +116,6 @@ def _end(text: str, opener: re.Match[str]) -> int:
         elif mark[0] in _CLOSERS:
             awaited.append(_CLOSERS[mark[0]])
     return position
-
-
-# The value of a shell word, as far as text alone gives it.
-#
-# What cannot be known stays as written, so a dollar sign in a result marks it as unknown.
-
-
-# docs/cluster.md states the same number.
-SCRIPT_CHARACTERS = 200_000
-
-_DEEPEST = 12
-_BREAK = "\0"  # Parts the words that one word expands to.
-_PARAMETER = re.compile(r"\$\{?(\w+)(\[[@*]\])?(?:(:?[-=?])(.*))?\}|\$(\w+)", re.DOTALL)
-_SEQUENCE = re.compile(r"""seq -s ?['"]?,['"]? (\d{1,3}) (\d{1,3})""")
-_OPERATORS: dict[type, Callable[[int, int], int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: lambda a, b: int(a / b),  # The shell rounds towards zero.
-    ast.Mod: lambda a, b: a - b * int(a / b),
-}
 
 
 @dataclass
@@ -143,7 +149,7 @@ class Expander:
     def _word(self, word: str, quoted: bool, depth: int) -> str:
         if depth > _DEEPEST:
             return "$…"
-        return "".join(self._piece(p, quoted, depth + 1) for p in pieces(word, quoted=quoted))
+        return "".join(self._piece(p, quoted, depth + 1) for p in _pieces(word, quoted=quoted))
 
     def _piece(self, piece: str, quoted: bool, depth: int) -> str:
         if piece[0] == "\\":
@@ -159,7 +165,7 @@ class Expander:
 
     def _line(self, text: str, depth: int) -> str:
         found = []
-        for command, _ in split_commands(text):
+        for command, _ in _split_commands(text):
             found += [self._word(word, False, depth) for word in command]
         return " ".join(found)
 
@@ -214,14 +220,6 @@ def _integer(node: ast.AST) -> int:
     raise SyntaxError
 
 
-ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
-_OPENS = {"if", "while", "until", "for", "case", "{"}
-_SWITCHES = {"else", "elif"}
-_CLOSES = {"fi", "done", "esac", "}"}
-_KEYWORDS = _OPENS | _SWITCHES | _CLOSES | {"then", "do", "!", "time", "exec", "eval", "env"}
-_DECLARES = {"export", "declare", "typeset", "local", "readonly"}
-
-
 class Command(NamedTuple):
     """`assigned` holds the variables that are set for this command alone."""
 
@@ -244,7 +242,7 @@ class Shell:
     def commands(self, text: str) -> Iterator[Command]:
         """Each command that is not the shell's own, with its variables filled in."""
         conditional = False
-        for raw, end in split_commands(text):
+        for raw, end in _split_commands(text):
             start = self._follow_keywords(raw)
             if conditional:
                 self._blocks.append({})

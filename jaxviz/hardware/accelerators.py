@@ -1,10 +1,12 @@
-"""Accelerators that a mesh is designed for, preset or attached: memory, speed and links."""
+"""`Hardware`: a device's memory, speed and links, from presets.toml or from this machine."""
 
 import math
 import re
+import tomllib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from importlib.resources import files
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -13,84 +15,13 @@ import numpy as np
 import psutil
 
 from jaxviz.display import Shown
-from jaxviz.hardware import catalog, cuda_plugin
-from jaxviz.hardware.catalog import CATALOG, Entry
+from jaxviz.hardware import cuda_plugin
 from jaxviz.hardware.torus import CUBES, SHEET, Torus
 from jaxviz.text import size
 
-_READ = "read from this machine"
-
-
-def read_attached() -> Entry:
-    cuda_plugin.allow_no_gpu()
-    local = jax.local_devices()
-    platform, kind = local[0].platform, local[0].device_kind
-    if platform == "cpu":
-        return _simulated(len(local))
-    figures: dict[str, Any] = {}
-    sources = dict.fromkeys(("link", "network"), "no preset describes this device")
-    for name, known in CATALOG.items():
-        if re.search(known.device_kind, kind):
-            figures = dict(known.figures)
-            sources = dict.fromkeys(known.sources, f"assumed from the {name} preset, not measured")
-    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in local]
-    if all(limits):
-        figures.update(memory_bytes=min(limits), memory_fraction=1.0)
-        sources["memory"] = "the most that JAX may allocate here"
-    elif not figures:
-        raise ValueError(
-            f"The attached {kind} does not report its memory, and no preset describes it. "
-            f"Describe it yourself, as in jv.Hardware({kind!r}, memory_bytes=48e9)."
-        )
-    # Other processes may have devices on this host, and other hosts in this slice.
-    neighbours = [x for x in jax.devices() if _island(x) == _island(local[0])]
-    figures.update(name=f"attached {kind}", platform="tpu" if platform == "tpu" else "gpu")
-    if platform == "tpu":
-        figures.update(devices_per_host=len(local), slice_shape=_slice_shape(neighbours))
-        sources["host"] = _READ
-    else:
-        figures["devices_per_host"], sources["host"] = _gpus_per_host(local, neighbours, figures)
-    return Entry(figures, sources, kind)
-
-
-def _simulated(number: int) -> Entry:
-    figures = {
-        "name": "simulated CPU device",
-        "memory_bytes": psutil.virtual_memory().total // number,
-        "devices_per_host": number,
-        "platform": "cpu",
-    }
-    sources = {"memory": "a share of the host's", "host": _READ}
-    return Entry(figures, sources | dict.fromkeys(("link", "network"), "no hardware"), "cpu")
-
-
-def _island(device: Any) -> int | None:
-    """A TPU's slice, or the host of a GPU in a job of several processes."""
-    return getattr(device, "slice_index", None)
-
-
-def _gpus_per_host(
-    local: Sequence[Any], neighbours: Sequence[Any], figures: dict[str, Any]
-) -> tuple[int, str]:
-    if _island(local[0]) is not None:
-        return len(neighbours), _READ
-    if len(local) > 1 or len(neighbours) <= 1:
-        return len(local), _READ
-    usual = min(len(neighbours), figures.get("devices_per_host", 8))
-    return usual, "assumed, since each process has one GPU and JAX does not name its host"
-
-
-def _slice_shape(chips: Sequence[Any]) -> tuple[int, ...] | None:
-    """Where a chip has several devices, they count as neighbours along its shortest side."""
-    places = Counter(tuple(chip.coords) for chip in chips if hasattr(chip, "coords"))
-    if not places:
-        return None
-    sides = (np.ptp(list(places), axis=0) + 1).tolist()
-    sides[sides.index(min(sides))] *= max(places.values())
-    return tuple(sides)
-
-
 ATTACHED = "attached"
+_JAX_GPU_FRACTION = 0.75  # Unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
+_READ = "read from this machine"
 
 # Each figure's range, and an example. The lower ends catch gigabytes given as bytes.
 _RANGES = {
@@ -106,6 +37,10 @@ _RANGES = {
 }
 _COUNTS = ("memory_bytes", "devices_per_host", "cache_bytes")
 _DTYPE = re.compile(r"(bfloat|bf|float|fp|f|tf|u?int|[siu]|complex)(\d+)(_?e\d\w*)?")
+
+
+_OTHER_NAMES = {"v5litepod": "v5e", "v5lite": "v5e", "v6lite": "v6e", "trillium": "v6e"}
+_SLICE = re.compile(r"(.*?[a-z\d])[\W_]+(\d{1,9})")
 
 
 @dataclass(frozen=True, repr=False)
@@ -158,14 +93,15 @@ class Hardware(Shown):
         for name in _RANGES:
             value = getattr(self, name)
             if name in _COUNTS:
-                tidy[name] = round(_checked(name, value))
+                tidy[name] = round(_checked_figure(name, value))
             elif name == "flops" and value is not None:
                 given = value if isinstance(value, Mapping) else {"bfloat16": value}
-                tidy[name] = {_family(x): _checked(name, rate) for x, rate in given.items()} or None
+                rates = {_dtype_family(x): _checked_figure(name, rate) for x, rate in given.items()}
+                tidy[name] = rates or None
             elif value is not None:
-                tidy[name] = _checked(name, value)
+                tidy[name] = _checked_figure(name, value)
         if self.slice_shape is not None:
-            tidy["slice_shape"], tidy["torus"] = _wired(self.slice_shape, self.torus)
+            tidy["slice_shape"], tidy["torus"] = _shape_and_torus(self.slice_shape, self.torus)
         platform = str(self.platform).strip().lower()
         if platform not in ("gpu", "tpu", "cpu"):
             raise ValueError(f"platform is {self.platform!r}. Choose 'gpu', 'tpu' or 'cpu'.")
@@ -190,8 +126,9 @@ class Hardware(Shown):
             (4, 4, 4)
         """
         is_attached = str(name).strip().lower() == ATTACHED
-        if entry := read_attached() if is_attached else catalog.find(str(name)):
-            return _of(entry)
+        description = _describe_attached() if is_attached else _find_preset(str(name))
+        if description:
+            return description.to_hardware()
         raise ValueError(
             f"There is no hardware {name!r}. Choose from {', '.join([*PRESETS, ATTACHED])}, name "
             "a slice such as v5p-128, or describe your own: "
@@ -206,7 +143,7 @@ class Hardware(Shown):
     @property
     def usable_bytes(self) -> int:
         """The memory that JAX takes for itself, at `memory_fraction`."""
-        default = catalog.JAX_GPU_FRACTION if self.platform == "gpu" else 1
+        default = _JAX_GPU_FRACTION if self.platform == "gpu" else 1
         return int(self.memory_bytes * (self.memory_fraction or default))
 
     @property
@@ -227,7 +164,7 @@ class Hardware(Shown):
             >>> jv.Hardware.preset("h100").peak_flops("float8_e4m3fn")
             1979000000000000.0
         """
-        own = self.rates.get(_family(dtype)) if _DTYPE.fullmatch(dtype) else None
+        own = self.rates.get(_dtype_family(dtype)) if _DTYPE.fullmatch(dtype) else None
         return own or self.rates.get("bfloat16") or max(self.rates.values(), default=None)
 
 
@@ -238,7 +175,7 @@ def as_hardware(given: HardwareLike) -> Hardware | None:
     return given if isinstance(given, Hardware | None) else Hardware.preset(given)
 
 
-def _checked(name: str, value: Any) -> float:
+def _checked_figure(name: str, value: Any) -> float:
     least, most, example = _RANGES[name]
     if isinstance(value, Real) and least <= float(value) <= most and math.isfinite(value):
         return float(value)
@@ -246,7 +183,7 @@ def _checked(name: str, value: Any) -> float:
     raise ValueError(f"{name} is {value!r}. Give a number {wanted}, as in {name}={example}.")
 
 
-def _family(dtype: Any) -> str:
+def _dtype_family(dtype: Any) -> str:
     """One name for the dtypes that multiply at the same rate."""
     name = str(getattr(dtype, "__name__", dtype)).strip().lower()
     if not (parts := _DTYPE.fullmatch(name)):
@@ -258,7 +195,7 @@ def _family(dtype: Any) -> str:
     return "bfloat16" if parts[2] == "16" else f"float{parts[2]}"
 
 
-def _wired(given: Any, torus: Torus | None) -> tuple[tuple[int, ...], Torus]:
+def _shape_and_torus(given: Any, torus: Torus | None) -> tuple[tuple[int, ...], Torus]:
     """A slice's sides, from numbers or from text such as "4x4x8", and its wiring."""
     sides = given
     if isinstance(given, str) and re.fullmatch(r"\s*\d+(\s*[xX×]\s*\d+)+\s*", given):
@@ -275,10 +212,130 @@ def _wired(given: Any, torus: Torus | None) -> tuple[tuple[int, ...], Torus]:
     return (*shape, 1)[: torus.rank], torus
 
 
-def _of(entry: catalog.Entry) -> Hardware:
-    hardware = Hardware(**entry.figures)
-    object.__setattr__(hardware, "sources", entry.sources)
-    return hardware
+@dataclass(frozen=True)
+class _Description:
+    """`figures` are the arguments of a `Hardware`. presets.toml explains the other fields."""
+
+    figures: dict[str, Any]
+    sources: dict[str, str]
+    device_kind: str
+    cores_per_chip: int = 1
+
+    def to_hardware(self) -> Hardware:
+        hardware = Hardware(**self.figures)
+        object.__setattr__(hardware, "sources", self.sources)
+        return hardware
 
 
-PRESETS = {name: _of(entry) for name, entry in catalog.CATALOG.items()}
+def _read_catalog() -> dict[str, _Description]:
+    data = tomllib.loads(files(__package__).joinpath("presets.toml").read_text(encoding="utf-8"))
+    catalog = {}
+    for name, figures in data["presets"].items():
+        sources = data["sources"][figures["platform"]] | figures.pop("sources", {})
+        device_kind, cores = figures.pop("device_kind"), figures.pop("cores_per_chip", 1)
+        figures["flops"] = {dtype: rate * 1e12 for dtype, rate in figures.pop("teraflops").items()}
+        if "torus" in figures:
+            figures["torus"] = Torus(**figures["torus"])
+        catalog[name] = _Description(figures, sources, device_kind, cores)
+    return catalog
+
+
+_CATALOG = _read_catalog()
+PRESETS = {name: description.to_hardware() for name, description in _CATALOG.items()}
+
+
+def _find_preset(name: str) -> _Description | None:
+    """A device's description, or for a name such as "v5p-128" that of a slice."""
+    if known := _find_device(name):
+        return known
+    parts = _SLICE.fullmatch(name.strip().lower())
+    if not parts or not (known := _find_device(parts[1])) or "torus" not in known.figures:
+        return None
+    torus, number = known.figures["torus"], int(parts[2])
+    chips, rest = divmod(number, known.cores_per_chip)
+    is_whole = chips.bit_count() == 1 or (torus.rank == 3 and chips % torus.wrap_slice == 0)
+    if rest or not is_whole or not 1 <= chips <= torus.pod:
+        counted = (
+            "chips" if known.cores_per_chip == 1 else f"cores, {known.cores_per_chip} to a chip"
+        )
+        raise ValueError(
+            f"There is no slice {name!r}. The number counts {counted}. A slice has up to "
+            f"{torus.pod:,} chips, a power of two or whole 4×4×4 cubes. For several slices, name "
+            "one of them and give the mesh all their chips."
+        )
+    return replace(known, figures=known.figures | {"slice_shape": torus.shape_of(chips)})
+
+
+def _find_device(name: str) -> _Description | None:
+    key = re.sub(r"[\W_]|nvidia|tpu", "", name.lower())
+    key = _OTHER_NAMES.get(key, key)
+    return _CATALOG.get(key) or _CATALOG.get(f"tpu-{key}")
+
+
+def _describe_attached() -> _Description:
+    cuda_plugin.allow_no_gpu()
+    local = jax.local_devices()
+    platform, kind = local[0].platform, local[0].device_kind
+    if platform == "cpu":
+        return _describe_simulated(len(local))
+    figures: dict[str, Any] = {}
+    sources = dict.fromkeys(("link", "network"), "no preset describes this device")
+    for name, known in _CATALOG.items():
+        if re.search(known.device_kind, kind):
+            figures = dict(known.figures)
+            sources = dict.fromkeys(known.sources, f"assumed from the {name} preset, not measured")
+    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in local]
+    if all(limits):
+        figures.update(memory_bytes=min(limits), memory_fraction=1.0)
+        sources["memory"] = "the most that JAX may allocate here"
+    elif not figures:
+        raise ValueError(
+            f"The attached {kind} does not report its memory, and no preset describes it. "
+            f"Describe it yourself, as in jv.Hardware({kind!r}, memory_bytes=48e9)."
+        )
+    # Other processes may have devices on this host, and other hosts in this slice.
+    neighbours = [x for x in jax.devices() if _island(x) == _island(local[0])]
+    figures.update(name=f"attached {kind}", platform="tpu" if platform == "tpu" else "gpu")
+    if platform == "tpu":
+        figures.update(devices_per_host=len(local), slice_shape=_slice_shape(neighbours))
+        sources["host"] = _READ
+    else:
+        figures["devices_per_host"], sources["host"] = _gpus_per_host(local, neighbours, figures)
+    return _Description(figures, sources, kind)
+
+
+def _describe_simulated(number: int) -> _Description:
+    figures = {
+        "name": "simulated CPU device",
+        "memory_bytes": psutil.virtual_memory().total // number,
+        "devices_per_host": number,
+        "platform": "cpu",
+    }
+    sources = {"memory": "a share of the host's", "host": _READ}
+    return _Description(figures, sources | dict.fromkeys(("link", "network"), "no hardware"), "cpu")
+
+
+def _island(device: Any) -> int | None:
+    """A TPU's slice, or the host of a GPU in a job of several processes."""
+    return getattr(device, "slice_index", None)
+
+
+def _gpus_per_host(
+    local: Sequence[Any], neighbours: Sequence[Any], figures: dict[str, Any]
+) -> tuple[int, str]:
+    if _island(local[0]) is not None:
+        return len(neighbours), _READ
+    if len(local) > 1 or len(neighbours) <= 1:
+        return len(local), _READ
+    usual = min(len(neighbours), figures.get("devices_per_host", 8))
+    return usual, "assumed, since each process has one GPU and JAX does not name its host"
+
+
+def _slice_shape(chips: Sequence[Any]) -> tuple[int, ...] | None:
+    """Where a chip has several devices, they count as neighbours along its shortest side."""
+    places = Counter(tuple(chip.coords) for chip in chips if hasattr(chip, "coords"))
+    if not places:
+        return None
+    sides = (np.ptp(list(places), axis=0) + 1).tolist()
+    sides[sides.index(min(sides))] *= max(places.values())
+    return tuple(sides)

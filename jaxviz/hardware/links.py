@@ -13,6 +13,16 @@ from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.text import count, shape_text
 
+# What a link sustains, as a share of its peak. The presets' figures, from How to Scale Your Model,
+# are a GPU's peak, but what a TPU sustains: 45 GB/s where Google Cloud lists 50.
+_GPU_LINK_SHARE, _TPU_LINK_SHARE = 370 / 450, 45 / 50
+_TORUS_HOP = 1e-6  # Seconds from one chip to the next.
+# The latencies by which NCCL chooses its own algorithms (src/graph/tuning.cc).
+_START, _HOST_HOP, _RING_HOP, _TREE_HOP = 3.6e-6, 0.47e-6, 2.7e-6, 5e-6
+
+ALL_REDUCE, ALL_TO_ALL, PERMUTE = "all-reduce", "all-to-all", "collective-permute"
+KINDS = ("all-gather", ALL_REDUCE, "reduce-scatter", ALL_TO_ALL, PERMUTE)
+
 
 def hosts_of(mesh: DeviceMesh, hardware: Hardware | None) -> np.ndarray:
     """Each device's host, in the mesh's shape. Planned GPUs fill hosts in row-major order."""
@@ -59,17 +69,6 @@ def describe_hosts(mesh: DeviceMesh, hardware: Hardware) -> str:
     return f"{mesh.size:,} × {hardware.name} would take {taken}"
 
 
-# What a link sustains, as a share of its peak. The book's figures are a GPU's peak, but what a
-# TPU sustains: 45 GB/s where Google Cloud lists 50.
-_GPU_LINK_SHARE, _TPU_LINK_SHARE = 370 / 450, 45 / 50
-_TORUS_HOP = 1e-6
-# The latencies by which NCCL chooses its own algorithms (src/graph/tuning.cc).
-_START, _HOST_HOP, _RING_HOP, _TREE_HOP = 3.6e-6, 0.47e-6, 2.7e-6, 5e-6
-
-ALL_REDUCE, ALL_TO_ALL, PERMUTE = "all-reduce", "all-to-all", "collective-permute"
-KINDS = ("all-gather", ALL_REDUCE, "reduce-scatter", ALL_TO_ALL, PERMUTE)
-
-
 @dataclass(frozen=True)
 class Price:
     """The seconds of one execution.
@@ -112,7 +111,8 @@ def price(
 
     `nbytes` is the larger of its input and output on one device, and `mesh` has each axis's size.
     """
-    return price_on(_span_along(tuple(axes), tuple(mesh.items()), hardware), kind, nbytes, hardware)
+    span = _span_along(tuple(axes), tuple(mesh.items()), hardware)
+    return price_on(span, kind, nbytes, hardware)
 
 
 @lru_cache(maxsize=1024)
@@ -147,7 +147,8 @@ def most_distinct(rows: np.ndarray) -> int:
 
 
 def price_on(span: GroupSpan, kind: str, nbytes: float, hardware: Hardware) -> Price | None:
-    inside, between = _loads(span, kind, nbytes)
+    """Price a collective over groups that `span_of` has measured. Otherwise like `price`."""
+    inside, between = _link_loads(span, kind, nbytes)
     link, network = hardware.link_bandwidth, hardware.network_bandwidth
     if (inside and not link) or (between and not network):
         return None
@@ -155,7 +156,7 @@ def price_on(span: GroupSpan, kind: str, nbytes: float, hardware: Hardware) -> P
         return Price(0.0, 0.0, 0.0)
     rounds = 2 if kind == ALL_REDUCE else 1
     busy = rounds * max(inside / (link or 1), between / (network or 1))
-    hops = rounds * _TORUS_HOP * _hops(span, kind)
+    hops = rounds * _TORUS_HOP * _torus_hops(span, kind)
     if hardware.platform == "tpu":
         expected, least = busy + hops + _network_latency(span, kind), busy * _TPU_LINK_SHARE
     else:  # A switch that reduces saves one of an all-reduce's two rounds.
@@ -166,32 +167,38 @@ def price_on(span: GroupSpan, kind: str, nbytes: float, hardware: Hardware) -> P
     return Price(max(busy, hops), expected, least)
 
 
-def _loads(span: GroupSpan, kind: str, nbytes: float) -> tuple[float, float]:
+def _link_loads(span: GroupSpan, kind: str, nbytes: float) -> tuple[float, float]:
     """The bytes of one round through a device's busiest link, and through its network adapter."""
     members, islands, sides, _ = span
-    near = members / islands
+    per_island = members / islands
     if kind == PERMUTE:
         return (nbytes, 0.0) if islands == 1 else (0.0, nbytes)
     if kind == ALL_TO_ALL:
-        inside = nbytes * (near - 1) / members
+        inside = nbytes * (per_island - 1) / members
         if sides:  # A quarter of all the data crosses the middle of a side, each way.
             inside = nbytes / 4 / islands * max(x.length * x.stride / x.directions for x in sides)
-        return inside, nbytes * (members - near) / members
+        return inside, nbytes * (members - per_island) / members
     links = sum(side.directions / side.stride for side in sides) or 1
     # The members on one island share out what must leave it.
-    return nbytes * (near - 1) / near / links, nbytes * (islands - 1) / islands / near
+    return nbytes * (per_island - 1) / per_island / links, nbytes * (
+        islands - 1
+    ) / islands / per_island
 
 
-def _hops(span: GroupSpan, kind: str) -> float:
-    """Across a torus."""
+def _torus_hops(span: GroupSpan, kind: str) -> float:
+    """How many links lie between the two chips of a group that are furthest apart."""
     if kind == PERMUTE:
         return min(1, len(span.sides))
-    return sum(x.stride * (x.length / 2 if x.directions == 2 else x.length - 1) for x in span.sides)
+    hops = 0.0
+    for side in span.sides:
+        is_ring = side.directions == 2
+        hops += side.stride * (side.length / 2 if is_ring else side.length - 1)
+    return hops
 
 
 def _switch_latency(span: GroupSpan, kind: str) -> float:
-    near = span.members / span.islands
-    hops = 2 * (near - 1) if kind == ALL_REDUCE else span.members - span.islands
+    per_island = span.members / span.islands
+    hops = 2 * (per_island - 1) if kind == ALL_REDUCE else span.members - span.islands
     return _START + hops * _HOST_HOP + _network_latency(span, kind)
 
 

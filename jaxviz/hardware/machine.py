@@ -1,4 +1,4 @@
-"""Which devices there are."""
+"""This machine's devices: starting JAX with them, making meshes of them, and their free memory."""
 
 import os
 import re

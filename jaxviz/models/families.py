@@ -13,7 +13,8 @@ import msgspec
 import numpy as np
 
 from jaxviz import limits
-from jaxviz.checkpoints.locate import HUB, is_model_id, needing_extra
+from jaxviz.checkpoints.hugging_face import download_config
+from jaxviz.checkpoints.locate import HUB, is_model_id
 from jaxviz.models.config import CONFIGS, Config, Rope, layer_runs, matching_name
 from jaxviz.placement.documents import without_repeats
 from jaxviz.text import closest
@@ -334,10 +335,8 @@ def find_config(model: Any) -> tuple[str, Config]:
 
 
 def _downloaded(model: str) -> Path:
-    with needing_extra("hub", f"{model!r} is no local path, and reading it from the hub"):
-        from jaxviz.checkpoints import hub
     try:
-        return hub.config_file(model)
+        return download_config(model)
     except OSError as error:
         raise type(error)(f"{error}{_nearest_example(model.partition('/')[2])}") from error
 

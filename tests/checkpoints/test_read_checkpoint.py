@@ -383,18 +383,18 @@ def test_a_wrong_argument_is_named(path, kind, cause, single):
 
 
 @pytest.mark.parametrize(
-    ("library", "module", "path", "extra"),
+    ("library", "path", "extra"),
     [
-        ("safetensors", "safetensors", "single", "checkpoints"),
-        ("orbax.checkpoint", "orbax", ".", "checkpoints"),
-        ("huggingface_hub", "hub", "acme/single", "hub"),
+        ("safetensors", "single", "checkpoints"),
+        ("orbax.checkpoint", ".", "checkpoints"),
+        ("huggingface_hub", "acme/single", "hub"),
     ],
 )
-def test_a_missing_library_names_its_extra(library, module, path, extra, single, monkeypatch):
+def test_a_missing_library_names_its_extra(library, path, extra, single, monkeypatch):
     Path("_METADATA").touch()
     monkeypatch.setitem(sys.modules, library, None)
-    monkeypatch.delitem(sys.modules, f"jaxviz.checkpoints.{module}", raising=False)
-    monkeypatch.delattr(f"jaxviz.checkpoints.{module}", raising=False)
+    monkeypatch.delitem(sys.modules, "jaxviz.checkpoints.orbax", raising=False)
+    monkeypatch.delattr("jaxviz.checkpoints.orbax", raising=False)
     with pytest.raises(ModuleNotFoundError, match=rf"jaxviz-explorer\[{extra}\]"):
         read_checkpoint(path)
 

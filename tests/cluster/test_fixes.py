@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxviz as jv
-from jaxviz.cluster import allocation, options
+from jaxviz.cluster import slurm
 from jaxviz.workshop import cluster
 from tests.cluster.scripts import HEALTHY, SRUN, codes, script
 from tests.cluster.test_recorded import RUNS
@@ -31,11 +31,11 @@ def pasted(text, fix):
 
 
 def cpus(text):
-    job = options.read_script(text).job
-    spread = allocation.job_spreads(job, 8)[0]
+    job = slurm.read_script(text).job
+    spread = slurm.job_spreads(job, 8)[0]
     if per_gpu := job.counts.get("cpus-per-gpu"):
-        return per_gpu * allocation.gpus_in(spread)
-    return job.counts.get("cpus-per-task", 1) * allocation.tasks_in(spread)
+        return per_gpu * slurm.gpus_in(spread)
+    return job.counts.get("cpus-per-task", 1) * slurm.tasks_in(spread)
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run['directives']} {run['body']}")

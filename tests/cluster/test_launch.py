@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxviz as jv
-from jaxviz.cluster import options as slurm
-from jaxviz.cluster import shell
+from jaxviz.cluster import shell, slurm
 from jaxviz.cluster.doctor import check_environment
 from jaxviz.figures import theme
 from jaxviz.workshop import cluster
@@ -414,7 +413,7 @@ def test_an_environment_without_slurm_or_gpus_has_no_findings():
 def test_no_backend_starts():
     code = """
 import os, jax, jaxviz as jv
-from jaxviz.cluster.task import check_environment
+from jaxviz.cluster.doctor import check_environment
 print(jv.local_device_ids(), check_environment(os.environ).ok)
 jv.check_launch("#SBATCH -N2 -G4")
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
