@@ -1,4 +1,4 @@
-"""The `jaxviz` command."""
+"""The `jaxviz` command: `lab`, `prepare`, `doctor` and `show`."""
 
 import argparse
 import contextlib
@@ -16,58 +16,9 @@ from jaxviz.cluster import doctor
 from jaxviz.figures import renderers
 from jaxviz.files import load
 from jaxviz.placement import documents
-from jaxviz.placement.records import Placement
-from jaxviz.planning.plan import Plan
-from jaxviz.steps.reading import read_dump
-from jaxviz.steps.run import DryRun
 from jaxviz.text import printable
-from jaxviz.workshop import wrong_results
 
-Record = DryRun | Placement | Plan
-_DUMPED = "module_[0-9]*.txt"
-
-
-def shown(path: str, html: str | None, **dump_options: str | None) -> str:
-    """What to print. With `html`, the page is written and only its name is printed."""
-    record = _opened(path, dump_options)
-    if html is None:
-        return renderers.long_text(record)
-    if _holds_other_content(Path(html).expanduser()):
-        raise FileExistsError(
-            f"--html would overwrite {html}, which is not a page that jaxviz wrote. "
-            "Give another name, or remove that file first."
-        )
-    documents.write_text(html, renderers.page(record, Path(path).name))
-    return f"Wrote {html}."
-
-
-def _holds_other_content(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open(encoding="utf-8", errors="replace") as file:
-        return file.read(len(renderers.PAGE_START)) not in ("", renderers.PAGE_START)
-
-
-def _opened(given: str, dump_options: dict[str, str | None]) -> Record:
-    path = Path(given).expanduser()
-    if path.is_dir() and any(path.glob(_DUMPED)):
-        return read_dump(path, **dump_options)
-    if path.is_file() and path.match(_DUMPED):
-        raise ValueError(f"{given} is one file of an XLA dump. Give its folder, {path.parent}.")
-    if path.exists() and any(dump_options.values()):
-        raise ValueError(
-            f"--hardware, --module and --sources are for a folder of XLA's dump, not for {given}."
-        )
-    if path.is_file() and not _is_checkpoint_file(path):
-        return load(path)
-    # Only a name with hf:// goes to the hub, so that a mistyped path never does.
-    return read_checkpoint(given if "://" in given or not given else path)
-
-
-def _is_checkpoint_file(path: Path) -> bool:
-    return path.match(formats.INDEX) or path.suffix.lower() in formats.SUFFIXES - {".json"}
-
-
+_DUMP_FILE = "module_[0-9]*.txt"  # As XLA names the files of --xla_dump_to.
 TOUR = "00_tour.ipynb"
 # A wheel carries the notebooks inside the package; a checkout has them beside it.
 _IN_WHEEL = Path(__file__).with_name("notebooks")
@@ -84,6 +35,20 @@ _CONFIG = Path(__file__).with_name("workshop") / "jupyter"
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command that `argv`, or else the command line, names."""
+    parser, lab = _parsers()
+    arguments, passed_on = parser.parse_known_args(argv)
+    if arguments.command == "lab":
+        if any("=" not in option for option in passed_on) and str(arguments.folder).isdigit():
+            lab.error("write JupyterLab's options with an equals sign, as in --port=8890")
+        return _lab(arguments.folder.expanduser().resolve(), passed_on)
+    parser.parse_args(argv)  # Only lab passes unknown options on.
+    if arguments.command == "show":
+        return _show(arguments)
+    sys.exit(_prepare() if arguments.command == "prepare" else _doctor(arguments))
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
+    """The command's parser, and that of `jaxviz lab`, which reports an error of its own."""
     parser = argparse.ArgumentParser(prog="jaxviz", description="Where did my arrays go?")
     commands = parser.add_subparsers(dest="command", required=True)
     lab = commands.add_parser(
@@ -121,27 +86,63 @@ def main(argv: Sequence[str] | None = None) -> None:
     opened.add_argument(
         "--sources", metavar="DIR", help="the folder to read a dump's source from (default: none)"
     )
-    arguments, passed_on = parser.parse_known_args(argv)
-    if arguments.command == "lab":
-        if any("=" not in option for option in passed_on) and str(arguments.folder).isdigit():
-            lab.error("write JupyterLab's options with an equals sign, as in --port=8890")
-        return _lab(arguments.folder.expanduser().resolve(), passed_on)
-    parser.parse_args(argv)  # Only lab passes unknown options on.
-    if arguments.command == "show":
-        return _show(arguments)
-    sys.exit(_prepare() if arguments.command == "prepare" else _doctor(arguments))
+    return parser, lab
 
 
 def _show(arguments: argparse.Namespace) -> None:
     try:
         options = {name: getattr(arguments, name) for name in ("hardware", "module", "sources")}
-        text = shown(arguments.path, arguments.html, **options)
-    except (ValueError, OSError, ModuleNotFoundError) as error:
+        text = _shown(arguments.path, arguments.html, **options)
+    except (ValueError, OSError, ImportError) as error:
         sys.exit(printable(f"jaxviz show: {error}"))
     # A terminal may lack some of the characters, and `head` may stop reading.
     encoding = sys.stdout.encoding or "utf-8"
     with contextlib.suppress(BrokenPipeError):
         print(printable(text).encode(encoding, "replace").decode(encoding), flush=True)
+
+
+def _shown(path: str, html: str | None, **dump_options: str | None) -> str:
+    """What to print. With `html`, the page is written and only its name is printed."""
+    record = _opened(path, dump_options)
+    if html is None:
+        return renderers.long_text(record)
+    if _holds_other_content(Path(html).expanduser()):
+        raise FileExistsError(
+            f"--html would overwrite {html}, which is not a page that jaxviz wrote. "
+            "Give another name, or remove that file first."
+        )
+    documents.write_text(html, renderers.page(record, Path(path).name))
+    return f"Wrote {html}."
+
+
+def _holds_other_content(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return file.read(len(renderers.PAGE_START)) not in ("", renderers.PAGE_START)
+
+
+def _opened(given: str, dump_options: dict[str, str | None]) -> object:
+    """The record in a dump, a saved file or a checkpoint."""
+    path = Path(given).expanduser()
+    if path.is_dir() and any(path.glob(_DUMP_FILE)):
+        from jaxviz.steps.reading import read_dump  # The rest works without steps.
+
+        return read_dump(path, **dump_options)
+    if path.is_file() and path.match(_DUMP_FILE):
+        raise ValueError(f"{given} is one file of an XLA dump. Give its folder, {path.parent}.")
+    if path.exists() and any(dump_options.values()):
+        raise ValueError(
+            f"--hardware, --module and --sources are for a folder of XLA's dump, not for {given}."
+        )
+    if path.is_file() and not _is_checkpoint_file(path):
+        return load(path)
+    # Only a name with hf:// goes to the hub, so that a mistyped path never does.
+    return read_checkpoint(given if "://" in given or not given else path)
+
+
+def _is_checkpoint_file(path: Path) -> bool:
+    return path.match(formats.INDEX) or path.suffix.lower() in formats.SUFFIXES - {".json"}
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
@@ -154,6 +155,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def _prepare() -> int:
+    from jaxviz.workshop import wrong_results  # The other commands need no workshop.
+
     release = f"JAX {wrong_results.FAULTY_RELEASE}"
     print(f"Trying {release}, which notebook 02 runs in isolation.")
     try:

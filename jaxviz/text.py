@@ -1,4 +1,4 @@
-"""Short phrases shared by messages and figures."""
+"""Sizes, counts and lists in words, for messages and figures, and text made safe to print."""
 
 import difflib
 import re

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jaxviz.figures import theme
 from jaxviz.figures.cards import Facts, facts_text
 from jaxviz.figures.charts import Bar, capacity, draw_bars, outline, stacked_part
-from jaxviz.figures.step import trust, utilisation_facts
+from jaxviz.figures.step import compiler_text, utilisation_facts
 from jaxviz.figures.theme import escape
 from jaxviz.hardware.links import slices_text
 from jaxviz.placement.devices import Shape
@@ -17,8 +17,8 @@ from jaxviz.steps.search.results import Candidate, Search, Sweep, all_timed
 from jaxviz.text import count, duration, shape_text, size
 
 _MOST_LISTED = 12
-_ROOMIER = 0.9  # Of the best's memory.
-NO_STEP = (
+_ROOMIER = 0.9  # A plan with this share of the best's memory clearly has more room. Chosen.
+_NO_STEP = (
     "By the memory of the arrays alone. That is no ranking: activations and time are unknown "
     "without a step. Pass a jv.Step to have each shape compiled."
 )
@@ -27,6 +27,23 @@ _UNCONSTRAINED = (
     "jax.lax.with_sharding_constraint can make another plan faster."
 )
 _UNTIMED = "By FLOPs on a device and then by traffic, since not every step's time is known."
+
+_COMPUTE, _EXPOSED = "compute", "exposed traffic"
+_ARRAYS, _TEMPORARIES = "arguments", "temporaries and results"
+_COLOURS = {
+    _COMPUTE: theme.TEAL,
+    _EXPOSED: theme.PLUM,
+    _ARRAYS: theme.BLUE,
+    _TEMPORARIES: theme.YELLOW,
+}
+_ROW, _PLAIN_ROW, _FOOT = 40, 26, 22  # Pixels.
+_BAR_AT, _BAR, _REASON_AT = -0.2, 0.36, 0.2  # Shares of a row.
+_LEFT, _RIGHT = (0.0, 0.52), (0.66, 1.0)  # The two panels, as shares of the width.
+_STRIPE = {"xref": "paper", "fillcolor": theme.EMPTY, "line": {"width": 0}, "layer": "below"}
+_BREAK = theme.coloured("<b>//</b>", theme.INK_ON_FILL)  # On a bar that does not start at 0.
+_LONGEST_LABEL, _LONGEST_CHOICE, _LONGEST_REASON = 46, 31, 108  # Characters.
+_LONGEST_BAR = 1.5  # Times the capacity. A longer bar is cut, or it would dwarf the others.
+_FAR_BELOW = 0.2  # Bars under this share of the capacity get a scale of their own.
 
 
 def sweep_facts(sweep: Sweep) -> Facts:
@@ -41,9 +58,9 @@ def sweep_facts(sweep: Sweep) -> Facts:
     tried = count(len(sweep.candidates) + len(sweep.rejections), "shape")
     yield "Sweep", f"{tried} of {' × '.join(sweep.axes)} on {_devices(sweep)}: {verdict}."
     if runs:
-        yield from _outcome(sweep)
+        yield from _ranking_facts(sweep)
     else:
-        yield "Order", NO_STEP
+        yield "Order", _NO_STEP
     for warning in sweep.warnings[:_MOST_LISTED]:
         yield "Warning", f"{warning.message} Fix: {warning.fix}"
     shapes = defaultdict(list)
@@ -65,18 +82,18 @@ def search_facts(search: Search) -> Facts:
         text += " Arithmetic set the rest aside."
     yield "Search", text
     if compiled:
-        yield from _outcome(search)
+        yield from _ranking_facts(search)
     if compiled and not any(x.run and x.run.workload for x in search.candidates):
         yield "Activations", _UNCONSTRAINED
 
 
-def _outcome(sweep: Sweep) -> Facts:
+def _ranking_facts(sweep: Sweep) -> Facts:
     first = sweep.candidates[0]
     run = first.run or next(candidate.run for candidate in sweep.candidates if candidate.run)
     if sweep.best:
         is_whole = all(c.run or c.fits is False for c in sweep.candidates)
         is_whole &= not isinstance(sweep, Search) or sweep.is_complete
-        yield "Best" if is_whole else "Best so far", f"{first.label}: {figures_text(first)}."
+        yield "Best" if is_whole else "Best so far", f"{first.label}: {_cost_text(first)}."
         yield "Why", first.reason
         if run.hardware and (slices := slices_text(run.mesh, run.hardware)):
             yield "Slices", slices
@@ -86,14 +103,14 @@ def _outcome(sweep: Sweep) -> Facts:
             if finding.severity != "note" and finding not in sweep.warnings:
                 yield "Warning", f"{finding.message} Fix: {finding.fix}"
         if roomier := _roomier(sweep):
-            yield "More room", f"{roomier.label}: {figures_text(roomier)}."
+            yield "More room", f"{roomier.label}: {_cost_text(roomier)}."
     elif first.run:
         yield "None fits", f"{first.label}. {first.reason}"
     if isinstance(sweep, Search) and sweep.shortfall:
         yield "Devices", sweep.shortfall
     is_timed = all_timed(sweep.candidates)
     yield "Order", "By estimated step time. Nothing was measured." if is_timed else _UNTIMED
-    yield "Compiler", trust(run)
+    yield "Compiler", compiler_text(run)
 
 
 def _roomier(sweep: Sweep) -> Candidate | None:
@@ -111,7 +128,7 @@ def _devices(sweep: Sweep) -> str:
     return count(sweep.devices, "device")
 
 
-def figures_text(candidate: Candidate) -> str:
+def _cost_text(candidate: Candidate) -> str:
     memory, run = size(candidate.total_bytes), candidate.run
     if run is None:
         return f"{memory} of arrays{', too large' if candidate.fits is False else ''}"
@@ -125,7 +142,7 @@ def figures_text(candidate: Candidate) -> str:
 
 
 def candidate_line(candidate: Candidate) -> str:
-    return f"{candidate.label}: {figures_text(candidate)}. {candidate.reason}".rstrip()
+    return f"{candidate.label}: {_cost_text(candidate)}. {candidate.reason}".rstrip()
 
 
 def sweep_text(sweep: Sweep) -> str:
@@ -144,25 +161,7 @@ def _with_candidates(facts: Facts, sweep: Sweep) -> str:
     return "\n".join(lines)
 
 
-_COMPUTE, _EXPOSED = "compute", "exposed traffic"
-_ARRAYS, _TEMPORARIES = "arguments", "temporaries and results"
-_COLOURS = {
-    _COMPUTE: theme.TEAL,
-    _EXPOSED: theme.PLUM,
-    _ARRAYS: theme.BLUE,
-    _TEMPORARIES: theme.YELLOW,
-}
-_ROW, _PLAIN_ROW, _FOOT = 40, 26, 22  # Pixels.
-_BAR_AT, _BAR, _REASON_AT = -0.2, 0.36, 0.2  # Shares of a row.
-_LEFT, _RIGHT = (0.0, 0.52), (0.66, 1.0)  # The two panels, as shares of the width.
-_STRIPE = {"xref": "paper", "fillcolor": theme.EMPTY, "line": {"width": 0}, "layer": "below"}
-_BREAK = theme.coloured("<b>//</b>", theme.INK_ON_FILL)  # On a bar that does not start at 0.
-_LONGEST_LABEL, _LONGEST_CHOICE, _LONGEST_REASON = 46, 31, 108
-_LONGEST = 1.5  # Times the capacity.
-_FAR_BELOW = 0.2  # Bars under this share of the capacity get a scale of their own.
-
-
-class _Panel(NamedTuple):
+class _Subplot(NamedTuple):
     """Stacked bars over `domain`, a share of the width. `line` is what to hold them against."""
 
     parts: Sequence[Mapping[str, float]]
@@ -193,7 +192,7 @@ def _draw_arrays(
     sweep: Sweep, shown: Sequence[Candidate], selected: int | None, more: str
 ) -> theme.Drawing:
     bars = [
-        Bar(shape_text(c.shape), {"arrays": c.max_bytes}, figures_text(c), c.fits is False)
+        Bar(shape_text(c.shape), {"arrays": c.max_bytes}, _cost_text(c), c.fits is False)
         for c in shown
     ]
     facts = f"No ranking: without a step, activations and time are unknown.{more}"
@@ -210,6 +209,7 @@ def _draw_arrays(
 def _draw_compiled(
     sweep: Sweep, shown: Sequence[Candidate], selected: int | None, more: str
 ) -> theme.Drawing:
+    """A row for each candidate: its time or traffic on the left, and its memory on the right."""
     is_timed = all_timed(shown)
     first = _time_panel(shown) if is_timed else _traffic_panel(shown)
     panels = [first, _memory_panel(sweep, shown)]
@@ -248,7 +248,7 @@ def _draw_compiled(
     return {"data": traces, "layout": frame}
 
 
-def _time_panel(shown: Sequence[Candidate]) -> _Panel:
+def _time_panel(shown: Sequence[Candidate]) -> _Subplot:
     timings = [candidate.run.timing if candidate.run else None for candidate in shown]
     parts = [
         {_COMPUTE: t.compute_seconds, _EXPOSED: t.exposed_seconds} if t else {} for t in timings
@@ -256,7 +256,7 @@ def _time_panel(shown: Sequence[Candidate]) -> _Panel:
     known = [timing for timing in timings if timing]
     span = time_span([t.step_seconds for t in known], min(t.compute_seconds for t in known))
     best = shown[0].step_seconds if shown[0].fits is not False else None
-    return _Panel(parts, duration, _LEFT, span, best, "best", theme.INK)
+    return _Subplot(parts, duration, _LEFT, span, best, "best", theme.INK)
 
 
 def time_span(seconds: Sequence[float], least_compute: float) -> tuple[float, float]:
@@ -267,17 +267,18 @@ def time_span(seconds: Sequence[float], least_compute: float) -> tuple[float, fl
     start = least_compute - 0.4 * (end - least_compute)
     if len(ordered) == 1 or end == least_compute or start < 0.4 * end:
         return 0.0, end * 1.01
+    # The axis starts at a round number.
     step = 10 ** math.floor(math.log10(end - start)) / 2
     return math.floor(start / step) * step, end + 0.01 * (end - start)
 
 
-def _traffic_panel(shown: Sequence[Candidate]) -> _Panel:
+def _traffic_panel(shown: Sequence[Candidate]) -> _Subplot:
     sent = [candidate.run.traffic_bytes if candidate.run else None for candidate in shown]
     parts: list[dict[str, float]] = [{} if x is None else {"traffic": x} for x in sent]
-    return _Panel(parts, size, _LEFT, (0, max(x or 1 for x in sent)), None, "", "")
+    return _Subplot(parts, size, _LEFT, (0, max(x or 1 for x in sent)), None, "", "")
 
 
-def _memory_panel(sweep: Sweep, shown: Sequence[Candidate]) -> _Panel:
+def _memory_panel(sweep: Sweep, shown: Sequence[Candidate]) -> _Subplot:
     parts = []
     for candidate in shown:
         held = candidate.run.argument_bytes if candidate.run else candidate.max_bytes
@@ -285,15 +286,17 @@ def _memory_panel(sweep: Sweep, shown: Sequence[Candidate]) -> _Panel:
     limit = capacity(sweep.hardware)
     span = (0, _memory_end(sweep, shown) * 1.01)
     line, label = (limit.value, limit.label) if limit else (None, "")
-    return _Panel(parts, size, _RIGHT, span, line, label, theme.ALERT)
+    return _Subplot(parts, size, _RIGHT, span, line, label, theme.ALERT)
 
 
 def _memory_end(sweep: Sweep, shown: Sequence[Candidate]) -> float:
+    """Where the memory axis ends."""
     sizes = [candidate.total_bytes or 1 for candidate in shown]
     if sweep.hardware is None or max(sizes) < _FAR_BELOW * sweep.hardware.memory_bytes:
         return max(sizes)
-    capacity = sweep.hardware.memory_bytes
-    return max(capacity, min(max(sizes), _LONGEST * max(capacity, min(sizes))))
+    memory = sweep.hardware.memory_bytes
+    cut_at = _LONGEST_BAR * max(memory, min(sizes))
+    return max(memory, min(max(sizes), cut_at))
 
 
 def _label(candidate: Candidate) -> list[str]:
@@ -314,7 +317,7 @@ def _ordered(names: set[str]) -> list[str]:
     return [name for name in ("traffic", *_COLOURS) if name in names]
 
 
-def _bars(panel: _Panel, axis: str, shown: Sequence[Candidate]) -> list[theme.Drawing]:
+def _bars(panel: _Subplot, axis: str, shown: Sequence[Candidate]) -> list[theme.Drawing]:
     bars = [Bar(x.label, parts, "") for x, parts in zip(shown, panel.parts, strict=True)]
     place = {"xaxis": axis, "y": [row + _BAR_AT for row in range(len(shown))], "width": _BAR}
     names = _ordered({name for parts in panel.parts for name in parts})
@@ -323,7 +326,7 @@ def _bars(panel: _Panel, axis: str, shown: Sequence[Candidate]) -> list[theme.Dr
     ]
 
 
-def _notes(panel: _Panel, axis: str) -> list[theme.Drawing]:
+def _notes(panel: _Subplot, axis: str) -> list[theme.Drawing]:
     """Each row's total after its bar, and under the panel its start and its line."""
     start, end = panel.span
     after: dict[str, Any] = {"xref": "paper", "xanchor": "left", "font": {"family": theme.MONO}}
@@ -352,7 +355,7 @@ def _notes(panel: _Panel, axis: str) -> list[theme.Drawing]:
     return notes
 
 
-def _marks(panel: _Panel, axis: str) -> list[theme.Drawing]:
+def _marks(panel: _Subplot, axis: str) -> list[theme.Drawing]:
     """The line, drawn across each bar and not across the words below it."""
     if panel.line is None or panel.line > panel.span[1]:
         return []

@@ -1,9 +1,12 @@
-"""Results as named facts, which a card shows as escaped HTML and a terminal as lines."""
+"""The core's records as text for a terminal and as HTML cards, and the pieces of every card.
+
+Many records are a list of named facts, which `facts_text` prints and `facts_card` tabulates.
+"""
 
 import html
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from importlib.resources import files
 
 from jaxviz.checks.report import Report
@@ -17,8 +20,139 @@ from jaxviz.placement.specs import format_spec
 from jaxviz.planning.plan import Plan
 from jaxviz.text import count, printable, shape_text, size
 
-Facts = Iterator[tuple[str, str]]
+Facts = Iterable[tuple[str, str]]
+STYLE = f"<style>{files(__package__).joinpath('style.css').read_text(encoding='utf-8')}</style>"
 _UNKNOWN = "not known"
+_MOST_FINDINGS, _MOST_ROWS = 30, 100  # Chosen, so that a card does not swamp its notebook.
+
+
+def html_text(content: str) -> str:
+    """Escaped HTML. MathJax would typeset between delimiters, unless tags interrupt them."""
+    escaped = html.escape(printable(content))
+    return escaped.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
+
+
+def notice(content: str, tone: str = "note") -> str:
+    """One message; `tone` is a severity, "ok" or "plain"."""
+    return f'<div class="jv-notice jv-{tone}" role="status">{html_text(content)}</div>'
+
+
+def facts_text(facts: Facts) -> str:
+    return "\n".join(f"{name}: {fact}" for name, fact in facts)
+
+
+def facts_card(facts: Facts) -> str:
+    cells = "".join(
+        f"<b>{html_text(name)}</b><span>{html_text(value)}</span>" for name, value in facts
+    )
+    return f'<div class="jv-facts">{cells}</div>'
+
+
+def report_text(report: Report) -> str:
+    passed = "ok: no other findings" if report.ignored else "ok: no findings"
+    found = [str(finding) for finding in report.findings] or [passed]
+    return "\n\n".join([*found, *ignored_text(report)])
+
+
+def ignored_text(report: Report) -> list[str]:
+    return [f"Ignored: {heading}" for heading in dict.fromkeys(f.heading for f in report.ignored)]
+
+
+def report_card(report: Report) -> str:
+    cards = [
+        f'<div class="jv-notice jv-{finding.severity}"><b>{finding.severity}</b> '
+        f"<code>{html_text(finding.code)}</code> {html_text(finding.where)}\n"
+        f"{html_text(finding.message)}\n<b>Fix:</b> {html_text(finding.fix)}</div>"
+        for finding in report.findings[:_MOST_FINDINGS]
+    ]
+    if (rest := len(report.findings) - _MOST_FINDINGS) > 0:
+        cards.append(notice(f"And {rest:,} more; print the report to see them all."))
+    if not cards:
+        cards.append(notice("No other findings." if report.ignored else "No findings.", "ok"))
+    if report.ignored:
+        cards.append(notice("\n".join(ignored_text(report))))
+    return "".join(cards)
+
+
+def transfers_text(report: TransferReport) -> str:
+    intact = sum(transfer.fault is None for transfer in report.transfers)
+    pairs = count(len(report.transfers), "ordered pair")
+    return f"{intact} of {pairs} intact on {Roster.of(report.devices)}\n{report_text(report)}"
+
+
+def launch_text(report: LaunchReport) -> str:
+    return f"{_launch_verdict(report)}\n\n{report_text(report)}"
+
+
+def launch_card(report: LaunchReport) -> str:
+    heading = notice(_launch_verdict(report)) if _is_undecided(report) else ""
+    return heading + report_card(report)
+
+
+def _launch_verdict(report: LaunchReport) -> str:
+    return f"undecided: {report.summary}." if _is_undecided(report) else f"{report.summary}."
+
+
+def _is_undecided(report: LaunchReport) -> bool:
+    return report.used is None or (report.allocated is None and bool(report.nodes))
+
+
+def specs_card(report: SpecsReport) -> str:
+    return report_card(report) + _specs_table(report)
+
+
+def _specs_table(report: SpecsReport) -> str:
+    """The tree and its specs side by side. Of a long tree, only the faults."""
+    pairs = report.pairs
+    shown = pairs if len(pairs) <= _MOST_ROWS else [p for p in pairs if p.faulty][:_MOST_ROWS]
+    cells = ["<b>Path</b><b>In the tree</b><b>In the specs</b>"]
+    for pair in shown:
+        mark, style = ("▲ ", ' class="jv-faulty"') if pair.faulty else ("", "")
+        columns = (mark + (pair.path or "(root)"), pair.in_tree, pair.in_specs)
+        cells += (f"<span{style}>{html_text(column)}</span>" for column in columns)
+    if len(shown) < len(pairs):
+        cells.append(f"<i>{len(pairs) - len(shown):,} more rows</i>")
+    return f'<div class="jv-facts jv-pairs">{"".join(cells)}</div>'
+
+
+class SpecTable:
+    """Shows a report's table with the faulty rows marked, but no word on how to mend them."""
+
+    def __init__(self, report: SpecsReport) -> None:
+        self._report = report
+
+    def _repr_html_(self) -> str:
+        return STYLE + _specs_table(self._report)
+
+
+def plan_card(plan: Plan) -> str:
+    rows = [("Mesh", str(plan.device_mesh))]
+    rows += [(pattern, format_spec(spec)) for pattern, spec in plan.rule_list[:_MOST_ROWS]]
+    if len(plan.rule_list) > _MOST_ROWS:
+        rows.append(("…", f"{len(plan.rule_list) - _MOST_ROWS:,} more rules"))
+    if plan.logical_axes:
+        rows.append(("Logical axes", _logical_axes(plan)))
+    rows.append(("Anything else", "its Flax annotation, or replicated"))
+    return facts_card(rows) + (notice("\n".join(plan.changes)) if plan.changes else "")
+
+
+def _logical_axes(plan: Plan) -> str:
+    """Neighbours with the same mesh axes stand together. The order matters, so it stays."""
+    groups = []
+    for axes, pairs in itertools.groupby(plan.logical_axes, key=lambda pair: pair[1]):
+        groups.append(f"{', '.join(name for name, _ in pairs)} → {axes!r}")
+    return "; ".join(groups)
+
+
+def machine_facts(machine: Machine) -> Facts:
+    kinds = Counter(f"{d.device_kind} ({d.platform})" for d in machine.accelerators)
+    real = ", ".join(f"{number} × {kind}" for kind, number in kinds.items())
+    yield "Real", real or "no accelerator is attached"
+    simulated = count(len(machine.simulated), "CPU device")
+    yield "Simulated", f"{simulated}: placement is exact, speed and memory are the host's"
+    yield "JAX", machine.jax_version
+    for note in machine.notes:
+        yield "Note", note
 
 
 def hardware_facts(hardware: Hardware) -> Facts:
@@ -61,136 +195,3 @@ def _assumed_efficiency(hardware: Hardware) -> float | None:
     except ImportError:
         return None
     return constants_of(hardware).efficiency
-
-
-def machine_facts(machine: Machine) -> Facts:
-    kinds = Counter(f"{d.device_kind} ({d.platform})" for d in machine.accelerators)
-    real = ", ".join(f"{number} × {kind}" for kind, number in kinds.items())
-    yield "Real", real or "no accelerator is attached"
-    simulated = count(len(machine.simulated), "CPU device")
-    yield "Simulated", f"{simulated}: placement is exact, speed and memory are the host's"
-    yield "JAX", machine.jax_version
-    for note in machine.notes:
-        yield "Note", note
-
-
-def facts_text(facts: Facts) -> str:
-    return "\n".join(f"{name}: {fact}" for name, fact in facts)
-
-
-def report_text(report: Report) -> str:
-    passed = "ok: no other findings" if report.ignored else "ok: no findings"
-    found = [str(finding) for finding in report.findings] or [passed]
-    return "\n\n".join([*found, *ignored_text(report)])
-
-
-def ignored_text(report: Report) -> list[str]:
-    return [f"Ignored: {heading}" for heading in dict.fromkeys(f.heading for f in report.ignored)]
-
-
-def transfers_text(report: TransferReport) -> str:
-    intact = sum(transfer.fault is None for transfer in report.transfers)
-    pairs = count(len(report.transfers), "ordered pair")
-    return f"{intact} of {pairs} intact on {Roster.of(report.devices)}\n{report_text(report)}"
-
-
-def launch_text(report: LaunchReport) -> str:
-    return f"{_launch_verdict(report)}\n\n{report_text(report)}"
-
-
-def launch_card(report: LaunchReport) -> str:
-    heading = notice(_launch_verdict(report)) if _is_undecided(report) else ""
-    return heading + report_card(report)
-
-
-def _launch_verdict(report: LaunchReport) -> str:
-    return f"undecided: {report.summary}." if _is_undecided(report) else f"{report.summary}."
-
-
-def _is_undecided(report: LaunchReport) -> bool:
-    return report.used is None or (report.allocated is None and bool(report.nodes))
-
-
-STYLE = f"<style>{files(__package__).joinpath('style.css').read_text(encoding='utf-8')}</style>"
-_MOST_FINDINGS, _MOST_ROWS = 30, 100
-
-
-def html_text(content: str) -> str:
-    """MathJax typesets what lies between delimiters, unless tags interrupt them."""
-    escaped = html.escape(printable(content))
-    return escaped.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
-
-
-def notice(content: str, tone: str = "note") -> str:
-    """One message; `tone` is a severity or "ok"."""
-    return f'<div class="jv-notice jv-{tone}" role="status">{html_text(content)}</div>'
-
-
-def report_card(report: Report) -> str:
-    cards = [
-        f'<div class="jv-notice jv-{finding.severity}"><b>{finding.severity}</b> '
-        f"<code>{html_text(finding.code)}</code> {html_text(finding.where)}\n"
-        f"{html_text(finding.message)}\n<b>Fix:</b> {html_text(finding.fix)}</div>"
-        for finding in report.findings[:_MOST_FINDINGS]
-    ]
-    if (rest := len(report.findings) - _MOST_FINDINGS) > 0:
-        cards.append(notice(f"And {rest:,} more; print the report to see them all."))
-    if not cards:
-        cards.append(notice("No other findings." if report.ignored else "No findings.", "ok"))
-    if report.ignored:
-        cards.append(notice("\n".join(ignored_text(report))))
-    return "".join(cards)
-
-
-class SpecTable:
-    """Shows a report's table with the faulty rows marked, but no word on how to mend them."""
-
-    def __init__(self, report: SpecsReport) -> None:
-        self._report = report
-
-    def _repr_html_(self) -> str:
-        return STYLE + specs_table(self._report)
-
-
-def specs_card(report: SpecsReport) -> str:
-    return report_card(report) + specs_table(report)
-
-
-def specs_table(report: SpecsReport) -> str:
-    """The tree and its specs side by side. Of a long tree, only the faults."""
-    pairs = report.pairs
-    shown = pairs if len(pairs) <= _MOST_ROWS else [p for p in pairs if p.faulty][:_MOST_ROWS]
-    cells = ["<b>Path</b><b>In the tree</b><b>In the specs</b>"]
-    for pair in shown:
-        mark, style = ("▲ ", ' class="jv-faulty"') if pair.faulty else ("", "")
-        columns = (mark + (pair.path or "(root)"), pair.in_tree, pair.in_specs)
-        cells += (f"<span{style}>{html_text(column)}</span>" for column in columns)
-    if len(shown) < len(pairs):
-        cells.append(f"<i>{len(pairs) - len(shown):,} more rows</i>")
-    return f'<div class="jv-facts jv-pairs">{"".join(cells)}</div>'
-
-
-def plan_card(plan: Plan) -> str:
-    rows = [("Mesh", str(plan.device_mesh))]
-    rows += [(pattern, format_spec(spec)) for pattern, spec in plan.rule_list[:_MOST_ROWS]]
-    if len(plan.rule_list) > _MOST_ROWS:
-        rows.append(("…", f"{len(plan.rule_list) - _MOST_ROWS:,} more rules"))
-    if plan.logical_axes:
-        rows.append(("Logical axes", _logical_axes(plan)))
-    rows.append(("Anything else", "its Flax annotation, or replicated"))
-    return facts_card(rows) + (notice("\n".join(plan.changes)) if plan.changes else "")
-
-
-def _logical_axes(plan: Plan) -> str:
-    """Neighbours with the same mesh axes stand together. The order matters, so it stays."""
-    groups = []
-    for axes, pairs in itertools.groupby(plan.logical_axes, key=lambda pair: pair[1]):
-        groups.append(f"{', '.join(name for name, _ in pairs)} → {axes!r}")
-    return "; ".join(groups)
-
-
-def facts_card(facts: Iterable[tuple[str, str]]) -> str:
-    cells = "".join(
-        f"<b>{html_text(name)}</b><span>{html_text(value)}</span>" for name, value in facts
-    )
-    return f'<div class="jv-facts">{cells}</div>'

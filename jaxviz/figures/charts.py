@@ -11,19 +11,23 @@ from jaxviz.figures.theme import escape
 from jaxviz.hardware.accelerators import Hardware
 
 GAP = "⋯"
-_SMALL_FONT = 10
+_SMALL_FONT = 10  # Text that would have to be smaller is wrapped, if its cell is tall enough.
 GOOD, BAD = 4, 1  # Pale blue and orange among the shard colours.
 _NO_BREAK = "\N{NO-BREAK SPACE}"  # Plotly drops other spaces at the ends, and joins runs of them.
-_THICKNESS = (0.75, 0.75, 0.4)  # By level.
+_THICKNESS = (0.75, 0.75, 0.4)  # As a share of the row, for each `Bar.level`.
 
 
 class Cell(NamedTuple):
+    """`colour` is an index into `theme.TILE_COLOURS`, or None for grey."""
+
     colour: int | None
     text: str
     hover: Sequence[str]
 
 
 class Side(NamedTuple):
+    """The rows or the columns of a grid. Past `most` of them, the middle is left out."""
+
     length: int
     most: int
     label: Callable[[int], str]
@@ -47,41 +51,50 @@ def verdict_legend(good: str, bad: str) -> str:
 def draw_grid(
     lines: list[str], down: Side, across: Side, cell: Callable[[int, int], Cell], compact: bool
 ) -> theme.Drawing:
+    """A labelled grid under the heading `lines`. A compact one fits the explorer's side panel."""
     if down.length > down.most or across.length > across.most:
         lines = [*lines, f"{down.length:,} × {across.length:,} in all; {GAP} marks those left out."]
     gap = Cell(None, GAP, ["left out"])
-    grey = len(theme.TILE_COLOURS)
     cells = [
         [gap if row is None or column is None else cell(row, column) for column in across.shown]
         for row in down.shown
     ]
+    # Rows are tall while there are few, and then shrink to the height of their text.
+    least_row, usual_height = (19, 130) if compact else (24, 260)
+    height = max(least_row * len(cells), min(90 * len(cells), usual_height))
+    frame = _grid_frame(lines, down, across, height, compact)
+    return {"data": [_grid_cells(cells, height, compact)], "layout": frame}
+
+
+def _grid_frame(
+    lines: list[str], down: Side, across: Side, height: int, compact: bool
+) -> theme.Drawing:
+    """The axes, with margins for their labels at about 6 pixels a character."""
     row_labels = [theme.clip(label, 24 if compact else 60) for label in down.labels]
     column_labels = [theme.clip(label, 24) for label in across.labels]
     widest = max(map(len, column_labels))
-    slanted = len(column_labels) * (6 * widest + 6) > (230 if compact else 680)
-    height = max(
-        (19 if compact else 24) * len(cells), min(90 * len(cells), 130 if compact else 260)
-    )
-    frame = theme.base_frame(
-        lines,
-        height,
-        t=theme.heading_height(lines),
-        b=14 + 5 * widest if slanted else 22,
-        l=max(10 + 6 * max(map(len, row_labels)), 4 * widest * slanted),
-        r=6,
-    )
+    left, bottom, angle = 10 + 6 * max(map(len, row_labels)), 22, 0
+    if len(column_labels) * (6 * widest + 6) > (230 if compact else 680):  # They would overlap.
+        left, bottom, angle = max(left, 4 * widest), 14 + 5 * widest, -45
+    frame = theme.base_frame(lines, height, t=theme.heading_height(lines), b=bottom, l=left, r=6)
     frame["xaxis"] = theme.axis(
-        (-0.5, len(cells[0]) - 0.5), list(map(escape, column_labels)), tickangle=-45 * slanted
+        (-0.5, len(column_labels) - 0.5), list(map(escape, column_labels)), tickangle=angle
     )
-    frame["yaxis"] = theme.axis((len(cells) - 0.5, -0.5), list(map(escape, row_labels)))
-    # Left to fit the text itself, plotly measures every cell.
+    frame["yaxis"] = theme.axis((len(row_labels) - 0.5, -0.5), list(map(escape, row_labels)))
+    return frame
+
+
+def _grid_cells(cells: list[list[Cell]], height: int, compact: bool) -> theme.Drawing:
+    """The font is fitted here. Left to fit the text itself, plotly measures every cell."""
+    cell_width = (200 if compact else 680) / len(cells[0])
+    room = 1.7 * cell_width  # Characters times font size, at about 0.6 em a character.
     texts = [[[c.text] for c in row] for row in cells]
-    room = 1.7 * (200 if compact else 680) / len(cells[0])
     if _longest(texts) * _SMALL_FONT > room and height / len(cells) >= 2 * theme.LINE_HEIGHT:
         wrap = textwrap.TextWrapper(_longest(texts) // 2 + 3, break_long_words=False).wrap
         texts = [[wrap(c.text) for c in row] for row in cells]
     fitting_font = int(room / _longest(texts))
-    trace = theme.heatmap(
+    grey = len(theme.TILE_COLOURS)
+    return theme.heatmap(
         [[grey if c.colour is None else c.colour % grey for c in row] for row in cells],
         [*theme.TILE_COLOURS, "#CCCCCC"],
         text=[["<br>".join(map(escape, text)) for text in row] for row in texts],
@@ -92,7 +105,6 @@ def draw_grid(
         xgap=3,
         ygap=3,
     )
-    return {"data": [trace], "layout": frame}
 
 
 def _longest(texts: list[list[list[str]]]) -> int:
@@ -100,6 +112,8 @@ def _longest(texts: list[list[list[str]]]) -> int:
 
 
 class Bar(NamedTuple):
+    """One row of a bar chart: `label` is to its left, and `summary` to its right."""
+
     label: str
     parts: Mapping[str, float]
     summary: str
@@ -107,15 +121,17 @@ class Bar(NamedTuple):
     level: int = 0  # In a list of groups, 1 for a group and 2 for a part of the group above.
 
 
-class Limit(NamedTuple):
+class CapacityLine(NamedTuple):
+    """A line across the bars, at a device's memory."""
+
     value: float
     label: str
 
 
-def capacity(hardware: Hardware | None) -> Limit | None:
+def capacity(hardware: Hardware | None) -> CapacityLine | None:
     if hardware is None:
         return None
-    return Limit(hardware.memory_bytes, f"{hardware.name}: {hardware.capacity}")
+    return CapacityLine(hardware.memory_bytes, f"{hardware.name}: {hardware.capacity}")
 
 
 def draw_bars(
@@ -124,15 +140,15 @@ def draw_bars(
     colours: Mapping[str, str],
     describe: Callable[[float], str],
     *,
-    limit: Limit | None = None,
+    limit: CapacityLine | None = None,
     selected: int | None = None,
     end: float = math.inf,
     row_height: int = 26,
     label_width: int = 44,
 ) -> theme.Drawing:
-    """`describe` words a value for the hover label. Parts stack in the order of `colours`.
+    """Horizontal bars under the heading `lines`, whose parts stack in the order of `colours`.
 
-    Bars are cut off at `end`.
+    `describe` formats a value for the hover label. Bars are cut off at `end`.
     """
     used = {name: c for name, c in colours.items() if any(bar.parts.get(name) for bar in bars)}
     lines = [*lines, theme.legend(used)] if used else lines
@@ -154,6 +170,7 @@ def draw_bars(
     after_bar = {"xref": "paper", "xanchor": "left", "xshift": 4, "font": font}
     frame |= {
         "barmode": "stack",
+        # From these, the explorer's plot.js works out which row was clicked.
         "meta": {"top": top, "rowHeight": row_height},
         "xaxis": theme.axis((0, longest * 1.01)),
         "yaxis": theme.axis(
@@ -182,6 +199,7 @@ def draw_bars(
 def stacked_part(
     name: str, colour: str, bars: Sequence[Bar], describe: Callable[[float], str]
 ) -> theme.Drawing:
+    """The plotly trace of one named part of every bar."""
     amounts = [bar.parts.get(name, 0) for bar in bars]
     return {
         "type": "bar",

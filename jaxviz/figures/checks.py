@@ -16,17 +16,20 @@ if TYPE_CHECKING:
     from jaxviz.checks.function import FunctionReport
 
 # Neighbouring processes alternate between two cool colours, which leaves the warm ones to faults.
-_COLOURS = (theme.BLUE, theme.TEAL, theme.ALERT, theme.YELLOW)
-_IDLE, _WITHOUT = 2, 3
-_MOST_NODES, _MOST_GPUS, _ROW_HEIGHT = 10, 16, 36
+_LAUNCH_COLOURS = (theme.BLUE, theme.TEAL, theme.ALERT, theme.YELLOW)
+_IDLE, _NO_OWN_GPU = 2, 3  # Indices into those.
+_MOST_NODES, _MOST_GPUS, _NODE_HEIGHT = 10, 16, 36
+_MOST_BLOCKS = 16  # Along each side of a mismatched array. A larger one is cut into blocks.
 
 
 def draw_launch(report: LaunchReport) -> theme.Drawing:
+    """Nodes by GPUs, with the processes that take each GPU."""
     nodes = report.nodes
     if not nodes:
         return theme.words_only(report.summary, "So there is no layout to draw.")
-    first = [0, *accumulate(node.tasks for node in nodes)]
+    first_rank = [0, *accumulate(node.tasks for node in nodes)]
     gpus = max(len(node.owners) for node in nodes)
+    # One more column holds the processes that ask for a GPU that is not there.
     columns = gpus + any(node.stranded for node in nodes)
 
     def cell(row: int, column: int) -> charts.Cell:
@@ -37,15 +40,17 @@ def draw_launch(report: LaunchReport) -> theme.Drawing:
         place = f"node {row}" if column == gpus else f"node {row}, GPU {column}"
         if not tasks:
             return charts.Cell(_IDLE, "idle", [place, "allocated, but no process takes it"])
-        ranks = ranges([first[row] + task for task in tasks])
+        ranks = ranges([first_rank[row] + task for task in tasks])
         name = f"processes {ranks}" if len(tasks) > 1 else f"process {ranks}"
         text = name if columns <= 9 else ranks
         if column == gpus:
-            return charts.Cell(_WITHOUT, text, [place, name, "asked for a GPU that is not there"])
-        colour = _WITHOUT if len(tasks) > 1 else (row + tasks[0]) % 2
+            return charts.Cell(
+                _NO_OWN_GPU, text, [place, name, "asked for a GPU that is not there"]
+            )
+        colour = _NO_OWN_GPU if len(tasks) > 1 else (row + tasks[0]) % 2
         return charts.Cell(colour, text, [place, name])
 
-    notes = [f"{count(first[-1], 'task')} on {count(len(nodes), 'node')}."]
+    notes = [f"{count(first_rank[-1], 'task')} on {count(len(nodes), 'node')}."]
     if not report.exact:
         notes[0] += " This is one layout that the script allows; Slurm may choose another."
     key = {"in use": theme.BLUE, "idle": theme.ALERT, "no GPU of its own": theme.YELLOW}
@@ -57,14 +62,15 @@ def draw_launch(report: LaunchReport) -> theme.Drawing:
 
     # The grid's own palette has warm colours, among which idle GPUs would not stand out.
     [trace], frame = drawing["data"], drawing["layout"]
-    blank = [theme.EMPTY] * (len(theme.TILE_COLOURS) + 1 - len(_COLOURS))
-    trace["colorscale"] = theme.heatmap([], [*_COLOURS, *blank])["colorscale"]
+    blank = [theme.EMPTY] * (len(theme.TILE_COLOURS) + 1 - len(_LAUNCH_COLOURS))
+    trace["colorscale"] = theme.heatmap([], [*_LAUNCH_COLOURS, *blank])["colorscale"]
     margin = frame["margin"]
-    frame["height"] = margin["t"] + margin["b"] + _ROW_HEIGHT * len(down.shown)
+    frame["height"] = margin["t"] + margin["b"] + _NODE_HEIGHT * len(down.shown)
     return drawing
 
 
 def draw_transfers(report: TransferReport) -> theme.Drawing:
+    """Sources by destinations, with the speed or the fault of each copy."""
     devices = report.devices
     by_pair = {(t.source, t.destination): t for t in report.transfers}
 
@@ -95,18 +101,16 @@ def draw_transfers(report: TransferReport) -> theme.Drawing:
     return charts.draw_grid(lines, down, across, cell, compact=False)
 
 
-_MOST_ROWS, _MOST_COLUMNS = 16, 16
-
-
 def draw_mismatches(report: "FunctionReport") -> theme.Drawing:
-    # Here, since check_function needs JAX's internals and the other checks do not.
+    """The first result that differs from the reference, and where in it."""
+    # Imported here, since check_function alone needs JAX's internals.
     from jaxviz.checks.function.calls import is_update
 
     first, *others = report.mismatches
     shape = first.wrong.shape
     flat = (math.prod(shape[:-1]), math.prod(shape[-1:]))
     got, expected, wrong = (x.reshape(flat) for x in (first.got, first.expected, first.wrong))
-    rows, columns = _blocks(flat[0], _MOST_ROWS), _blocks(flat[1], _MOST_COLUMNS)
+    rows, columns = _blocks(flat[0], _MOST_BLOCKS), _blocks(flat[1], _MOST_BLOCKS)
     is_whole = (len(rows), len(columns)) == flat
 
     def cell(row: int, column: int) -> charts.Cell:
@@ -115,7 +119,7 @@ def draw_mismatches(report: "FunctionReport") -> theme.Drawing:
         pair = [side[block].flat[worst].item() for side in (got, expected)]
         if not (number := int(wrong[block].sum())):
             return charts.Cell(charts.GOOD, f"{pair[0]:.4g}" if is_whole else "", ["agrees"])
-        value, right = _told_apart(*pair)
+        value, right = _distinct_texts(*pair)
         hover = [f"{number:,} of {wrong[block].size:,} differ", f"{value}, not {right}"]
         text = f"{value} ≠ {right}" if is_whole else f"{100 * number / wrong[block].size:.3g}%"
         return charts.Cell(charts.BAD, text, hover)
@@ -130,12 +134,12 @@ def draw_mismatches(report: "FunctionReport") -> theme.Drawing:
         facts.append(f"The findings name {count(len(others), 'more leaf')} with a difference.")
     title = f"{first.path} {shape}: {wrong.sum():,} of {count(wrong.size, 'value')} differ"
     lines = [*theme.heading(title, facts, 120), charts.verdict_legend("agrees", "differs")]
-    down = charts.Side(len(rows), _MOST_ROWS, lambda r: _span(rows[r]) if shape[1:] else "")
-    across = charts.Side(len(columns), _MOST_COLUMNS, lambda c: _span(columns[c]) if shape else "")
+    down = charts.Side(len(rows), _MOST_BLOCKS, lambda r: _span(rows[r]) if shape[1:] else "")
+    across = charts.Side(len(columns), _MOST_BLOCKS, lambda c: _span(columns[c]) if shape else "")
     return charts.draw_grid(lines, down, across, cell, compact=False)
 
 
-def _told_apart(one: complex, other: complex) -> tuple[str, str]:
+def _distinct_texts(one: complex, other: complex) -> tuple[str, str]:
     """Both numbers, with as many digits as it takes: a small step changes only the last ones."""
     for digits in range(4, 18):
         texts = f"{one:.{digits}g}", f"{other:.{digits}g}"
@@ -145,7 +149,7 @@ def _told_apart(one: complex, other: complex) -> tuple[str, str]:
 
 
 def _blocks(length: int, most: int) -> list[slice]:
-    step = -(-length // most)
+    step = math.ceil(length / most)
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 

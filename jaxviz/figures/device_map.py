@@ -38,8 +38,18 @@ KEY = {
     "not in device memory": theme.PLUM,
     "misplaced or invalid": theme.ALERT,
 }
-_HEAVY_SHARE = 0.1  # Of the fullest device.
-_ROWS_SEEN_AT_ONCE = 18
+# What a move does to a device. In the order of the codes of `Move.outcomes`, after NEITHER.
+OUTCOMES = {
+    "same shard": theme.GREY,
+    "another shard": theme.BLUE,
+    "new here": theme.YELLOW,
+    "freed": theme.PLUM,
+}
+_OUTCOME_FILLS = [theme.EMPTY, *OUTCOMES.values()]
+
+# These are chosen.
+_HEAVY_SHARE = 0.1  # A replicated row is marked from this share of the fullest device.
+_ROWS_SEEN_AT_ONCE = 18  # In a longer map, marked rows go first, so that none is scrolled away.
 _MOST_UNFOLDED_COLUMNS = 1_024
 
 
@@ -68,6 +78,7 @@ def faults_by_path(report: Report) -> dict[str, str]:
 
 
 def fullest(placement: Placement) -> int:
+    """The bytes on the device that holds the most."""
     if len(placement.bytes_per_mesh) == 1:  # This spares a large plan a total for each device.
         return sum(placement.bytes_per_mesh.values())
     return max(placement.bytes_per_device.values(), default=0)
@@ -82,17 +93,13 @@ def device_table(
     fold_columns: bool = True,
     terse: bool = False,
 ) -> Table:
+    """At most `most_rows` of the rows. `only` is the filter that chose them, for the heading."""
     if not fold_columns:
         limits.require(
             len(placement.roster), _MOST_UNFOLDED_COLUMNS, "columns", "Let devices fold."
         )
     tones = _tones(every_row, fullest(placement))
-    weights = [(bool(tone), row.device_bytes) for row, tone in zip(every_row, tones, strict=True)]
-    order = table.most_telling(weights, most_rows)
-    if by_size:
-        order.sort(key=lambda index: -every_row[index].device_bytes)
-    if len(order) > _ROWS_SEEN_AT_ONCE:
-        order.sort(key=lambda index: (not every_row[index].oddity, tones[index] != HEAVY))
+    order = _row_order(every_row, tones, most_rows, by_size)
 
     columns, headers = mesh_columns(placement, _main_mesh(placement), fold_columns)
     devices = [column.device for column in columns]
@@ -118,11 +125,21 @@ def device_table(
     rows = []
     for index in order:
         row, tone = every_row[index], tones[index]
-        amount = "tied" if row.tied_to else size(row.shard_bytes) if row.info.holder else "–"
-        facts = [amount, row.info.describe_place(terse=terse), row.info.type_text]
+        place = row.info.describe_place(terse=terse)
         fills, texts = cells(row.info, tone)
-        words = (row.device_bytes, facts, _hover(row, tone), row.all_paths, tone)
-        rows.append(table.Row(row.label, _remark(row), fills, texts, *words))
+        rows.append(
+            table.Row(
+                label=row.label,
+                remark=_remark(row),
+                fills=fills,
+                texts=texts,
+                nbytes=row.device_bytes,
+                facts=[_shard_size(row), place, row.info.type_text],
+                hover=_hover(row, tone),
+                paths=row.all_paths,
+                tone=tone,
+            )
+        )
     used = {fill for row in rows for fill in row.fills}
     return Table(
         _title(placement),
@@ -133,6 +150,19 @@ def device_table(
         described,
         rows,
     )
+
+
+def _row_order(
+    rows: Sequence[LeafRow], tones: Sequence[str], most_rows: int, by_size: bool
+) -> list[int]:
+    """The indices of the rows to draw, from top to bottom."""
+    weights = [(bool(tone), row.device_bytes) for row, tone in zip(rows, tones, strict=True)]
+    order = table.heaviest(weights, most_rows)
+    if by_size:
+        order.sort(key=lambda index: -rows[index].device_bytes)
+    if len(order) > _ROWS_SEEN_AT_ONCE:
+        order.sort(key=lambda index: (not rows[index].oddity, tones[index] != HEAVY))
+    return order
 
 
 def _main_mesh(placement: Placement) -> DeviceMesh | None:
@@ -153,8 +183,11 @@ def _position(mesh: DeviceMesh, device: Device | None) -> int | None:
 
 
 def _total(placement: Placement, device: Device | None) -> int | None:
+    """The bytes on a column's device. None for a column that marks a gap."""
+    if device is None:
+        return None
     held = placement.bytes_per_mesh.items()
-    return device and sum(nbytes for mesh, nbytes in held if _position(mesh, device) is not None)
+    return sum(nbytes for mesh, nbytes in held if _position(mesh, device) is not None)
 
 
 def _describe(column: Column, total: int | None) -> str:
@@ -193,6 +226,7 @@ def _fill(info: LeafInfo, tone: str) -> str:
 def _cells(
     info: LeafInfo, tone: str, devices: Sequence[Device | None], is_muted: bool
 ) -> tuple[list[str], list[str]]:
+    """The colour and the shard number of each device's cell in one row."""
     fills, texts = [theme.CLEAR] * len(devices), [""] * len(devices)
     if info.holder is None:
         if info.status == "invalid":
@@ -208,6 +242,12 @@ def _cells(
                 colour = shard_colour(info, number)
                 fills[column] = theme.muted(colour) if is_muted else colour
     return fills, texts
+
+
+def _shard_size(row: LeafRow) -> str:
+    if row.tied_to:
+        return "tied"
+    return size(row.shard_bytes) if row.info.holder else "–"
 
 
 def _remark(row: LeafRow) -> str:
@@ -289,17 +329,8 @@ def _alerts(rows: Sequence[LeafRow], tones: Sequence[str]) -> list[str]:
     return alerts
 
 
-# In the order of the outcome codes, after NEITHER.
-OUTCOMES = {
-    "same shard": theme.GREY,
-    "another shard": theme.BLUE,
-    "new here": theme.YELLOW,
-    "freed": theme.PLUM,
-}
-_FILLS = [theme.EMPTY, *OUTCOMES.values()]
-
-
 def diff_table(before: Placement, after: Placement, *, terse: bool = False) -> Table:
+    """A row for each group of leaves that moved, with the bytes that a device must receive."""
     devices, moved = moves(before, after)
     roster = Roster.of(devices)
     members = alike_columns(roster, {id(m.outcomes): m.outcomes for m in moved}.values())
@@ -310,7 +341,7 @@ def diff_table(before: Placement, after: Placement, *, terse: bool = False) -> T
 
     weights = [(False, int(_received(move).max(initial=0))) for move in moved]
     rows = []
-    for index in table.most_telling(weights, table.MOST_FOLDED_ROWS):
+    for index in table.heaviest(weights, table.MOST_FOLDED_ROWS):
         move, nbytes = moved[index], weights[index][1]
         label = patterns.folded_glob(move.paths)
         was, now = _place(move.before, move.after), _place(move.after, move.before)
@@ -323,7 +354,7 @@ def diff_table(before: Placement, after: Placement, *, terse: bool = False) -> T
             f"{was} → {now}",
             f"A leaf takes {held[0]} → {held[1]} on each device that holds it.",
         ]
-        fills = [_FILLS[outcome] for outcome in move.outcomes[firsts]] or [theme.EMPTY]
+        fills = [_OUTCOME_FILLS[outcome] for outcome in move.outcomes[firsts]] or [theme.EMPTY]
         rows.append(
             table.Row(label, "", fills, [""] * len(fills), nbytes, facts, hover, move.paths)
         )
@@ -348,6 +379,7 @@ def diff_table(before: Placement, after: Placement, *, terse: bool = False) -> T
 
 
 def _received(move: Move) -> np.ndarray:
+    """The bytes that each device receives. A tied leaf is counted with the one it is tied to."""
     return move.received * (0 if move.tied else len(move.paths))
 
 

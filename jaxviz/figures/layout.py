@@ -1,4 +1,7 @@
-"""Which devices hold which shard of an array, and the device grid of a mesh."""
+"""Which devices hold which shard of an array, and the device grid of a mesh.
+
+An array's last dimension runs across. All the others run down, nested in their own order.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,24 +17,22 @@ from jaxviz.placement.records import Leaf
 from jaxviz.placement.specs import LeafInfo
 from jaxviz.text import count, ranges, size
 
-# Which devices hold which shard of one array.
-#
-# The last dimension runs across. All the others run down, nested in their own order.
-
-
-_MOST_NAMED_DEVICES = 16  # In a compact figure.
+_MOST_NAMED_DEVICES = 16  # A compact figure of more has no room for their ids.
+_PANEL_GAP = 0.09  # Between arrays side by side, as a share of the width: room for row labels.
+_PANEL_HEIGHT = 176
 
 
 def draw_layout(
     leaf: Leaf, *, view: str = "tiles", most: int = 32, compact: bool = False
 ) -> theme.Drawing:
+    """A cell for each shard, or a panel for each device. `compact` is for the explorer's side."""
     if view not in ("tiles", "devices"):
         raise ValueError(f"There is no view {view!r}. Use 'tiles' or 'devices'.")
     if not 3 <= most <= 256:
         raise ValueError(f"max_tiles is {most}. Use a number from 3 to 256.")
     info = leaf.info
     if compact:  # The explorer names the leaf and its spec above the figure.
-        lines = theme.heading("", _facts(info)[::2], 41)
+        lines = theme.heading("", _facts(info, compact=True), 41)
     else:
         lines = theme.heading(
             f"{leaf.path}  {info.type_text}  {info.place_text}", _facts(info), 120
@@ -41,44 +42,33 @@ def draw_layout(
         nowhere = "cannot be placed" if info.status == "invalid" else "on no device"
         cell = charts.Cell(None, nowhere, [nowhere])
         return charts.draw_grid(lines, whole, whole, lambda *_: cell, compact)
-    draw = _tiles if view == "tiles" else _panels
+    draw = _draw_shards if view == "tiles" else _draw_devices
     return draw(info, info.holder, lines, most, compact)
 
 
-def draw_tiles(leaf: Leaf, marked: Sequence[int]) -> theme.Drawing:
-    """Small shards with bare device ids. Those at the `marked` mesh positions get a cross."""
-    info = leaf.info
-    if info.holder is None:
-        return draw_layout(leaf, compact=True)
-    return _tiles(info, info.holder, [], 8, compact=True, bare=True, marked=marked)
-
-
-def _facts(info: LeafInfo) -> list[str]:
+def _facts(info: LeafInfo, compact: bool = False) -> list[str]:
     if info.holder is None:
         return [info.note]
-    splits = [
-        f"dim {dimension} in {tiles:,} over {entry!r}"
-        for dimension, (tiles, entry) in enumerate(
-            zip(info.shard_counts, info.entries, strict=True)
-        )
-        if entry is not None
-    ]
+    splits = []
+    for dimension, entry in enumerate(info.entries):
+        if entry is not None:
+            splits.append(f"dim {dimension} in {info.shard_counts[dimension]:,} over {entry!r}")
     copies = "No replicas."
     if info.replicas > 1:
         along = ", ".join(map(repr, info.replica_axes))
         copies = f"{info.replicas:,} replicas of each, along {along}."
     if info.unreduced:
         copies += f" Devices along {', '.join(map(repr, info.unreduced))} hold partial sums."
-    how = f"Split {'; '.join(splits)}" if splits else "Not split"
-    tiles = count(math.prod(info.shard_counts), "shard")
-    return [
-        f"{tiles} of {info.shard_shape}, {size(info.shard_bytes)} each. {copies}",
-        f"{how}, on {info.holder.roster}.",
-        info.note,
-    ]
+    shards = count(math.prod(info.shard_counts), "shard")
+    facts = [f"{shards} of {info.shard_shape}, {size(info.shard_bytes)} each. {copies}"]
+    if not compact:
+        how = f"Split {'; '.join(splits)}" if splits else "Not split"
+        facts.append(f"{how}, on {info.holder.roster}.")
+    return [*facts, info.note]
 
 
 def _spans(info: LeafInfo, tile: Sequence[int]) -> list[str]:
+    """The slice that a shard covers in each dimension, such as "0:4"."""
     return [
         f"{number * length}:{(number + 1) * length}"
         for number, length in zip(tile, info.shard_shape, strict=True)
@@ -106,7 +96,7 @@ def _colour(row: int, column: int, columns: int) -> int:
     return row * stride + column
 
 
-def _tiles(
+def _draw_shards(
     info: LeafInfo,
     mesh: DeviceMesh,
     lines: list[str],
@@ -115,6 +105,7 @@ def _tiles(
     bare: bool = False,
     marked: Sequence[int] = (),
 ) -> theme.Drawing:
+    """A cell for each shard, which names the devices that hold it."""
     rows, columns = _grid_shape(info)
     numbers = shard_numbers(info, np.arange(mesh.size))
     holders = np.argsort(numbers, kind="stable").reshape(rows, columns, -1)
@@ -148,7 +139,7 @@ def _tiles(
     return charts.draw_grid(lines, down, across, cell, compact)
 
 
-def _panels(
+def _draw_devices(
     info: LeafInfo, mesh: DeviceMesh, lines: list[str], most: int, compact: bool
 ) -> theme.Drawing:
     """A small picture of the whole array for each device, with its shard filled in."""
@@ -157,7 +148,7 @@ def _panels(
         lines = [*lines, f"The first {len(positions)} of {mesh.size:,} devices."]
     rows, columns = _grid_shape(info)
     per_row = min(len(positions), 2 if compact else 4)
-    panel_rows = -(-len(positions) // per_row)
+    panel_rows = math.ceil(len(positions) / per_row)
     # Each panel fills a unit square but for a margin; the label goes in the top one.
     side, top = 0.05, 0.36
     width, height = 1 - 2 * side, 0.96 - top
@@ -175,6 +166,7 @@ def _panels(
         labels.append(
             theme.note(f"<b>{device}</b><br>[{index}]", x + 0.5, y + top, yanchor="bottom")
         )
+    # The whole arrays are the even cells of one heatmap, and the gaps between them the odd ones.
     codes: list[list[int | None]] = [[None] * (2 * per_row - 1) for _ in range(2 * panel_rows - 1)]
     for position in range(len(positions)):
         codes[2 * (position // per_row)][2 * (position % per_row)] = 0
@@ -195,15 +187,6 @@ def _panels(
     return {"data": [outlines], "layout": frame | axes | {"shapes": shapes, "annotations": labels}}
 
 
-# The shards of a few arrays in a row, each under a heading of the caller's choice.
-#
-# It writes no spec or size of its own, so that a picture can pose a question.
-
-
-_GAP = 0.09  # Of the width: room for the next panel's row labels.
-_HEIGHT = 176
-
-
 class Panel(NamedTuple):
     """One array and its heading. The shards at the `marked` mesh positions get a cross."""
 
@@ -214,22 +197,26 @@ class Panel(NamedTuple):
 
 
 def draw_side_by_side(panels: Sequence[Panel], caption: str, title: str = "") -> theme.Drawing:
+    """The shards of a few arrays in a row, each under a heading of the caller's choice.
+
+    It writes no spec or size of its own, so that a picture can pose a question.
+    """
     # A lone panel keeps its half, so that it stays put when a second one joins it.
     slots = max(2, len(panels))
-    step = (1 + _GAP) / slots
+    step = (1 + _PANEL_GAP) / slots
     headings = [theme.heading(panel.title, [panel.fact], 120 // slots) for panel in panels]
     lines = theme.heading(title, [caption], 120)
     top = theme.heading_height([*lines, *max(headings, key=len)])
-    drawings = [draw_tiles(panel.leaf, panel.marked) for panel in panels]
+    drawings = [_draw_bare(panel.leaf, panel.marked) for panel in panels]
     margins = [drawing["layout"]["margin"] for drawing in drawings]
     bottom, left = max(40, *(margin["b"] for margin in margins)), max(50, margins[0]["l"])
-    frame = theme.base_frame(lines, _HEIGHT, t=top, b=bottom, l=left, r=6)
+    frame = theme.base_frame(lines, _PANEL_HEIGHT, t=top, b=bottom, l=left, r=6)
     frame["annotations"] = []
     data = []
     for index, (drawing, heading) in enumerate(zip(drawings, headings, strict=True)):
         own, suffix = drawing["layout"], str(index + 1) if index else ""
         x, y = f"x{suffix}", f"y{suffix}"
-        domain = [index * step, min(1, (index + 1) * step - _GAP)]
+        domain = [index * step, min(1, (index + 1) * step - _PANEL_GAP)]
         data += [trace | {"xaxis": x, "yaxis": y} for trace in drawing["data"]]
         frame[f"xaxis{suffix}"] = own["xaxis"] | {"domain": domain, "anchor": y}
         frame[f"yaxis{suffix}"] = own["yaxis"] | {"anchor": x}
@@ -239,9 +226,18 @@ def draw_side_by_side(panels: Sequence[Panel], caption: str, title: str = "") ->
     return {"data": data, "layout": frame}
 
 
+def _draw_bare(leaf: Leaf, marked: Sequence[int]) -> theme.Drawing:
+    """Shards with device ids alone. Those at the `marked` mesh positions get a cross."""
+    info = leaf.info
+    if info.holder is None:
+        return draw_layout(leaf, compact=True)
+    return _draw_shards(info, info.holder, [], 8, compact=True, bare=True, marked=marked)
+
+
 def draw_mesh_map(
     mesh: DeviceMesh, hardware: Hardware | None = None, *, compact: bool = False
 ) -> theme.Drawing:
+    """The last axis that has several devices runs across, and those before it run down."""
     last = max((axis for axis, size in enumerate(mesh.axis_sizes) if size > 1), default=0)
     rows, columns = math.prod(mesh.axis_sizes[:last]), math.prod(mesh.axis_sizes[last:])
     processes = hosts_of(mesh, hardware)

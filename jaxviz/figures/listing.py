@@ -17,15 +17,21 @@ from jaxviz.steps.records import Buffer, Collective, Value
 from jaxviz.steps.source_text import Code, split
 from jaxviz.text import count, listed, size
 
-MOST_LINES = 200
-_SEEN_AT_ONCE = 24
+_CSS = files(__package__).joinpath("source_view.css").read_text(encoding="utf-8")
+_COLUMNS = ("largest value", "spec", "held at the peak", "sends in a call")
+
+# These are chosen.
+_MOST_LINES = 200
+_SEEN_AT_ONCE = 24  # A listing of more lines needs scrolling.
 _BRIDGED = 2  # So many idle lines between two of the step's are shown, and more are left out.
-_MOST_DETAILS = 8
+_MOST_DETAILS = 8  # Rows under each heading of an opened line.
+_MOST_SENDS = 2  # Kinds of collective beside a line, before "N more".
+
 _buffer_key = attrgetter("kind", "name", "dtype", "shape", "phase")
 _collective_key = attrgetter("kind", "axes", "arrays", "phase")
 
 
-class Row(NamedTuple):
+class SourceRow(NamedTuple):
     """`position` is an index into `listing.lines`, or None for a line that is only context."""
 
     number: int
@@ -34,12 +40,12 @@ class Row(NamedTuple):
     follows_gap: bool
 
 
-class Section(NamedTuple):
+class SourceSection(NamedTuple):
     title: str
-    rows: list[Row]
+    rows: list[SourceRow]
 
 
-def sections(listing: Listing, most: int = MOST_LINES) -> list[Section]:
+def sections(listing: Listing, most: int = _MOST_LINES) -> list[SourceSection]:
     """One for each function. If they need scrolling, the one with the heaviest line is first."""
     code, weights = Code(listing.sources, listing.functions), _weights(listing.lines)
     kept = sorted(range(len(listing)), key=lambda index: -weights[index])[:most]
@@ -55,16 +61,18 @@ def sections(listing: Listing, most: int = MOST_LINES) -> list[Section]:
 
 def _weights(lines: Sequence[Line]) -> list[float]:
     """A line's share of memory plus its share of traffic. What it only calls counts for little."""
-    held = sum(line.held_bytes for line in lines) or 1
-    sent = sum(line.sent_bytes for line in lines) or 1
-    return [
-        (x.held_bytes + x.called_held_bytes / 100) / held
-        + (x.sent_bytes + x.called_sent_bytes / 100) / sent
-        for x in lines
-    ]
+    all_held = sum(line.held_bytes for line in lines) or 1
+    all_sent = sum(line.sent_bytes for line in lines) or 1
+    weights = []
+    for line in lines:
+        held = line.held_bytes + line.called_held_bytes / 100
+        sent = line.sent_bytes + line.called_sent_bytes / 100
+        weights.append(held / all_held + sent / all_sent)
+    return weights
 
 
-def _section(listing: Listing, indices: Sequence[int], code: Code) -> Section:
+def _section(listing: Listing, indices: Sequence[int], code: Code) -> SourceSection:
+    """The step's lines in one function, with their `def` lines and short gaps as context."""
     first = listing[indices[0]].source
     file = split(first)[0]
     active = {split(listing[index].source)[1]: index for index in indices}
@@ -77,18 +85,18 @@ def _section(listing: Listing, indices: Sequence[int], code: Code) -> Section:
                 numbers.update(range(earlier, later))
     texts = {number: code.text(f"{file}:{number}") for number in sorted(numbers)}
     indent = min((len(x) - len(x.lstrip()) for x in texts.values() if x), default=0)
-    rows: list[Row] = []
+    rows: list[SourceRow] = []
     for number, text in texts.items():
         if text or number in active:
             follows_gap = bool(rows) and number - 1 not in numbers
-            rows.append(Row(number, text[indent:], active.get(number), follows_gap))
+            rows.append(SourceRow(number, text[indent:], active.get(number), follows_gap))
     title = code.short(file)
     if around := code.functions(first):
         title += f", in {around[0].name}"
-    return Section(title, rows)
+    return SourceSection(title, rows)
 
 
-def spec_text(value: Value) -> str:
+def _spec_text(value: Value) -> str:
     text = value.info.describe_place(terse=True)
     if value.manual:
         inside = f"per {', '.join(value.manual)}"
@@ -96,7 +104,7 @@ def spec_text(value: Value) -> str:
     return text
 
 
-def sends(collectives: Sequence[Collective]) -> list[tuple[str, str, int]]:
+def _traffic_by_kind(collectives: Sequence[Collective]) -> list[tuple[str, str, int]]:
     """The kind, the axes and the bytes in one call, largest first."""
     totals: Counter[tuple[str, str]] = Counter()
     for collective in collectives:
@@ -112,17 +120,18 @@ def summary(listing: Listing) -> list[str]:
     holder = max(listing, key=lambda line: line.held_bytes)
     if holder.held_bytes:
         place, amount = code.short(holder.source), size(holder.held_bytes)
-        sentences.append(f"{place} holds the most at the peak: {amount}, {_mostly(holder)}.")
+        sentences.append(f"{place} holds the most at the peak: {amount}, {_largest_part(holder)}.")
     sender = max(listing, key=lambda line: line.sent_bytes)
     if sender.sent_bytes:
-        (kind, axes, _), *others = sends(sender.collectives)
+        (kind, axes, _), *others = _traffic_by_kind(sender.collectives)
         what = f"{'mostly ' if others else ''}by {kind} over {axes}"
         place, amount = code.short(sender.source), size(sender.sent_bytes)
         sentences.append(f"{place} sends the most: {amount} a call, {what}.")
     return sentences
 
 
-def _mostly(line: Line) -> str:
+def _largest_part(line: Line) -> str:
+    """Such as "of which 2 GiB is 4 × f32[8,128]"."""
     groups = defaultdict(list)
     for buffer in line.buffers:
         groups[buffer.kind, buffer.dtype, buffer.shape].append(buffer)
@@ -137,7 +146,7 @@ def _bytes(records: Sequence[Buffer | Collective]) -> int:
     return sum(x.bytes if isinstance(x, Buffer) else x.total_bytes for x in records)
 
 
-def footnotes(listing: Listing, most: int = MOST_LINES) -> list[str]:
+def _footnotes(listing: Listing, most: int = _MOST_LINES) -> list[str]:
     """What the rows leave out."""
     arguments = sum(x.bytes for x in listing.unplaced_buffers if x.kind == "argument")
     amounts = {
@@ -155,7 +164,7 @@ def footnotes(listing: Listing, most: int = MOST_LINES) -> list[str]:
     return notes
 
 
-def details(line: Line) -> Iterator[tuple[str, list[tuple[str, ...]]]]:
+def _details(line: Line) -> Iterator[tuple[str, list[tuple[str, ...]]]]:
     """Under each heading, rows of five columns: what, its type, how, its bytes, and where."""
     tables = {
         "makes": [_made(group) for group in _same_arrays(line.values)],
@@ -181,7 +190,7 @@ def _made(values: Sequence[Value]) -> tuple[str, ...]:
     first = values[0]
     operations = listed(list(dict.fromkeys(value.operation for value in reversed(values))), 2)
     shard = f"{size(first.shard_bytes)} as [{','.join(map(str, first.shard_shape))}]"
-    return operations, first.info.type_text, spec_text(first), shard, _where(values)
+    return operations, first.info.type_text, _spec_text(first), shard, _where(values)
 
 
 def _held(buffers: Sequence[Buffer]) -> tuple[str, ...]:
@@ -213,19 +222,19 @@ def _alike(records: Sequence[Record], key: Callable[[Record], Hashable]) -> list
 
 def line_text(line: Line) -> str:
     lines = [f"{line.source}  {line.code.strip()}"]
-    for heading, rows in details(line):
+    for heading, rows in _details(line):
         lines += [f"  {heading}  {'  '.join(filter(None, row))}" for row in rows]
     if line.called_buffers or line.called_collectives:
-        lines.append(f"  {called_text(line)}")
+        lines.append(f"  {_called_text(line)}")
     return "\n".join(lines)
 
 
-def called_text(line: Line) -> str:
+def _called_text(line: Line) -> str:
     held, sent = size(line.called_held_bytes), size(line.called_sent_bytes)
     return f"The functions that it calls hold {held} at the peak and send {sent}."
 
 
-def listing_text(listing: Listing, most: int = MOST_LINES) -> str:
+def listing_text(listing: Listing, most: int = _MOST_LINES) -> str:
     """Each line of code, and under it what it makes, holds and sends."""
     blocks = []
     for section in sections(listing, most):
@@ -236,7 +245,7 @@ def listing_text(listing: Listing, most: int = MOST_LINES) -> str:
                 indent = len(row.code) - len(row.code.lstrip())
                 lines.append(f"{'':{8 + indent}}^ {remark}")
         blocks.append("\n".join(lines))
-    ending = [*summary(listing), " ".join(footnotes(listing, most))]
+    ending = [*summary(listing), " ".join(_footnotes(listing, most))]
     return "\n\n".join([*blocks, "\n".join(ending)])
 
 
@@ -246,14 +255,9 @@ def _remark(line: Line) -> str:
         parts.append(f"{value.info.type_text} {value.info.place_text}")
     if line.held_bytes:
         parts.append(f"holds {size(line.held_bytes)}")
-    for kind, axes, nbytes in sends(line.collectives):
+    for kind, axes, nbytes in _traffic_by_kind(line.collectives):
         parts.append(f"{kind} over {axes} {size(nbytes)}")
     return "; ".join(parts)
-
-
-CSS = files(__package__).joinpath("source_view.css").read_text(encoding="utf-8")
-_COLUMNS = ("largest value", "spec", "held at the peak", "sends in a call")
-_MOST_SENDS = 2
 
 
 def source_html(listing: Listing) -> str:
@@ -263,15 +267,15 @@ def source_html(listing: Listing) -> str:
     for section in sections(listing):
         parts.append(f'<div class="jv-where">{html_text(section.title)}</div>')
         for row in section.rows:
-            parts.append(_row(listing, row, longest))
+            parts.append(_row_html(listing, row, longest))
     head = "".join(f"<span>{name}</span>" for name in _COLUMNS)
     hint = " Click a line." if listing.lines else ""
     sentences = "\n".join(summary(listing))
     notes = " ".join(
-        [*footnotes(listing), "Pale figures belong to the functions that a line calls."]
+        [*_footnotes(listing), "Pale figures belong to the functions that a line calls."]
     )
     return (
-        f'<div class="jv-source"><style>{CSS}</style><div class="jv-listing">'
+        f'<div class="jv-source"><style>{_CSS}</style><div class="jv-listing">'
         f'<div class="jv-code jv-top"><span><b>Source.</b>{hint}</span>'
         f'<span class="jv-figures">{head}</span></div>'
         f"{''.join(parts)}</div>{notice(sentences) if sentences else ''}"
@@ -291,21 +295,21 @@ def folded_html(listing: Listing) -> str:
 def line_html(line: Line) -> str:
     """One line by itself, opened."""
     title = f'<div class="jv-where">{html_text(line.source)}  {html_text(line.code.strip())}</div>'
-    return f'<div class="jv-source"><style>{CSS}</style>{title}{details_html(line)}</div>'
+    return f'<div class="jv-source"><style>{_CSS}</style>{title}{_details_html(line)}</div>'
 
 
-def details_html(line: Line) -> str:
+def _details_html(line: Line) -> str:
     cells = []
-    for heading, rows in details(line):
+    for heading, rows in _details(line):
         for number, row in enumerate(rows):
             cells.append(f"<b>{heading if number == 0 else ''}</b>")
             cells += (f"<span>{html_text(cell)}</span>" for cell in row)
     if line.called_buffers or line.called_collectives or not cells:
-        cells.append(f"<i>{called_text(line)}</i>")
+        cells.append(f"<i>{_called_text(line)}</i>")
     return f'<div class="jv-details">{"".join(cells)}</div>'
 
 
-def _row(listing: Listing, row: Row, longest: int) -> str:
+def _row_html(listing: Listing, row: SourceRow, longest: int) -> str:
     classes = "jv-code jv-resumes" if row.follows_gap else "jv-code"
     code = theme.clip(row.code.lstrip(), 240)
     indent = min(len(row.code) - len(row.code.lstrip()), 24)
@@ -317,11 +321,13 @@ def _row(listing: Listing, row: Row, longest: int) -> str:
         return f'<div class="{classes} jv-idle">{cells}</div>'
     line = listing[row.position]
     value = line.largest
-    made = (value.info.type_text, spec_text(value)) if value else ("", "")
+    made = (value.info.type_text, _spec_text(value)) if value else ("", "")
     figures = "".join(f"<span>{html_text(cell).replace(',', ',<wbr>')}</span>" for cell in made)
-    cells += f'<span class="jv-figures">{figures}{_held_html(line, longest)}{_sends(line)}</span>'
+    cells += (
+        f'<span class="jv-figures">{figures}{_held_html(line, longest)}{_sends_html(line)}</span>'
+    )
     marks = f'class="{classes}" data-row="{row.position}"'
-    return f"<details><summary {marks}>{cells}</summary>{details_html(line)}</details>"
+    return f"<details><summary {marks}>{cells}</summary>{_details_html(line)}</details>"
 
 
 def _held_html(line: Line, longest: int) -> str:
@@ -335,11 +341,11 @@ def _held_html(line: Line, longest: int) -> str:
             if nbytes
         )
         own = f'<div class="jv-held"><span>{bar}</span><span>{size(line.held_bytes)}</span></div>'
-    return f"<span>{own}{_called(line.called_held_bytes)}</span>"
+    return f"<span>{own}{_called_html(line.called_held_bytes)}</span>"
 
 
-def _sends(line: Line) -> str:
-    sent = sends(line.collectives)
+def _sends_html(line: Line) -> str:
+    sent = _traffic_by_kind(line.collectives)
     shown = sent if len(sent) <= _MOST_SENDS + 1 else sent[:_MOST_SENDS]
     chips = [
         f'<div><span><i style="background: {COLLECTIVE_COLOURS.get(kind, theme.GREY)}"></i>'
@@ -349,8 +355,8 @@ def _sends(line: Line) -> str:
     if rest := sent[len(shown) :]:
         amount = size(sum(nbytes for _, _, nbytes in rest))
         chips.append(f"<div><span>{len(rest)} more</span><span>{amount}</span></div>")
-    return f'<span class="jv-sends">{"".join(chips)}{_called(line.called_sent_bytes)}</span>'
+    return f'<span class="jv-sends">{"".join(chips)}{_called_html(line.called_sent_bytes)}</span>'
 
 
-def _called(nbytes: int) -> str:
+def _called_html(nbytes: int) -> str:
     return f'<div class="jv-called"><span>{size(nbytes)}</span></div>' if nbytes else ""

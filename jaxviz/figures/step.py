@@ -1,4 +1,4 @@
-"""What a step holds at its peak and over time, and what it sends."""
+"""A dry run in words, and its figures: memory, traffic, the peak and the timeline."""
 
 import itertools
 import re
@@ -26,19 +26,44 @@ from jaxviz.steps.source_text import Code
 from jaxviz.steps.step import Step
 from jaxviz.text import count, duration, listed, size
 
-RESULTS, TEMPORARIES = "results", "temporaries"
-MEMORY_COLOURS = {
+_RESULTS, _TEMPORARIES, _CONSTANTS = "results", "temporaries", "constants"
+_MEMORY_COLOURS = {
     roles.PARAMETER: theme.BLUE,
     roles.OPTIMIZER: theme.TEAL,
     roles.INPUT: theme.TILE_COLOURS[-1],
     roles.OTHER: theme.GREY,
-    RESULTS: theme.PLUM,
-    TEMPORARIES: theme.YELLOW,
+    _RESULTS: theme.PLUM,
+    _TEMPORARIES: theme.YELLOW,
+    _CONSTANTS: theme.TILE_COLOURS[-2],
 }
 COLLECTIVE_COLOURS = dict(
     zip(KINDS, (theme.BLUE, theme.YELLOW, theme.TEAL, theme.PLUM, theme.GREY), strict=True)
 )
-_MOST_ROWS = 8
+BUFFER_KINDS = {
+    "argument": "arguments",
+    "result": "results",
+    "constant": "constants",
+    "saved": "saved for the backward pass",
+    "temporary": "other temporaries",
+    "gap": "no array",
+}
+_BUFFER_COLOURS = {
+    BUFFER_KINDS["argument"]: theme.BLUE,
+    BUFFER_KINDS["result"]: theme.PLUM,
+    BUFFER_KINDS["constant"]: _MEMORY_COLOURS[_CONSTANTS],
+    BUFFER_KINDS["saved"]: theme.TILE_COLOURS[1],
+    BUFFER_KINDS["temporary"]: theme.YELLOW,
+    BUFFER_KINDS["gap"]: theme.GREY,
+}
+_PHASE_COLOURS = {"forward": theme.BLUE, "backward": theme.PLUM}
+
+# These are chosen.
+_MOST_TRAFFIC_ROWS = 8
+_PEAK_ROW_HEIGHT = 19  # Pixels.
+_PEAK_LABEL_WIDTH = 52  # Characters.
+_PRINTED_PEAK_ROWS = 20
+_LEAST_SHARE = 0.005  # Of the peak. A smaller line gets no row.
+_NEAR = 2  # A capacity more times above the peak than this would flatten the timeline.
 
 
 def dry_run_text(run: DryRun) -> str:
@@ -56,11 +81,11 @@ def dry_run_card(run: DryRun) -> str:
 
 
 def comparison_text(comparison: Comparison) -> str:
-    return f"{cards.facts_text(comparison_facts(comparison))}\n\n{cards.report_text(comparison)}"
+    return f"{cards.facts_text(_comparison_facts(comparison))}\n\n{cards.report_text(comparison)}"
 
 
 def comparison_card(comparison: Comparison) -> str:
-    return cards.facts_card(comparison_facts(comparison)) + cards.report_card(comparison)
+    return cards.facts_card(_comparison_facts(comparison)) + cards.report_card(comparison)
 
 
 def step_facts(step: Step) -> Facts:
@@ -75,6 +100,18 @@ def dry_run_facts(run: DryRun) -> Facts:
         yield "Slices", slices
     if run.workload:
         yield from run.workload.facts()
+    yield "Memory", _memory_fact(run)
+    yield "Traffic", _traffic_fact(run)
+    for reason in dict.fromkeys(run.unknown.values()):
+        yield "Unknown", f"{reason} So there is no estimate of the step's time."
+    if timing := run.timing:
+        yield from timing_facts(timing)
+        if run.is_partial or not all(work.is_sure for work in run.work):
+            yield "Caution", "The estimate leaves out, or takes once, what could not be counted."
+    yield "Compiler", f"{compiler_text(run)} {run.note}".rstrip()
+
+
+def _memory_fact(run: DryRun) -> str:
     memory = (
         f"{size(run.total_bytes)} a device: {size(run.argument_bytes)} of arguments, "
         f"{size(run.output_bytes)} of results, {size(run.temp_bytes)} of temporaries."
@@ -84,7 +121,10 @@ def dry_run_facts(run: DryRun) -> Facts:
     if run.hardware:
         verdict = {True: "Fits", False: "Does not fit", None: "It is not known whether it fits"}
         memory += f" {verdict[run.fits]} in {run.hardware.capacity}."
-    yield "Memory", memory
+    return memory
+
+
+def _traffic_fact(run: DryRun) -> str:
     sent = "No collective that could be read." if run.unread else "No collective."
     if run.collectives:
         number = count(len(run.collectives), "collective")
@@ -94,23 +134,17 @@ def dry_run_facts(run: DryRun) -> Facts:
         sent += f" The total and the step's time are unknown: could not read {listed(run.unread)}."
     if run.seconds:
         sent += " Times are lower-bound estimates from link speeds, not measurements."
-    yield "Traffic", sent
-    for reason in dict.fromkeys(run.unknown.values()):
-        yield "Unknown", f"{reason} So there is no estimate of the step's time."
-    if timing := run.timing:
-        yield from timing_facts(timing)
-        if run.is_partial or not all(work.is_sure for work in run.work):
-            yield "Caution", "The estimate leaves out, or takes once, what could not be counted."
-    yield "Compiler", f"{trust(run)} {run.note}".rstrip()
+    return sent
 
 
-def comparison_facts(comparison: Comparison) -> Facts:
+def _comparison_facts(comparison: Comparison) -> Facts:
     yield "Comparison", "One device's figures against the baseline's, both from the compiler."
     for name, change in comparison.changes.items():
         yield MEASURES[name].title, MEASURES[name].describe(change)
 
 
-def trust(run: DryRun) -> str:
+def compiler_text(run: DryRun) -> str:
+    """Which compiler gave the figures, and how far they can be trusted."""
     if run.compiler == CUDA:
         return (
             f"XLA's CUDA compiler, for the {run.target}. Argument bytes are exact. "
@@ -145,6 +179,7 @@ def timing_line(timing: Timing) -> str:
 
 
 def _rounded(number: float) -> str:
+    """To three significant digits, since it is an estimate."""
     return f"{float(f'{number:.3g}'):,.0f}"
 
 
@@ -172,7 +207,7 @@ def utilisation_facts(timing: Timing) -> Facts:
     yield "Utilisation", f"{text}."
 
 
-def counted(run: DryRun | None) -> str:
+def _memory_caveat(run: DryRun | None) -> str:
     if run is None:
         return "Activations, gradients and other temporaries are not counted; a dry run adds them."
     rough = "" if run.compiler == CUDA else ", which is only a rough guide to an accelerator's"
@@ -196,9 +231,10 @@ def draw_run_memory(run: DryRun) -> theme.Drawing:
 def draw_memory(
     preview: Placement, hardware: Hardware | None, run: DryRun | None = None
 ) -> theme.Drawing:
+    """One device's memory against its capacity. Without a run, only the arrays count."""
     parts = by_role(preview)
     if run:
-        parts = parts | {RESULTS: run.output_bytes, TEMPORARIES: run.temp_bytes}
+        parts = parts | {_RESULTS: run.output_bytes, _TEMPORARIES: run.temp_bytes}
     total = run.total_bytes if run else sum(parts.values())
     is_over = hardware is not None and total > hardware.memory_bytes
     if run and run.fits is None:
@@ -208,21 +244,23 @@ def draw_memory(
         summary += f", {total / hardware.memory_bytes:.0%}"
     if is_over:
         summary += ": does not fit"
-    facts = [counted(run)]
+    facts = [_memory_caveat(run)]
     if invalid := sum(leaf.status == "invalid" for leaf in preview):
         facts.append(f"Leaves whose spec does not fit are left out: {invalid:,}.")
     amounts = {f"{name} {size(nbytes)}": name for name, nbytes in parts.items()}
     return draw_bars(
         theme.heading("Memory on each device", facts, 120),
         [Bar("", {label: parts[name] for label, name in amounts.items()}, summary, is_over)],
-        {label: MEMORY_COLOURS[name] for label, name in amounts.items()},
+        {label: _MEMORY_COLOURS[name] for label, name in amounts.items()},
         lambda nbytes: f"{nbytes / total:.0%}",
         limit=capacity(hardware),
     )
 
 
 def draw_traffic(run: DryRun) -> theme.Drawing:
-    return _draw(run, "Traffic by mesh axis", lambda collective: " + ".join(collective.axes))
+    return _draw_grouped_traffic(
+        run, "Traffic by mesh axis", lambda collective: " + ".join(collective.axes)
+    )
 
 
 def draw_sources(run: DryRun) -> theme.Drawing:
@@ -230,14 +268,16 @@ def draw_sources(run: DryRun) -> theme.Drawing:
         place = re.split(r"[/\\]", collective.source)[-1] or "no line recorded"
         return f"{place}  {collective.code}".rstrip()
 
-    return _draw(run, "The costliest source lines", line)
+    return _draw_grouped_traffic(run, "The costliest source lines", line)
 
 
-def _draw(run: DryRun, title: str, label: Callable[[Collective], str]) -> theme.Drawing:
+def _draw_grouped_traffic(
+    run: DryRun, title: str, label: Callable[[Collective], str]
+) -> theme.Drawing:
     groups = list(run.grouped(label).items())
-    if len(groups) > _MOST_ROWS + 1:
-        rest = [group for _, group in groups[_MOST_ROWS:]]
-        groups[_MOST_ROWS:] = [(f"{len(rest)} others", list(chain(*rest)))]
+    if len(groups) > _MOST_TRAFFIC_ROWS + 1:
+        rest = [group for _, group in groups[_MOST_TRAFFIC_ROWS:]]
+        groups[_MOST_TRAFFIC_ROWS:] = [(f"{len(rest)} others", list(chain(*rest)))]
     bars = []
     for name, group in groups:
         costs = {}
@@ -253,49 +293,28 @@ def _draw(run: DryRun, title: str, label: Callable[[Collective], str]) -> theme.
     return draw_bars(lines, bars, COLLECTIVE_COLOURS, duration if is_timed else size)
 
 
-BUFFER_KINDS = {
-    "argument": "arguments",
-    "result": "results",
-    "constant": "constants",
-    "saved": "saved for the backward pass",
-    "temporary": "other temporaries",
-    "gap": "no array",
-}
-_COLOURS = dict(
-    zip(
-        BUFFER_KINDS.values(),
-        (
-            theme.BLUE,
-            theme.PLUM,
-            theme.TILE_COLOURS[-2],
-            theme.TILE_COLOURS[1],
-            theme.YELLOW,
-            theme.GREY,
-        ),
-        strict=True,
-    )
-)
-_ROW_HEIGHT = 19
-_LABEL_WIDTH = 52
-_PRINTED_ROWS = 20
-_LEAST_SHARE = 0.005  # Of the total. A smaller line gets no row.
-
-
 def draw_peak(run: DryRun, height: int = 480) -> theme.Drawing:
-    """It has as many rows as fit in `height` pixels."""
+    """The buffers that are live at the peak, in as many rows as fit in `height` pixels."""
     total = run.total_bytes or 1
     title = f"At the peak: {size(run.total_bytes)} on each device, by scope and line"
-    lines = theme.heading(title, [f"{counted(run)} Shapes are one device's."], 130)
-    room = (height - theme.heading_height([*lines, "the key"]) - 6) // _ROW_HEIGHT
+    lines = theme.heading(title, [f"{_memory_caveat(run)} Shapes are one device's."], 130)
+    room = (height - theme.heading_height([*lines, "the key"]) - 6) // _PEAK_ROW_HEIGHT
     bars = []
     for holder, is_part in peak_rows(holders(run), max(room, 2), _LEAST_SHARE * total):
         summary = f"{size(holder.bytes):>10} {holder.bytes / total:4.0%}"
         if is_part:
             summary += "  " + theme.clip(arrays_text(holder.buffers), 26)
-        label = "  " + holder.name if is_part else _clip_start(holder.name, _LABEL_WIDTH)
+        label = "  " + holder.name if is_part else _clip_start(holder.name, _PEAK_LABEL_WIDTH)
         parts = {BUFFER_KINDS[kind]: n for kind, n in holder.by_kind.items() if n > total / 10_000}
         bars.append(Bar(label, parts, summary, level=2 if is_part else 1))
-    return draw_bars(lines, bars, _COLOURS, size, row_height=_ROW_HEIGHT, label_width=_LABEL_WIDTH)
+    return draw_bars(
+        lines,
+        bars,
+        _BUFFER_COLOURS,
+        size,
+        row_height=_PEAK_ROW_HEIGHT,
+        label_width=_PEAK_LABEL_WIDTH,
+    )
 
 
 def peak_rows(found: Sequence[Holder], room: int, least: float) -> list[tuple[Holder, bool]]:
@@ -343,39 +362,35 @@ def _clip_start(scope: str, most: int) -> str:
 
 def peak_text(run: DryRun) -> str:
     lines = [f"At the peak: {size(run.total_bytes)} on each device"]
-    for holder, is_part in peak_rows(holders(run), _PRINTED_ROWS, _LEAST_SHARE * run.total_bytes):
+    for holder, is_part in peak_rows(
+        holders(run), _PRINTED_PEAK_ROWS, _LEAST_SHARE * run.total_bytes
+    ):
         name = f"  {theme.clip(holder.name, 70)}  {arrays_text(holder.buffers)}"
         lines.append(f"{size(holder.bytes):>11}  {name if is_part else holder.name}".rstrip())
     return "\n".join(lines)
 
 
-_PHASES = {"forward": theme.BLUE, "backward": theme.PLUM}
-_CONSTANTS = "constants"
-_TIMELINE_COLOURS = MEMORY_COLOURS | {_CONSTANTS: theme.TILE_COLOURS[-2]}
-_NEAR = 2  # A capacity further above the peak than this would flatten the picture.
-_BOTTOM = 40
-_TITLE = "Memory through the step, on each device"
-_ACROSS = "Across: the compiled operations in order, with a loop's body once. It is not time."
-
-
 def draw_timeline(run: DryRun, height: int = 300) -> theme.Drawing:
-    """`height` is that of the whole figure, in pixels."""
+    """Live bytes at each operation of XLA's schedule. `height` is the whole figure's, in pixels."""
+    title = "Memory through the step, on each device"
+    across = "Across: the compiled operations in order, with a loop's body once. It is not time."
     moments = run.timeline
     if not moments:
         total = size(run.total_bytes)
         fact = f"This run lacks XLA's schedule, so only the total is known: {total}."
-        return theme.words_only(_TITLE, fact)
+        return theme.words_only(title, fact)
     held = _held_throughout(run)
-    key = {f"{name} {size(nbytes)}": _TIMELINE_COLOURS[name] for name, nbytes in held.items()}
-    key[TEMPORARIES] = _TIMELINE_COLOURS[TEMPORARIES]
-    lines = [*theme.heading(_TITLE, [counted(run)], 120), theme.legend(key)]
-    top = theme.heading_height(lines)
-    frame = theme.base_frame(lines, max(height - top - _BOTTOM, 40), t=top, b=_BOTTOM, l=64, r=8)
+    key = {f"{name} {size(nbytes)}": _MEMORY_COLOURS[name] for name, nbytes in held.items()}
+    key[_TEMPORARIES] = _MEMORY_COLOURS[_TEMPORARIES]
+    lines = [*theme.heading(title, [_memory_caveat(run)], 120), theme.legend(key)]
+    top, bottom = theme.heading_height(lines), 40
+    frame = theme.base_frame(lines, max(height - top - bottom, 40), t=top, b=bottom, l=64, r=8)
 
     limit = capacity(run.hardware)
     if limit and limit.value > _NEAR * run.total_bytes:
         limit = None
-    highest = 1.16 * max(run.total_bytes, limit.value if limit else 1)
+    headroom = 1.16  # For the peak's label.
+    highest = headroom * max(run.total_bytes, limit.value if limit else 1)
     span, ticks = (-0.5, len(moments) - 0.5), _ticks(highest)
     grid = {"tickvals": ticks, "showgrid": True, "gridcolor": theme.EMPTY, "ticklabelstandoff": 4}
     below = {"yref": "paper", "yanchor": "top", "yshift": -21, "opacity": 0.7}
@@ -384,7 +399,7 @@ def draw_timeline(run: DryRun, height: int = 300) -> theme.Drawing:
         "yaxis": theme.axis((0, highest), list(map(size, ticks)), **grid),
         "hovermode": "x",
         "shapes": [],
-        "annotations": [theme.note(_ACROSS, span[1], 0, xanchor="right", **below)],
+        "annotations": [theme.note(across, span[1], 0, xanchor="right", **below)],
     }
     code = run.code
     peak = max(range(len(moments)), key=lambda index: moments[index].bytes)
@@ -403,7 +418,7 @@ def draw_timeline(run: DryRun, height: int = 300) -> theme.Drawing:
 def _held_throughout(run: DryRun) -> dict[str, int]:
     """Without the parts that are too thin to see."""
     held = by_role(run.placement)
-    held |= {RESULTS: run.output_bytes, _CONSTANTS: run.constant_bytes}
+    held |= {_RESULTS: run.output_bytes, _CONSTANTS: run.constant_bytes}
     return {name: nbytes for name, nbytes in held.items() if nbytes > run.total_bytes / 1000}
 
 
@@ -413,12 +428,12 @@ def _bands(
     band = {"type": "scatter", "mode": "lines", "fill": "tonexty"}
     traces = []
     for name, top in zip(held, itertools.accumulate(held.values()), strict=True):
-        look = {"fillcolor": _TIMELINE_COLOURS[name], "line": {"width": 0}, "hoverinfo": "skip"}
+        look = {"fillcolor": _MEMORY_COLOURS[name], "line": {"width": 0}, "hoverinfo": "skip"}
         traces.append({"name": name, "x": list(span), "y": [top, top], **band, **look})
     padded = [moments[0], *moments, moments[-1]]
-    colour = _TIMELINE_COLOURS[TEMPORARIES]
+    colour = _MEMORY_COLOURS[_TEMPORARIES]
     temporaries = {
-        "name": TEMPORARIES,
+        "name": _TEMPORARIES,
         "x": [span[0], *range(len(moments)), span[1]],
         "y": [moment.bytes for moment in padded],
         "fillcolor": theme.faded(colour),
@@ -462,11 +477,13 @@ def _mark_phases(frame: theme.Drawing, moments: Sequence[Moment]) -> None:
     start = 0
     for phase, group in itertools.groupby(moment.phase for moment in moments):
         end = start + len(list(group))
-        if phase in _PHASES:
+        if phase in _PHASE_COLOURS:
             across = (start - 0.5, end - 0.5)
-            frame["shapes"].append(theme.box(across, (-7, -4), fillcolor=_PHASES[phase], **strip))
+            frame["shapes"].append(
+                theme.box(across, (-7, -4), fillcolor=_PHASE_COLOURS[phase], **strip)
+            )
         start = end
-    for phase in _PHASES:
+    for phase in _PHASE_COLOURS:
         if indices := [index for index, moment in enumerate(moments) if moment.phase == phase]:
             middle, below = indices[len(indices) // 2], {"yanchor": "top", "yshift": -6}
             frame["annotations"].append(theme.note(phase, middle, 0, yref="paper", **below))

@@ -1,4 +1,7 @@
-"""A table of leaves by devices: as data, as a plotly figure, and as HTML that takes clicks."""
+"""A table of leaves by devices, as a plotly figure and as HTML that takes the explorer's clicks.
+
+`device_map.py` fills a `Table`. This file chooses its columns, and draws it.
+"""
 
 import html
 import itertools
@@ -16,12 +19,29 @@ from jaxviz.placement.devices import Device, DeviceMesh, Roster
 from jaxviz.placement.records import Placement
 from jaxviz.text import count, ranges
 
-MOST_FOLDED_ROWS, MOST_ROWS = 300, 4_000
-MOST_LABELLED_COLUMNS = 32
+# The tones of a row: it is misplaced or invalid, or it is large and replicated.
 FAULT, HEAVY = "fault", "heavy"
 # Marks as well as colours, so that they read in greyscale too.
-MARKS = {FAULT: "▲", HEAVY: "●"}
+_MARKS = {FAULT: "▲", HEAVY: "●"}
 TONE_COLOURS = {FAULT: theme.ALERT, HEAVY: theme.AMBER}
+
+# These are chosen, to keep a table quick to draw and to read.
+MOST_FOLDED_ROWS, MOST_ROWS = 300, 4_000
+MOST_DEVICES = 16  # More are folded.
+_MOST_OTHERS = 6  # Columns for devices that hold other leaves than the main mesh's.
+_MOST_LABELLED_COLUMNS = 32
+_MOST_LABELLED_CELLS = 5_000  # Plotly measures every text.
+_MOST_SHORT_IDS = 1_000  # Longer ids would widen every cell, so they are left to the hover.
+_LABEL_CHARACTERS = 52
+
+# In pixels.
+_TALLEST = 32_000  # Browsers refuse a taller canvas.
+_NARROW_PAGE = 860  # Text is left out where it would not fit a figure this wide.
+_DIGIT_WIDTH = 5.6  # In 10 px Helvetica.
+_HOVER_HEIGHT = 104
+
+_GRID_END, _BARS_START = 0.87, 0.885  # As shares of the plot's width.
+_SPACE = "\N{NO-BREAK SPACE}"  # Other spaces collapse in SVG.
 
 
 class Header(NamedTuple):
@@ -79,15 +99,10 @@ def totals_header(totals: Sequence[int | None], what: str) -> Header:
     return Header(f"{units[power]} {what}", labels)
 
 
-def most_telling(weights: Sequence[tuple[bool, int]], most: int) -> list[int]:
-    """The indices of the `most` heaviest rows, in their own order."""
+def heaviest(weights: Sequence[tuple[bool, int]], most: int) -> list[int]:
+    """The indices of the `most` heaviest rows, in order. A weight is (is marked, bytes)."""
     heaviest_first = sorted(range(len(weights)), key=weights.__getitem__, reverse=True)
     return sorted(heaviest_first[:most])
-
-
-MOST_DEVICES = 16
-_MOST_OTHERS = 6
-_MOST_SHORT_IDS = 1_000  # Longer ids would widen every cell, so they are left to the hover.
 
 
 class Column(NamedTuple):
@@ -108,7 +123,7 @@ def mesh_columns(
     """
     if fold and len(placement.roster) > MOST_DEVICES:
         columns, headers = _along_axes(mesh)
-        others = _unlike(placement, {column.device for column in columns})
+        others = _other_devices(placement, {column.device for column in columns})
         columns += others
         if headers and not others and len(placement.roster) > _MOST_SHORT_IDS:
             return columns, headers + device_headers(columns, placement.roster)[:-1]
@@ -125,11 +140,13 @@ def alike_columns(devices: Roster, rows: Iterable[np.ndarray]) -> dict[Column, n
     if len(devices) > MOST_DEVICES:
         groups = devices.kinds.astype(np.int64)
         for codes in rows:
-            groups = np.unique(groups * (int(codes.max()) + 1) + codes, return_inverse=True)[1]
+            # Each row splits the groups further, by numbering the distinct (group, code) pairs.
+            pairs = groups * (int(codes.max()) + 1) + codes
+            _, groups = np.unique(pairs, return_inverse=True)
     columns = {}
     for first in sorted(np.unique(groups, return_index=True)[1]):
         members = np.flatnonzero(groups == groups[first])
-        columns[_standing_for(devices[first], devices.ids[members])] = members
+        columns[_group_column(devices[first], devices.ids[members])] = members
     return columns
 
 
@@ -174,7 +191,7 @@ def _along_axes(mesh: DeviceMesh | None) -> tuple[list[Column], list[Header]]:
     return columns, [Header("along axis", names), Header("coordinate", coordinates)]
 
 
-def _unlike(placement: Placement, shown: set[Device | None]) -> list[Column]:
+def _other_devices(placement: Placement, shown: set[Device | None]) -> list[Column]:
     """A column for each set of devices that hold other leaves than those shown."""
     if len(placement.bytes_per_mesh) == 1:
         return []
@@ -186,36 +203,28 @@ def _unlike(placement: Placement, shown: set[Device | None]) -> list[Column]:
     for device in placement.devices:
         alike[tuple(meshes_of[device])].append(device)
     unseen = sorted((group for group in alike.values() if shown.isdisjoint(group)), key=len)
-    columns = [_standing_for(group[0], [d.id for d in group]) for group in unseen[:_MOST_OTHERS]]
+    columns = [_group_column(group[0], [d.id for d in group]) for group in unseen[:_MOST_OTHERS]]
     if rest := sum(map(len, unseen[_MOST_OTHERS:])):
         columns.append(Column(None, count(rest, "more device"), label=GAP))
     return columns
 
 
-def _standing_for(first: Device, ids: Sequence[int] | np.ndarray) -> Column:
+def _group_column(first: Device, ids: Sequence[int] | np.ndarray) -> Column:
     if len(ids) == 1:
         return Column(first, str(first))
     description = f"{count(len(ids), 'device')}: {first.platform} {ranges(ids)}"
     return Column(first, description, label=f"{first.id}…")
 
 
-_LABEL_CHARACTERS = 52
-_TALLEST = 32_000  # Browsers refuse a taller canvas.
-_NARROW_PAGE = 860  # Text is left out where it would not fit a figure this wide.
-_DIGIT_WIDTH = 5.6
-_HOVER_HEIGHT = 104
-_GRID_END, _BARS_START = 0.87, 0.885
-_SPACE = "\N{NO-BREAK SPACE}"  # Other spaces collapse in SVG.
-
-
 def draw_table(table: Table) -> Drawing:
+    """Headers lie at negative y, above the cells. To the right are size bars and facts."""
     rows, columns, above = table.rows, len(table.columns), len(table.headers)
     lines = [*theme.heading(table.title, table.facts, 120), theme.legend(table.key)]
     for alert in table.alerts:
         lines += (theme.coloured(f"<b>{x}</b>", theme.ALERT) for x in theme.wrapped(alert, 114))
     labels = []
     for row, label in zip(rows, _shortened([row.label for row in rows]), strict=True):
-        labels.append(" ".join(filter(None, (MARKS.get(row.tone), label, row.remark))))
+        labels.append(" ".join(filter(None, (_MARKS.get(row.tone), label, row.remark))))
     names = [theme.clip(header.name, _LABEL_CHARACTERS) for header in table.headers]
     facts = _aligned([row.facts for row in rows])
     left, right = round(14 + max(map(_pixels, labels + names))), theme.mono_width(facts, 10)
@@ -226,9 +235,10 @@ def draw_table(table: Table) -> Drawing:
     height, top = row_height * (len(rows) + above), theme.heading_height(lines)
     down = (len(rows) - 0.5, -above - 0.5)
     # A row with no room above it for the hover box needs that room below.
-    lacks_room = top + row_height * above < _HOVER_HEIGHT
-    bottom = min(top + height, _HOVER_HEIGHT) + _HOVER_HEIGHT - top - height if lacks_room else 0
-    frame = theme.base_frame(lines, height, t=top, b=max(6, bottom), l=left, r=right) | {
+    bottom = 6
+    if top + row_height * above < _HOVER_HEIGHT:
+        bottom = max(bottom, _HOVER_HEIGHT - max(0, top + height - _HOVER_HEIGHT))
+    frame = theme.base_frame(lines, height, t=top, b=bottom, l=left, r=right) | {
         "xaxis": theme.axis((-0.5, columns - 0.5), domain=[0, _GRID_END]),
         "yaxis": theme.axis(
             down,
@@ -263,25 +273,30 @@ def draw_table(table: Table) -> Drawing:
         "marker": {"color": [TONE_COLOURS.get(row.tone, theme.GREY) for row in rows]},
         "hoverinfo": "skip",
     }
-    traces = [_cells(table, cell_width), _draw_header(table, cell_width), sizes, _hover(table)]
+    traces = [
+        _cell_trace(table, cell_width),
+        _header_trace(table, cell_width),
+        sizes,
+        _hover_trace(table),
+    ]
     return {"data": traces, "layout": frame}
 
 
-def _cells(table: Table, cell_width: float) -> Drawing:
+def _cell_trace(table: Table, cell_width: float) -> Drawing:
     codes: dict[str, int] = {theme.EMPTY: 0}
     grid, texts = [], []
     for row in table.rows:
         grid.append([codes.setdefault(fill, len(codes)) for fill in row.fills])
         texts.append([x if len(x) * _DIGIT_WIDTH < cell_width else "" for x in row.texts])
-    is_labelled = len(table.columns) <= MOST_LABELLED_COLUMNS
+    is_labelled = len(table.columns) <= _MOST_LABELLED_COLUMNS
     cells = theme.heatmap(grid, list(codes), hoverinfo="skip", xgap=2 if is_labelled else 0)
-    if is_labelled and len(grid) * len(table.columns) <= 5_000:  # Plotly measures every text.
+    if is_labelled and len(grid) * len(table.columns) <= _MOST_LABELLED_CELLS:
         font = {"color": theme.INK_ON_FILL, "size": 10}
         cells |= {"text": texts, "texttemplate": "%{text}", "textfont": font}
     return cells
 
 
-def _draw_header(table: Table, cell_width: float) -> Drawing:
+def _header_trace(table: Table, cell_width: float) -> Drawing:
     """A bar for each stretch of equal labels. A label that would touch its neighbour is dropped."""
     bars = []
     for y, header in enumerate(table.headers, -len(table.headers)):
@@ -311,7 +326,7 @@ def _draw_header(table: Table, cell_width: float) -> Drawing:
     }
 
 
-def _hover(table: Table) -> Drawing:
+def _hover_trace(table: Table) -> Drawing:
     """One clear bar for each row carries its hover text; a string for each cell is far slower."""
     return {
         "type": "bar",
@@ -366,9 +381,15 @@ def _aligned(facts: Sequence[Sequence[str]]) -> list[str]:
 
 def _pixels(label: str) -> float:
     """About how wide a label is in 11 px Helvetica."""
-    return sum(
-        3.4 if c in "ijlftr/.*[] " else 9 if c in "mw" or c.isupper() else 6.1 for c in label
-    )
+    width = 0.0
+    for character in label:
+        if character in "ijlftr/.*[] ":
+            width += 3.4
+        elif character in "mw" or character.isupper():
+            width += 9
+        else:
+            width += 6.1
+    return width
 
 
 def table_html(table: Table, numbers: Mapping[str, int], chosen: Collection[str]) -> str:
@@ -382,7 +403,7 @@ def table_html(table: Table, numbers: Mapping[str, int], chosen: Collection[str]
         lines.append(
             f'<div class="jv-line jv-{row.tone or "plain"}" role="row" data-hint="{hint}" '
             f'data-row="{numbers[row.paths[0]]}" aria-selected="{str(is_chosen).lower()}">'
-            f"{_row(row, longest)}</div>"
+            f"{_row_html(row, longest)}</div>"
         )
     return (
         f'<div class="jv-table" role="grid" style="--columns: {len(table.columns)}">'
@@ -406,14 +427,14 @@ def _header_html(header: Header, table: Table) -> str:
     return f'<div class="jv-line" role="row">{name}{"".join(cells)}</div>'
 
 
-def _row(row: Row, longest: int) -> str:
+def _row_html(row: Row, longest: int) -> str:
     cells = []
     for fill, text in zip(row.fills, row.texts, strict=True):
         ink = f"; color: {theme.INK_ON_FILL}" if text else ""
         cells.append(f'<i style="background: {fill}{ink}">{text}</i>')
     amount, place, *_ = map(escape, row.facts)
     return (
-        f"<label>{MARKS.get(row.tone, '')} <span><bdi>{html.escape(row.label)}</bdi></span>"
+        f"<label>{_MARKS.get(row.tone, '')} <span><bdi>{html.escape(row.label)}</bdi></span>"
         f"<small>{html.escape(row.remark)}</small></label>{''.join(cells)}"
         f'<u><u style="width: {row.nbytes / longest:.1%}"></u></u>'
         f"<data>{amount}</data><samp>{place}</samp>"

@@ -1,4 +1,4 @@
-"""The one look that all figures share."""
+"""The look that all figures share: colours, fonts, the `Figure` class, and pieces of a layout."""
 
 import html
 import textwrap
@@ -111,16 +111,19 @@ def coloured(markup: str, colour: str) -> str:
 
 
 def marked(text: str, is_faulty: bool) -> str:
+    """Escaped text, which is red if faulty."""
     return coloured(escape(text), ALERT) if is_faulty else escape(text)
 
 
 def note(markup: str, x: float, y: float, **more: Any) -> Drawing:
+    """A plotly annotation without its arrow."""
     return {"text": markup, "x": x, "y": y, "showarrow": False, **more}
 
 
 def mono_width(texts: Sequence[str], font_size: int) -> int:
     """The pixels of margin that the longest text needs in a monospaced font."""
-    return round(14 + 0.61 * font_size * max(map(len, texts), default=0))
+    character = 0.61 * font_size  # These fonts are about 0.6 em wide.
+    return round(14 + character * max(map(len, texts), default=0))
 
 
 def wrapped(text: str, width: int) -> list[str]:
@@ -128,6 +131,7 @@ def wrapped(text: str, width: int) -> list[str]:
 
 
 def heading(title: str, facts: Sequence[str], width: int) -> list[str]:
+    """Lines of markup: a bold title and plain facts, wrapped at `width` characters."""
     lines = [f"<b>{line}</b>" for line in wrapped(title, width - 6)]
     return lines + [line for fact in facts for line in wrapped(fact, width)]
 
@@ -194,12 +198,15 @@ def axis(span: Sequence[float], labels: Sequence[str] = (), **more: Any) -> Draw
 def heatmap(codes: Sequence[Sequence[int | None]], colours: Sequence[str], **more: Any) -> Drawing:
     """A heatmap in which code i has colour i, and None is left blank."""
     steps = len(colours)
+    scale = []
+    for code, colour in enumerate(colours):
+        scale += [[code / steps, colour], [(code + 1) / steps, colour]]
     return {
         "type": "heatmap",
         "z": codes,
         "zmin": -0.5,
         "zmax": steps - 0.5,
-        "colorscale": [[(i + end) / steps, c] for i, c in enumerate(colours) for end in (0, 1)],
+        "colorscale": scale,
         "showscale": False,
         "hoverongaps": False,
         "xgap": 2,
@@ -209,6 +216,7 @@ def heatmap(codes: Sequence[Sequence[int | None]], colours: Sequence[str], **mor
 
 
 def faded(colour: str) -> str:
+    """A "#RRGGBB" colour, made translucent."""
     red, green, blue = bytes.fromhex(colour[1:])
     return f"rgba({red},{green},{blue},0.4)"
 
