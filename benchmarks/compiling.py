@@ -21,7 +21,6 @@ from jax.sharding import PartitionSpec as P
 import jaxviz as jv
 from jaxviz.hardware import cuda_plugin
 from jaxviz.hardware.machine import mesh_on
-from jaxviz.models import training
 from jaxviz.steps import compiling, worker
 
 MODEL = "llama-3-70b"
@@ -35,10 +34,8 @@ class Case(NamedTuple):
 
 
 def large_model() -> Case:
-    batch = jax.ShapeDtypeStruct((64, 2048), "int32")
-    arguments = {"state": training.abstract_state(MODEL), "batch": batch}
-    plan = jv.Plan.preset("fsdp + tensor parallel", arguments, 512)
-    return Case(training.make_step(MODEL, P("data")), arguments, plan)
+    step = jv.training_step(MODEL, batch=64, length=2048)
+    return Case(step.fn, step.arguments, jv.Plan.preset("fsdp + tensor parallel", step, 512))
 
 
 def large_constant() -> Case:

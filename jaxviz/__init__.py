@@ -16,7 +16,7 @@ from jaxviz.cluster.launch import check_launch
 from jaxviz.files import load
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.machine import setup
-from jaxviz.models.examples import example
+from jaxviz.models.families import example
 from jaxviz.models.training_step import training_step
 from jaxviz.placement.devices import Device
 from jaxviz.placement.reader import inspect

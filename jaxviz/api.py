@@ -13,7 +13,7 @@ from jaxviz.figures.table import draw_table
 from jaxviz.figures.theme import Figure
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import HardwareLike, as_hardware
-from jaxviz.models import examples
+from jaxviz.models import families
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import inspect, read_mesh
 from jaxviz.planning.plan import Plan
@@ -177,7 +177,7 @@ def explore(
     elif tree is None:
         with suppress(RuntimeError):  # If JAX has started, its devices have to do.
             machine.setup()
-        subject = Subject.of(examples.example(examples.NAMES[0]), examples.NAMES[0])
+        subject = Subject.of(families.example(families.EXAMPLES[0]), families.EXAMPLES[0])
     else:
         subject = Subject.of(tree)
     return Explorer(Session(subject, plan, as_hardware(hardware)), Forecast(compiler))

@@ -8,7 +8,7 @@ import pytest
 
 import jaxviz as jv
 from jaxviz import limits
-from tests import released
+from tests.public import results
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -103,6 +103,6 @@ def test_the_api_page_has_every_public_function_as_it_is_called():
 
 @pytest.mark.slow
 def test_the_api_page_lists_attributes_that_exist():
-    for kind, result in released.results().items():
+    for kind, result in results().items():
         for row in re.findall(rf"^\| `?{kind}(?:[`(][^|]*)? \| (.*)", API, re.MULTILINE):
             assert set(re.findall(r"`(\w+)`", row)) <= set(dir(result)), kind

@@ -11,15 +11,15 @@ import numpy as np
 import pytest
 
 import jaxviz as jv
-from tests import released
+from tests.public import names, results
 
 API = (Path(__file__).parent.parent / "docs/api.md").read_text(encoding="utf-8")
 
 
 def public():
     """Every importable function and class, and the documented methods of those and of results."""
-    found = {name: value for name, value in released.names().items() if callable(value)}
-    for kind, result in released.results().items():
+    found = {name: value for name, value in names().items() if callable(value)}
+    for kind, result in results().items():
         for row in re.findall(rf"^\| `?{kind}(?:[`(][^|]*)? \| (.*)", API, re.MULTILINE):
             if type(result) not in found.values():
                 found[kind] = type(result)

@@ -1,4 +1,8 @@
-"""Causal attention with rotary embeddings, computed a tile at a time as a fused kernel does it."""
+"""Causal attention with rotary embeddings, computed a tile at a time as a fused kernel does it.
+
+No matrix of scores is ever whole, tiles that the mask hides are skipped, and the backward pass
+recomputes each tile. So memory and FLOPs are a kernel's, with any compiler, and it really runs.
+"""
 
 import math
 from functools import partial
@@ -13,13 +17,19 @@ from jaxviz.models.activations import Activations, Axes, spec
 from jaxviz.models.config import ATTENTION_TILE, Rope
 from jaxviz.steps.hlo.work import FUSED_SCOPE
 
+_HIDDEN = -1e30  # Not infinite, so that a row with nothing visible makes no NaN.
+
+_product = partial(jnp.einsum, preferred_element_type=jnp.float32)
+
 
 def rotate(x: jax.Array, rope: Rope) -> jax.Array:
     """Rotate (batch, length, heads, head) by position."""
     half = x.shape[-1] // 2
     angles = jnp.arange(x.shape[1])[:, None, None] * _frequencies(rope, half).astype("float32")
+    # The attention temperature of YaRN, as `transformers` applies it.
     gain = 1 + 0.1 * math.log(rope.factor) if rope.scaling == "yarn" else 1
-    sin, cos, a, b = gain * jnp.sin(angles), gain * jnp.cos(angles), x[..., :half], x[..., half:]
+    sin, cos = gain * jnp.sin(angles), gain * jnp.cos(angles)
+    a, b = x[..., :half], x[..., half:]
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1).astype(x.dtype)
 
 
@@ -39,17 +49,6 @@ def _frequencies(rope: Rope, half: int) -> np.ndarray:
         last = min(math.ceil(pair_that_makes(rope.few_turns)), 2 * half - 1)
         slowed = np.interp(pairs, [first, last], [0, 1])
     return plain * (1 - slowed + slowed / rope.factor)
-
-
-# Causal attention, computed a tile at a time as a fused kernel does it.
-#
-# No matrix of scores is ever whole, tiles that the mask hides are skipped, and the backward pass
-# recomputes each tile. So memory and FLOPs are a kernel's, with any compiler, and it really runs.
-
-
-_HIDDEN = -1e30  # Not infinite, so that a row with nothing visible makes no NaN.
-
-_product = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def attend(q: Array, k: Array, v: Array, window: int, activations: Activations) -> Array:

@@ -11,6 +11,11 @@ import jax.numpy as jnp
 from jaxviz import limits
 
 ATTENTION_TILE = 256  # The tokens along each side of a tile of attention scores.
+_LONGEST_PATTERN = 8  # Chosen: the most layers in a pattern that repeats.
+# The values that a layer saves for the backward pass, beside its input. "none" saves all.
+SAVED = {"minimal": ("qkv", "o", "mlp"), "qkv": ("qkv",), "full": ()}
+REMATS = ("none", *SAVED)
+DTYPES = {"float32": ("f32", "fp32"), "bfloat16": ("bf16",)}
 
 
 class Kind(NamedTuple):
@@ -154,9 +159,6 @@ def matching_name(name: str, known: Iterable[str]) -> str | None:
     return next((choice for choice in known if letters(choice) == letters(name)), None)
 
 
-_LONGEST_PATTERN = 8
-
-
 class LayerRun(NamedTuple):
     """A pattern of layers that repeats. Each place in the pattern has a stack of weights."""
 
@@ -189,12 +191,6 @@ def _longest_repetition(kinds: list[Kind]) -> tuple[int, int]:
         if repeats > 1 and period * repeats > best[0] * best[1]:
             best = (period, repeats)
     return best
-
-
-# The values that a layer saves for the backward pass, beside its input. "none" saves all.
-SAVED = {"minimal": ("qkv", "o", "mlp"), "qkv": ("qkv",), "full": ()}
-REMATS = ("none", *SAVED)
-DTYPES = {"float32": ("f32", "fp32"), "bfloat16": ("bf16",)}
 
 
 @dataclass(frozen=True)

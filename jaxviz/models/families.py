@@ -1,9 +1,13 @@
-"""From a name, a hub id or a config.json to a `Config`."""
+"""Finding a model: `jv.example` by name, and a `Config` by name, hub id or config.json.
+
+A field that a config.json lacks gets the default that `transformers` gives it in that family.
+"""
 
 import json
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -18,6 +22,9 @@ from jaxviz.checkpoints.locate import HUB, is_model_id
 from jaxviz.models.config import CONFIGS, Config, Rope, layer_runs, matching_name
 from jaxviz.placement.documents import without_repeats
 from jaxviz.text import closest
+
+REAL_EXAMPLES = ("transformer", "mlp", "cnn", "transformer-moe")  # The others hold only shapes.
+EXAMPLES = tuple(dict.fromkeys([*REAL_EXAMPLES, *CONFIGS]))
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
@@ -46,56 +53,6 @@ _ASSUMED = {
     "position_embedding_type": "rope",
 }
 
-
-class Fields:
-    """Remembers what was read, so that nothing else goes unnoticed."""
-
-    def __init__(self, given: Mapping[str, Any], prefix: str = "") -> None:
-        self._given = {str(name): value for name, value in given.items()}
-        self._prefix = prefix
-        self._asked: set[str] = set()
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._given
-
-    def get(self, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
-        """A field that is null counts as absent."""
-        self._asked.add(name)
-        value = self._given.get(name)
-        if value is None and default is _REQUIRED:
-            near = closest(name, self._given.keys() - self._asked)
-            hint = f" Is {near!r} meant for it?" if near else " Add it."
-            raise ValueError(f"The config has no {self._prefix}{name}.{hint}")
-        if value is None:
-            return default
-        try:
-            plain = value.item() if isinstance(value, np.generic) else value
-            return msgspec.convert(plain, kind, strict=False)
-        except msgspec.ValidationError as error:
-            raise ValueError(f"{self.quote(name)} is not valid. {error}.") from None
-
-    def quote(self, name: str) -> str:
-        return f"The config's {self._prefix}{name} = {reprlib.repr(self._given.get(name))}"
-
-    def unknown(self, family: str) -> list[str]:
-        """The fields that are set and were not read. Raise if one may change the model."""
-        found = []
-        for name, value in self._given.items():
-            if name in self._asked or value is None or _HARMLESS.fullmatch(name):
-                continue
-            if value == _ASSUMED[name] if name in _ASSUMED else not value:
-                continue
-            if name in _ASSUMED or _ABOUT_THE_MODEL.search(name.lower()):
-                near = closest(name, self._asked - self._given.keys())
-                hint = f" Did you mean {near}?" if near else ""
-                raise ValueError(
-                    f"{self.quote(name)} is not implemented for {family}, and may change the "
-                    f"model.{hint} To plan without it, pass the config as a dict that lacks it."
-                )
-            found.append(f"the unknown field {self._prefix}{name}")
-        return found
-
-
 # Each model_type, and its class that predicts the next token.
 _FAMILIES = {
     "llama": "LlamaForCausalLM",
@@ -119,198 +76,69 @@ _LEFT_OUT = {
     "output_router_logits": "the router's balancing loss",
 }
 _Layers = Annotated[int, msgspec.Meta(ge=1, le=1000)]
-_MOST_STACKS = 32
-
-
-def family_of(given: Mapping[str, Any]) -> str:
-    fields = Fields(given)
-    classes = fields.get("architectures", list[str], [])
-    family = fields.get("model_type", str, "").strip().lower()
-    if not family and classes:
-        family = next((f for f, name in _FAMILIES.items() if name == classes[0]), classes[0])
-    if family not in _FAMILIES:
-        cause = f"The architecture {family!r} is unknown" if family else "There is no model_type"
-        raise ValueError(
-            f"{cause}. The known ones are {', '.join(_FAMILIES)}. For any other, write its step "
-            "and pass it to jv.Step."
-        )
-    if others := [name for name in classes if name.lower() != _FAMILIES[family].lower()]:
-        raise ValueError(
-            f"The architecture {others[0]!r} is unknown: of {family}, only {_FAMILIES[family]} is "
-            "implemented. To plan for that, pass the config as a dict without 'architectures'."
-        )
-    return family
-
-
-def read_config(given: Mapping[str, Any]) -> Config:
-    family = family_of(given)
-    fields = Fields({k: v for k, v in given.items() if k not in ("architectures", "model_type")})
-    config = _gpt2(fields) if family == "gpt2" else _llama_like(fields, family)
-    if family in ("mixtral", "qwen3_moe"):
-        config = _with_experts(config, fields, family)
-    fix = "Give the layers a pattern that repeats."
-    number = sum(len(run.stacks) for run in layer_runs(config))
-    limits.require(number, _MOST_STACKS, "stacks of unlike layers", fix)
-    left_out = [what for name, what in _LEFT_OUT.items() if fields.get(name, float | bool, 0)]
-    return replace(config, left_out=(*dict.fromkeys(left_out), *fields.unknown(family)))
-
-
-def _gpt2(fields: Fields) -> Config:
-    def size(name: str, llama_name: str, kind: Any = Size) -> int:
-        return fields.get(llama_name if llama_name in fields and name not in fields else name, kind)
-
-    width, heads = size("n_embd", "hidden_size"), size("n_head", "num_attention_heads")
-    _require_multiple(width, "n_embd", heads, "n_head")
-    return Config(
-        width=width,
-        mlp=fields.get("n_inner", Size, 4 * width),
-        layers=size("n_layer", "num_hidden_layers", _Layers),
-        heads=heads,
-        kv_heads=heads,
-        vocabulary=fields.get("vocab_size", Size),
-        positions=fields.get(
-            "n_positions", Size, fields.get("max_position_embeddings", Size, 1024)
-        ),
-        activation=_activation(fields, "activation_function", "gelu_new"),
-        epsilon=fields.get("layer_norm_epsilon", Positive, 1e-5),
-        biases=("qkv", "o", "mlp"),
-        is_tied=fields.get("tie_word_embeddings", bool, True),
-    )
-
-
-def _llama_like(fields: Fields, family: str) -> Config:
-    width, heads = fields.get("hidden_size", Size), fields.get("num_attention_heads", Size)
-    layers = fields.get("num_hidden_layers", _Layers)
-    usual = heads if "num_key_value_heads" in fields else _KV_HEADS.get(family, heads)
-    kv_heads = fields.get("num_key_value_heads", Size, usual)
-    _require_multiple(heads, "num_attention_heads", kv_heads, "num_key_value_heads")
-    head = fields.get("head_dim", Size, 128 if family == "qwen3" else 0)
-    if not head:
-        _require_multiple(width, "hidden_size", heads, "num_attention_heads")
-        head = width // heads
-    if head % 2:
-        raise ValueError(f"Rotary positions need an even head_dim, and this config's is {head}.")
-    return Config(
-        width=width,
-        mlp=fields.get("intermediate_size", Size),
-        layers=layers,
-        heads=heads,
-        kv_heads=kv_heads,
-        vocabulary=fields.get("vocab_size", Size),
-        head=head,
-        rope=_rope(fields, family),
-        activation=_activation(fields, "hidden_act", "silu"),
-        epsilon=fields.get("rms_norm_eps", Positive, 1e-5 if family == "mixtral" else 1e-6),
-        biases=_biases(fields, family),
-        is_tied=fields.get("tie_word_embeddings", bool, False),
-        has_qk_norm=family in ("qwen3", "qwen3_moe"),
-        windows=_windows(fields, family, layers),
-    )
-
-
-def _with_experts(config: Config, fields: Fields, family: str) -> Config:
-    usual, other = "num_local_experts", "num_experts"
-    if family == "qwen3_moe":
-        usual, other = other, usual
-    experts = fields.get(other if other in fields and usual not in fields else usual, Size)
-    chosen = fields.get("num_experts_per_tok", Size, 2 if family == "mixtral" else 8)
-    if chosen > experts:
-        raise ValueError(f"num_experts_per_tok is {chosen}, but there are only {experts} experts.")
-    config = replace(config, experts=experts, chosen_experts=chosen, expert_mlp=config.mlp)
-    if family == "mixtral":
-        return config
-    dense = fields.get("mlp_only_layers", list[int], [])
-    every = fields.get("decoder_sparse_step", Size, 1)
-    return replace(
-        config,
-        expert_mlp=fields.get("moe_intermediate_size", Size),
-        dense_layers=tuple(n for n in range(config.layers) if n in dense or (n + 1) % every),
-        normalizes_routing=fields.get("norm_topk_prob", bool, False),
-    )
-
-
-def _biases(fields: Fields, family: str) -> tuple[str, ...]:
-    if family == "qwen2":
-        return ("qkv",)
-    biases: tuple[str, ...] = ()
-    if family in ("llama", "qwen3", "qwen3_moe") and fields.get("attention_bias", bool, False):
-        biases += ("qkv", "o")
-    if family == "llama" and fields.get("mlp_bias", bool, False):
-        biases += ("mlp",)
-    return biases
-
-
-def _windows(fields: Fields, family: str, layers: int) -> tuple[int, ...]:
-    if family == "llama":
-        return ()
-    usual = 0 if family == "mixtral" or "sliding_window" in fields else 4096
-    window = fields.get("sliding_window", Size, usual)
-    slides = [True] * layers
-    if family.startswith("qwen"):
-        first = fields.get("max_window_layers", int, 28)
-        if not fields.get("use_sliding_window", bool, False):
-            window = 0
-        if family != "qwen3_moe":
-            slides = [layer >= first for layer in range(layers)]
-    kinds = fields.get("layer_types", list[Literal["full_attention", "sliding_attention"]], None)
-    if kinds is not None:
-        if len(kinds) != layers:
-            raise ValueError(f"layer_types lists {len(kinds)} layers, but there are {layers}.")
-        slides = [kind == "sliding_attention" for kind in kinds]
-    return tuple(window if does else 0 for does in slides) if window else ()
-
-
-def _rope(fields: Fields, family: str) -> Rope:
-    """`transformers` 5 writes rope_parameters, where 4 wrote rope_theta and rope_scaling."""
-    newer, older = (fields.get(name, dict, {}) for name in ("rope_parameters", "rope_scaling"))
-    own = Fields(older or newer, "rope_scaling." if older else "rope_parameters.")
-    theta = fields.get("rope_theta", Positive, 1e6 if family == "mixtral" else 1e4)
-    scaling = own.get("rope_type", str, own.get("type", str, "default"))
-    if scaling not in ("default", "linear", "llama3", "yarn"):
-        raise ValueError(
-            f"The rope_scaling {scaling!r} is not implemented; linear, llama3 and yarn are. It "
-            "changes no cost, so you can plan with a dict of the config that lacks it."
-        )
-    rope = Rope(own.get("rope_theta", Positive, theta), scaling)
-    if scaling != "default":
-        rope = replace(rope, factor=own.get("factor", Positive))
-    if scaling in ("llama3", "yarn"):
-        names = ("low_freq_factor", "high_freq_factor")
-        if scaling == "yarn":
-            names = ("beta_slow", "beta_fast")
-        longest = fields.get("max_position_embeddings", Size, 32768)
-        rope = replace(
-            rope,
-            trained_length=own.get("original_max_position_embeddings", Size, longest),
-            few_turns=own.get(names[0], Positive, 1.0),
-            many_turns=own.get(names[1], Positive, 32.0 if scaling == "yarn" else 4.0),
-        )
-    if strays := own.unknown(family):
-        raise ValueError(f"The config has {strays[0]}, which is not implemented. Remove it.")
-    return rope
-
-
-def _activation(fields: Fields, name: str, default: str) -> str:
-    given = fields.get(name, str, default).strip().lower()
-    if given not in (*_ACTIVATIONS, *_ALSO_CALLED):
-        choices = ", ".join(_ACTIVATIONS)
-        raise ValueError(f"{fields.quote(name)} is not implemented. Choose from {choices}.")
-    return _ALSO_CALLED.get(given, given)
-
-
-def _require_multiple(whole: int, name: str, part: int, part_name: str) -> None:
-    if whole % part:
-        raise ValueError(f"The config's {name}, {whole}, is no multiple of {part_name}, {part}.")
-
-
-_LARGEST_FILE = 2**20
+_MOST_STACKS = 32  # Each is traced and compiled on its own.
+_LARGEST_FILE = 2**20  # A larger file is no config.json.
 _HUB_PAGE = "https://huggingface.co/"
+
+
+def example(name: str, *, optimizer: bool = True) -> Any:
+    """Build an example training state to explore. It needs flax and optax.
+
+    Args:
+        name: "transformer", "transformer-moe", "mlp" and "cnn" hold real arrays. Published
+            models, such as "gpt-2", "llama-3-70b" and "mixtral-8x7b", hold only shapes, and take
+            no memory. Their weights and moments have the published dtype, mostly bfloat16: half
+            the size of the float32 state that `jv.training_step` trains with.
+        optimizer: Whether to add an Adam optimizer.
+
+    Returns:
+        `{"model": ..., "opt": ...}`, an nnx model with its optimizer; or else the model alone.
+
+    Example:
+        >>> jv.inspect(jv.example("mlp"))["model/output/kernel"].shape
+        (256, 10)
+    """
+    known = matching_name(name, EXAMPLES)
+    if known is None:
+        raise ValueError(f"There is no example {name!r}. Choose from {', '.join(EXAMPLES)}.")
+    with needing_flax():
+        import optax
+        from flax import nnx
+    from jaxviz.models import networks
+
+    def adam(model: nnx.Module) -> nnx.Optimizer:
+        return nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
+
+    model: nnx.Module
+    if known in ("mlp", "cnn"):
+        model = (networks.MLP if known == "mlp" else networks.CNN)(nnx.Rngs(0))
+    elif known in REAL_EXAMPLES:
+        model = networks.Transformer(CONFIGS[known], nnx.Rngs(0))
+    else:
+        model = networks.abstract(CONFIGS[known])
+    if not optimizer:
+        return model
+    return {
+        "model": model,
+        "opt": adam(model) if known in REAL_EXAMPLES else nnx.eval_shape(adam, model),
+    }
+
+
+@contextmanager
+def needing_flax() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "The example models need flax and optax: run `pip install flax optax`, "
+            "or pass a tree of your own."
+        ) from error
 
 
 def find_config(model: Any) -> tuple[str, Config]:
     """A name to show, and the architecture."""
     if isinstance(model, Mapping):
-        return f"a {family_of(model)} config", read_config(model)
+        return f"a {_family_of(model)} config", read_config(model)
     if not isinstance(model, str | PathLike):
         raise TypeError(
             "The model must be an example's name, a hub id, the path of a config.json or its "
@@ -365,3 +193,233 @@ def _read_file(path: Path, name: str) -> Config:
         return read_config(fields)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
+
+
+class _Fields:
+    """A config's fields. It remembers what was read, so that nothing else goes unnoticed."""
+
+    def __init__(self, given: Mapping[str, Any], prefix: str = "") -> None:
+        self._given = {str(name): value for name, value in given.items()}
+        self._prefix = prefix
+        self._asked: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._given
+
+    def get(self, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        """A field that is null counts as absent."""
+        self._asked.add(name)
+        value = self._given.get(name)
+        if value is None and default is _REQUIRED:
+            near = closest(name, self._given.keys() - self._asked)
+            hint = f" Is {near!r} meant for it?" if near else " Add it."
+            raise ValueError(f"The config has no {self._prefix}{name}.{hint}")
+        if value is None:
+            return default
+        try:
+            plain = value.item() if isinstance(value, np.generic) else value
+            return msgspec.convert(plain, kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{self.quote(name)} is not valid. {error}.") from None
+
+    def quote(self, name: str) -> str:
+        return f"The config's {self._prefix}{name} = {reprlib.repr(self._given.get(name))}"
+
+    def unknown(self, family: str) -> list[str]:
+        """The fields that are set and were not read. Raise if one may change the model."""
+        found = []
+        for name, value in self._given.items():
+            if name in self._asked or value is None or _HARMLESS.fullmatch(name):
+                continue
+            if value == _ASSUMED[name] if name in _ASSUMED else not value:
+                continue
+            if name in _ASSUMED or _ABOUT_THE_MODEL.search(name.lower()):
+                near = closest(name, self._asked - self._given.keys())
+                hint = f" Did you mean {near}?" if near else ""
+                raise ValueError(
+                    f"{self.quote(name)} is not implemented for {family}, and may change the "
+                    f"model.{hint} To plan without it, pass the config as a dict that lacks it."
+                )
+            found.append(f"the unknown field {self._prefix}{name}")
+        return found
+
+
+def _family_of(given: Mapping[str, Any]) -> str:
+    fields = _Fields(given)
+    classes = fields.get("architectures", list[str], [])
+    family = fields.get("model_type", str, "").strip().lower()
+    if not family and classes:
+        family = next((f for f, name in _FAMILIES.items() if name == classes[0]), classes[0])
+    if family not in _FAMILIES:
+        cause = f"The architecture {family!r} is unknown" if family else "There is no model_type"
+        raise ValueError(
+            f"{cause}. The known ones are {', '.join(_FAMILIES)}. For any other, write its step "
+            "and pass it to jv.Step."
+        )
+    if others := [name for name in classes if name.lower() != _FAMILIES[family].lower()]:
+        raise ValueError(
+            f"The architecture {others[0]!r} is unknown: of {family}, only {_FAMILIES[family]} is "
+            "implemented. To plan for that, pass the config as a dict without 'architectures'."
+        )
+    return family
+
+
+def read_config(given: Mapping[str, Any]) -> Config:
+    family = _family_of(given)
+    fields = _Fields({k: v for k, v in given.items() if k not in ("architectures", "model_type")})
+    config = _gpt2(fields) if family == "gpt2" else _llama_like(fields, family)
+    if family in ("mixtral", "qwen3_moe"):
+        config = _with_experts(config, fields, family)
+    fix = "Give the layers a pattern that repeats."
+    number = sum(len(run.stacks) for run in layer_runs(config))
+    limits.require(number, _MOST_STACKS, "stacks of unlike layers", fix)
+    left_out = [what for name, what in _LEFT_OUT.items() if fields.get(name, float | bool, 0)]
+    return replace(config, left_out=(*dict.fromkeys(left_out), *fields.unknown(family)))
+
+
+def _gpt2(fields: _Fields) -> Config:
+    def size(name: str, llama_name: str, kind: Any = Size) -> int:
+        return fields.get(llama_name if llama_name in fields and name not in fields else name, kind)
+
+    width, heads = size("n_embd", "hidden_size"), size("n_head", "num_attention_heads")
+    _require_multiple(width, "n_embd", heads, "n_head")
+    return Config(
+        width=width,
+        mlp=fields.get("n_inner", Size, 4 * width),
+        layers=size("n_layer", "num_hidden_layers", _Layers),
+        heads=heads,
+        kv_heads=heads,
+        vocabulary=fields.get("vocab_size", Size),
+        positions=fields.get(
+            "n_positions", Size, fields.get("max_position_embeddings", Size, 1024)
+        ),
+        activation=_activation(fields, "activation_function", "gelu_new"),
+        epsilon=fields.get("layer_norm_epsilon", Positive, 1e-5),
+        biases=("qkv", "o", "mlp"),
+        is_tied=fields.get("tie_word_embeddings", bool, True),
+    )
+
+
+def _llama_like(fields: _Fields, family: str) -> Config:
+    width, heads = fields.get("hidden_size", Size), fields.get("num_attention_heads", Size)
+    layers = fields.get("num_hidden_layers", _Layers)
+    usual = heads if "num_key_value_heads" in fields else _KV_HEADS.get(family, heads)
+    kv_heads = fields.get("num_key_value_heads", Size, usual)
+    _require_multiple(heads, "num_attention_heads", kv_heads, "num_key_value_heads")
+    head = fields.get("head_dim", Size, 128 if family == "qwen3" else 0)
+    if not head:
+        _require_multiple(width, "hidden_size", heads, "num_attention_heads")
+        head = width // heads
+    if head % 2:
+        raise ValueError(f"Rotary positions need an even head_dim, and this config's is {head}.")
+    return Config(
+        width=width,
+        mlp=fields.get("intermediate_size", Size),
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        vocabulary=fields.get("vocab_size", Size),
+        head=head,
+        rope=_rope(fields, family),
+        activation=_activation(fields, "hidden_act", "silu"),
+        epsilon=fields.get("rms_norm_eps", Positive, 1e-5 if family == "mixtral" else 1e-6),
+        biases=_biases(fields, family),
+        is_tied=fields.get("tie_word_embeddings", bool, False),
+        has_qk_norm=family in ("qwen3", "qwen3_moe"),
+        windows=_windows(fields, family, layers),
+    )
+
+
+def _with_experts(config: Config, fields: _Fields, family: str) -> Config:
+    usual, other = "num_local_experts", "num_experts"
+    if family == "qwen3_moe":
+        usual, other = other, usual
+    experts = fields.get(other if other in fields and usual not in fields else usual, Size)
+    chosen = fields.get("num_experts_per_tok", Size, 2 if family == "mixtral" else 8)
+    if chosen > experts:
+        raise ValueError(f"num_experts_per_tok is {chosen}, but there are only {experts} experts.")
+    config = replace(config, experts=experts, chosen_experts=chosen, expert_mlp=config.mlp)
+    if family == "mixtral":
+        return config
+    dense = fields.get("mlp_only_layers", list[int], [])
+    every = fields.get("decoder_sparse_step", Size, 1)
+    return replace(
+        config,
+        expert_mlp=fields.get("moe_intermediate_size", Size),
+        dense_layers=tuple(n for n in range(config.layers) if n in dense or (n + 1) % every),
+        normalizes_routing=fields.get("norm_topk_prob", bool, False),
+    )
+
+
+def _biases(fields: _Fields, family: str) -> tuple[str, ...]:
+    if family == "qwen2":
+        return ("qkv",)
+    biases: tuple[str, ...] = ()
+    if family in ("llama", "qwen3", "qwen3_moe") and fields.get("attention_bias", bool, False):
+        biases += ("qkv", "o")
+    if family == "llama" and fields.get("mlp_bias", bool, False):
+        biases += ("mlp",)
+    return biases
+
+
+def _windows(fields: _Fields, family: str, layers: int) -> tuple[int, ...]:
+    if family == "llama":
+        return ()
+    usual = 0 if family == "mixtral" or "sliding_window" in fields else 4096
+    window = fields.get("sliding_window", Size, usual)
+    slides = [True] * layers
+    if family.startswith("qwen"):
+        first = fields.get("max_window_layers", int, 28)
+        if not fields.get("use_sliding_window", bool, False):
+            window = 0
+        if family != "qwen3_moe":
+            slides = [layer >= first for layer in range(layers)]
+    kinds = fields.get("layer_types", list[Literal["full_attention", "sliding_attention"]], None)
+    if kinds is not None:
+        if len(kinds) != layers:
+            raise ValueError(f"layer_types lists {len(kinds)} layers, but there are {layers}.")
+        slides = [kind == "sliding_attention" for kind in kinds]
+    return tuple(window if does else 0 for does in slides) if window else ()
+
+
+def _rope(fields: _Fields, family: str) -> Rope:
+    """`transformers` 5 writes rope_parameters, where 4 wrote rope_theta and rope_scaling."""
+    newer, older = (fields.get(name, dict, {}) for name in ("rope_parameters", "rope_scaling"))
+    own = _Fields(older or newer, "rope_scaling." if older else "rope_parameters.")
+    theta = fields.get("rope_theta", Positive, 1e6 if family == "mixtral" else 1e4)
+    scaling = own.get("rope_type", str, own.get("type", str, "default"))
+    if scaling not in ("default", "linear", "llama3", "yarn"):
+        raise ValueError(
+            f"The rope_scaling {scaling!r} is not implemented; linear, llama3 and yarn are. It "
+            "changes no cost, so you can plan with a dict of the config that lacks it."
+        )
+    rope = Rope(own.get("rope_theta", Positive, theta), scaling)
+    if scaling != "default":
+        rope = replace(rope, factor=own.get("factor", Positive))
+    if scaling in ("llama3", "yarn"):
+        names = ("low_freq_factor", "high_freq_factor")
+        if scaling == "yarn":
+            names = ("beta_slow", "beta_fast")
+        longest = fields.get("max_position_embeddings", Size, 32768)
+        rope = replace(
+            rope,
+            trained_length=own.get("original_max_position_embeddings", Size, longest),
+            few_turns=own.get(names[0], Positive, 1.0),
+            many_turns=own.get(names[1], Positive, 32.0 if scaling == "yarn" else 4.0),
+        )
+    if strays := own.unknown(family):
+        raise ValueError(f"The config has {strays[0]}, which is not implemented. Remove it.")
+    return rope
+
+
+def _activation(fields: _Fields, name: str, default: str) -> str:
+    given = fields.get(name, str, default).strip().lower()
+    if given not in (*_ACTIVATIONS, *_ALSO_CALLED):
+        choices = ", ".join(_ACTIVATIONS)
+        raise ValueError(f"{fields.quote(name)} is not implemented. Choose from {choices}.")
+    return _ALSO_CALLED.get(given, given)
+
+
+def _require_multiple(whole: int, name: str, part: int, part_name: str) -> None:
+    if whole % part:
+        raise ValueError(f"The config's {name}, {whole}, is no multiple of {part_name}, {part}.")

@@ -1,4 +1,7 @@
-"""Training as large jobs write it: stacked layers, scan, remat, accumulation and AdamW."""
+"""Training as large jobs write it: stacked layers, scan, remat, accumulation and AdamW.
+
+It needs flax and optax, which are optional. So `training_step.py` imports it only when it is used.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,14 +18,15 @@ from jax.lax import optimization_barrier, stop_gradient
 from jax.sharding import PartitionSpec
 
 from jaxviz.models.activations import Activations
-from jaxviz.models.config import CONFIGS, SAVED, Config, Kind, Options, layer_runs, matching_name
-from jaxviz.models.transformer import Block, Transformer, abstract, abstract_block
+from jaxviz.models.config import SAVED, Config, Kind, Options, layer_runs
+from jaxviz.models.networks import Block, Transformer, abstract, abstract_block
 
 State = dict[str, Any]
-_ADAMW = optax.adamw(1e-3)
+_ADAMW = optax.adamw(1e-3)  # The rate changes no cost.
 
 
 def new_state(config: Config, options: Options, key: Array) -> State:
+    """Weights, with like layers stacked along dimension 0, and AdamW's moments."""
     config = replace(config, dtype=options.param_dtype)
 
     def block(kind: Kind, key: Array) -> Any:
@@ -136,72 +140,3 @@ def planned_update(
 def _cast(tree: Any, dtype: str) -> Any:
     """The tree with its floats in `dtype`."""
     return jax.tree.map(lambda x: x.astype(dtype) if x.dtype != jnp.int32 else x, tree)
-
-
-def init(name: str, key: jax.Array) -> dict[str, Any]:
-    """Create float32 parameters and AdamW moments.
-
-    Args:
-        name: An example's name, such as "transformer" (tiny) or "llama-3-8b".
-        key: A random key.
-
-    Returns:
-        `{"params": ..., "opt": ...}`. The layers are stacked: dimension 0 of a weight is the layer.
-
-    Example:
-        >>> from jaxviz.workshop.training import init
-        >>> init("transformer", jax.random.key(0))["params"]["layers"]["mlp"]["up"]["kernel"].shape
-        (4, 128, 512)
-    """
-    return new_state(_config(name), Options(), key)
-
-
-def abstract_state(name: str) -> dict[str, Any]:
-    """Describe the state that `init` would create, without taking any memory.
-
-    Args:
-        name: A model's name, as for `init`.
-
-    Returns:
-        The same tree, of `jax.ShapeDtypeStruct`.
-
-    Example:
-        >>> from jaxviz.workshop.training import abstract_state
-        >>> abstract_state("llama-3-8b")["params"]["head"]["kernel"].shape
-        (4096, 128256)
-    """
-    return jax.eval_shape(lambda: init(name, jax.random.key(0)))
-
-
-def make_step(name: str, activations: PartitionSpec | None = None) -> Callable[..., Any]:
-    """Build a training step for the state that `init` creates.
-
-    Args:
-        name: A model's name, as for `init`.
-        activations: The spec that the (sequences, length, width) values between layers are
-            constrained to. With None, the compiler chooses.
-
-    Returns:
-        `step(state, batch) -> (state, loss)`, for token ids of shape (sequences, length).
-
-    Example:
-        >>> from jaxviz.workshop.training import abstract_state, make_step
-        >>> step, batch = make_step("transformer"), np.zeros((2, 8), "int32")
-        >>> state, loss = jax.eval_shape(step, abstract_state("transformer"), batch)
-        >>> loss.shape
-        ()
-    """
-    config = _config(name)
-    options = Options(compute_dtype=config.dtype)
-
-    def step(state: State, batch: Array) -> tuple[State, Array]:
-        return update(config, options, Activations(residual=activations), state, batch)
-
-    return step
-
-
-def _config(name: str) -> Config:
-    known = matching_name(name, CONFIGS)
-    if known is None:
-        raise ValueError(f"There is no step for {name!r}. Choose from {', '.join(CONFIGS)}.")
-    return CONFIGS[known]

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 
 from jaxviz import limits
 from jaxviz.display import Shown
-from jaxviz.models import families
 from jaxviz.models.config import ATTENTION_TILE, REMATS, Config, Options
-from jaxviz.models.examples import needing_flax
+from jaxviz.models.families import find_config, needing_flax
 from jaxviz.placement.devices import divisors
 from jaxviz.placement.specs import Entry, axes_of, entry_of
 from jaxviz.steps.arguments import Arrangement
@@ -31,30 +30,13 @@ _DIMENSIONS = {
 }
 
 
-def _implied_logical_axes(specs: Mapping[str, Sequence[Entry]]) -> list[tuple[str, Entry]]:
-    """`specs` has those of the batch and the weights, by path."""
-    found = {name: _axes(specs, places) for name, places in _DIMENSIONS.items()}
-    for name in ("heads", "mlp", "vocab"):
-        # An axis that splits both the batch and a weight is FSDP: the weight is gathered for use.
-        found[name] = tuple(axis for axis in found[name] if axis not in found["batch"])
-    return [(name, entry_of(axes)) for name, axes in found.items()]
-
-
-def _axes(specs: Mapping[str, Sequence[Entry]], places: list[tuple[str, int]]) -> tuple[str, ...]:
-    for pattern, dimension in places:
-        for path, spec in specs.items():
-            if re.fullmatch(pattern, path):
-                return axes_of(spec[dimension]) if dimension < len(spec) else ()
-    return ()
-
-
 # Without remat, in 16-bit values of the model's width. `print_saved_residuals` shows that a norm
 # saves three float32 arrays (for the variance, the centred input, the scale) and its result.
 _SAVED_BY_A_NORM = 3 * 2 + 1
 _SAVED_WIDTHS = 2 * _SAVED_BY_A_NORM + 1  # Both norms, and the layer's input.
 _WORKING_WIDTHS = 8  # Assumed, for the layer that is being computed.
-_LONGEST = 2**19
-_MOST_TOKENS = 2**31 - 1
+_LONGEST = 2**19  # Attention lists its tiles when it is traced, and they grow as the square.
+_MOST_TOKENS = 2**31 - 1  # The largest int32.
 
 
 def training_step(
@@ -95,7 +77,7 @@ def training_step(
         >>> step.parameters, step.tokens
         (8030261248, 65536)
     """
-    name, config = families.find_config(model)
+    name, config = find_config(model)
     return TrainingStep(
         name,
         config,
@@ -329,3 +311,20 @@ def _require_shape(config: Config, batch: int, length: int, accumulation: int) -
             f"A batch of {batch:,} sequences does not split into {accumulation:,} equal "
             "microbatches. Give an accumulation that divides it."
         )
+
+
+def _implied_logical_axes(specs: Mapping[str, Sequence[Entry]]) -> list[tuple[str, Entry]]:
+    """`specs` has those of the batch and the weights, by path."""
+    found = {name: _axes(specs, places) for name, places in _DIMENSIONS.items()}
+    for name in ("heads", "mlp", "vocab"):
+        # An axis that splits both the batch and a weight is FSDP: the weight is gathered for use.
+        found[name] = tuple(axis for axis in found[name] if axis not in found["batch"])
+    return [(name, entry_of(axes)) for name, axes in found.items()]
+
+
+def _axes(specs: Mapping[str, Sequence[Entry]], places: list[tuple[str, int]]) -> tuple[str, ...]:
+    for pattern, dimension in places:
+        for path, spec in specs.items():
+            if re.fullmatch(pattern, path):
+                return axes_of(spec[dimension]) if dimension < len(spec) else ()
+    return ()

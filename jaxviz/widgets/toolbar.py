@@ -7,7 +7,7 @@ import ipywidgets as w
 from jaxviz.figures import cards
 from jaxviz.hardware import links
 from jaxviz.hardware.accelerators import ATTACHED, PRESETS, Hardware
-from jaxviz.models import examples
+from jaxviz.models import families
 from jaxviz.models.config import DTYPES, REMATS, Options
 from jaxviz.models.training_step import training_step
 from jaxviz.planning import parsing, presets
@@ -123,9 +123,9 @@ class ModelBar(Panel):
 
     def refresh(self) -> None:
         subject = self.session.subject
-        names = dict.fromkeys([*examples.NAMES, subject.model])
+        names = dict.fromkeys([*families.EXAMPLES, subject.model])
         show_choices(self.example, [(name, name) for name in names], subject.model)
-        self.show_text(self.other, "" if subject.model in examples.NAMES else subject.model)
+        self.show_text(self.other, "" if subject.model in families.EXAMPLES else subject.model)
         for name, field in zip(_SIZES, (self.batch, self.length), strict=True):
             self.show_text(field, str(subject.options.get(name, "")))
             field.disabled = not subject.can_compile
@@ -134,7 +134,7 @@ class ModelBar(Panel):
         self.show_text(self.devices, str(self.session.plan.device_mesh.size))
 
     def _open_example(self, name: str) -> None:
-        self._open(name, is_real=name in examples.REAL)
+        self._open(name, is_real=name in families.REAL_EXAMPLES)
 
     def _open_other(self, text: str) -> None:
         if name := parsing.parse_name(text):
@@ -145,7 +145,7 @@ class ModelBar(Panel):
         self.controller.say(f"Building {name}…")
         remark = ""
         if is_real:
-            subject = Subject.of(examples.example(name), name)
+            subject = Subject.of(families.example(name), name)
         else:
             step = training_step(name)
             if last := self.session.subject.options:

@@ -1,6 +1,7 @@
 """A Slurm job in miniature: real JAX processes on this machine, with CPU devices for GPUs."""
 
 import contextlib
+import faulthandler
 import json
 import os
 import socket
@@ -11,11 +12,15 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import jax
+import numpy as np
+
 from jaxviz import limits
 from jaxviz.cluster import environment
+from jaxviz.placement.reader import inspect
 from jaxviz.text import count
 
-# docs/cluster.md states the same numbers.
+# Chosen so that a job runs on a laptop. The manual states the same numbers.
 PROCESSES = 8
 DEVICES_PER_NODE = 16
 
@@ -109,7 +114,7 @@ def run(
         for rank, file in enumerate(files):
             orders = [str(file), pass_ids, snapshot and str(snapshot), timeout]
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "jaxviz.workshop.cluster_task", json.dumps(orders)],
+                [sys.executable, "-P", "-m", __name__, json.dumps(orders)],
                 env=_environment(rank, nodes, tasks_per_node, gpus_per_node, port),
                 stdin=subprocess.DEVNULL,
                 stdout=cleanup.enter_context(file.with_suffix(".log").open("w")),
@@ -157,3 +162,37 @@ def _wait(processes: list[subprocess.Popen[bytes]], files: list[Path], timeout: 
                 log = files[rank].with_suffix(".log").read_text(errors="replace")
                 raise RuntimeError(f"Process {rank} failed:\n{log[-2000:]}")
         time.sleep(0.05)
+
+
+def _task(answer: str, pass_ids: bool, snapshot: str | None, timeout: float) -> None:
+    """What each process of `run` does. It writes what it saw to the file `answer`."""
+    faulthandler.dump_traceback_later(timeout, exit=True)  # In case the notebook dies first.
+    # Nothing here communicates, and gloo would listen on the machine's public address.
+    jax.config.update("jax_cpu_collectives_implementation", None)
+    passed = environment.local_device_ids() if pass_ids else None
+    jax.distributed.initialize(local_device_ids=passed)
+
+    # JAX applies its choice to GPUs alone, so make as many CPU devices as it chose GPUs.
+    seen = environment.visible_gpus(os.environ) or 0
+    chosen = jax.config.values["jax_cuda_visible_devices"]
+    ids = list(range(seen) if chosen == "all" else map(int, chosen.split(",")))
+    if max(ids) >= seen:
+        print(f"JAX asked for GPU {max(ids)}, but only ids below {seen} exist.", flush=True)
+        os._exit(1)  # An ordinary exit waits for the other processes.
+    jax.config.update("jax_num_cpu_devices", len(ids))
+
+    devices = jax.devices()
+    if snapshot:
+        mesh, rows = jax.sharding.Mesh(devices, ("data",)), 4 * len(devices)
+        state = {}
+        for name, shape, axes in ("batch", (rows, 16), ["data"]), ("weights", (16, 8), []):
+            ones, sharding = np.ones(shape, "float32"), jax.NamedSharding(mesh, jax.P(*axes))
+            state[name] = jax.make_array_from_callback(shape, sharding, ones.__getitem__)
+        if jax.process_index() == 0:
+            inspect(state).save(snapshot)
+    Path(answer).write_text(json.dumps({"ids": ids, "devices": len(devices)}))
+    jax.distributed.shutdown()
+
+
+if __name__ == "__main__":
+    _task(*json.loads(sys.argv[1]))

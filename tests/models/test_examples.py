@@ -8,7 +8,7 @@ from flax import nnx
 
 import jaxviz as jv
 from jaxviz.models.config import CONFIGS
-from jaxviz.models.transformer import Transformer, abstract
+from jaxviz.models.networks import Transformer, abstract
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 from flax import linen
 
 import jaxviz as jv
-from jaxviz.models import attention, transformer
+from jaxviz.models import attention, networks
 from jaxviz.models.activations import Activations
 from jaxviz.models.config import CONFIGS
 
@@ -42,7 +42,7 @@ def tiny():
 
 
 @cache
-@mock.patch.object(transformer, "_GROUP", 4)
+@mock.patch.object(networks, "_GROUP", 4)
 def losses(plan, **options):
     step, arguments = tiny()
     train = jax.jit(
@@ -106,7 +106,7 @@ def test_tiled_attention_and_its_gradients_are_jaxs(devices, window):
 
 def test_a_full_expert_seats_first_choices_before_second_ones():
     scores = jnp.array([[1.0, 2, 0, 0], [2, 1, 0, 0], [2, 0, 1, 0]])
-    tokens, _ = jax.jit(transformer._seat, static_argnums=(0, 1))(
+    tokens, _ = jax.jit(networks._seat, static_argnums=(0, 1))(
         CONFIGS["transformer-moe"], 2, scores
     )
     assert tokens.tolist() == [[1, 2], [0, 1], [2, 3], [3, 3]]  # 3 is an empty seat.

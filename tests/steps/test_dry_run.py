@@ -18,7 +18,6 @@ from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
 from jaxviz.hardware import cuda_plugin
-from jaxviz.models import training
 from tests.helpers import fitting, mesh_of, mesh_sizes, output_of, put, python, struct
 from tests.steps.helpers import bf16, codes, needs_cuda, seen
 
@@ -346,11 +345,8 @@ def test_the_worker_compiles_as_jit_does_on_real_devices():
 
 @pytest.mark.slow
 def test_a_whole_training_step(dry_run):
-    state = training.abstract_state("transformer")
-    plan = jv.Plan.preset("fsdp", {"state": state}, 16)
-    plan = plan.replace(rules={"batch": P("data"), **plan.rules})
-    step = training.make_step("transformer", P("data"))
-    run = dry_run(step, state, struct(1024, 32, dtype="int32"), plan=plan, donate_argnums=0)
+    step = jv.training_step("transformer", batch=1024, length=32, compute_dtype="float32")
+    run = dry_run(step, plan=jv.Plan.preset("fsdp", step, 16))
     assert not run.findings
     assert run.temp_bytes > run.argument_bytes > 100 * run.output_bytes
     assert {c.count for c in run.collectives} == {1, 4}

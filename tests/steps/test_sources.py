@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxviz as jv
-from jaxviz.models import transformer
+from jaxviz.models import networks
 from jaxviz.steps import step
 from jaxviz.steps.hlo import program
 from tests.helpers import struct
@@ -36,12 +36,12 @@ def test_the_source_is_in_the_step_and_never_in_what_compiles_it(run):
 
 def test_the_folders_are_those_of_the_step_and_the_package():
     assert Path(step.__file__).is_relative_to(program._COMPILER)
-    assert not Path(transformer.__file__).is_relative_to(program._COMPILER)
+    assert not Path(networks.__file__).is_relative_to(program._COMPILER)
     assert Path(jv.__file__).parent == program._PACKAGE
 
 
 def test_installed_example_models_count_as_the_users_code(monkeypatch):
     installed = Path("/env/site-packages")
     monkeypatch.setattr(program, "_PACKAGE", installed / "jaxviz")
-    assert not program.is_library(installed / "jaxviz/models/transformer.py")
+    assert not program.is_library(installed / "jaxviz/models/networks.py")
     assert program.is_library(installed / "flax/linen/linear.py")

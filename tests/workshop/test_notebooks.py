@@ -1,10 +1,8 @@
 """The notebooks, on simulated devices."""
 
-import jax
 import pytest
 
-import jaxviz as jv
-from jaxviz.workshop import split_parameters, unfit_specs, wrong_results
+from jaxviz.workshop import wrong_results
 from tests.workshop.notebooks import (
     FOUND,
     FOUND_IN_TWO_RELEASES,
@@ -38,23 +36,6 @@ def test_a_notebook_finds_its_fault_with_few_accelerators(name, count):
     # The runs above have optimised machine code, which takes longer to compile.
     flags = "--xla_backend_optimization_level=0"
     run_with_few(name, count, first_cell=STAND_INS.format(count=count), XLA_FLAGS=flags)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("library", ["linen", "nnx"])
-def test_the_released_notebook_01_keeps_its_fixes(library):
-    second = split_parameters.two_devices()[1]
-    for way in split_parameters.FIXES:
-        parameters = split_parameters.init_conv(library, way, second, second)
-        assert {leaf.device for leaf in jax.tree.leaves(parameters)} == {second}
-
-
-@pytest.mark.slow
-def test_the_released_notebook_05_keeps_its_mistakes():
-    mesh = jax.sharding.Mesh(jax.devices(), "MP")
-    raised = {mistake for mistake, _ in unfit_specs.errors_one_by_one(mesh)}
-    report = jv.check_specs(*unfit_specs.state_and_specs(), mesh)
-    assert raised == {finding.code for finding in report.findings} == set(unfit_specs.MISTAKES)
 
 
 def test_offline_the_old_release_is_skipped_with_a_reason(tmp_path, monkeypatch, capsys):

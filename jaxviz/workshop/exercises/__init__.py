@@ -3,7 +3,7 @@
 from jax.sharding import PartitionSpec as P
 
 from jaxviz.hardware import machine
-from jaxviz.workshop.exercises import launch, layouts, shard_maps, steps
+from jaxviz.workshop.exercises import layouts, shard_maps, steps
 from jaxviz.workshop.exercises.exercise import Exercise, Verdict
 
 __all__ = ["Exercise", "Verdict", "load"]
@@ -16,7 +16,7 @@ _COURSE = {
     "state-bytes": layouts.state_bytes,
     "stray-leaf": layouts.stray_leaf,
     "spec-tree": layouts.spec_tree,
-    "sbatch": launch.sbatch_script,
+    "sbatch": layouts.sbatch_script,
     "gpt-2": steps.gpt_2,
     "masked-mean": shard_maps.masked_mean,
     "all-gather": shard_maps.all_gather,

@@ -19,6 +19,8 @@ from jaxviz.steps import dry_run as compiled
 from jaxviz.steps.run import DryRun
 from jaxviz.text import size
 
+MESH = {"data": 4, "model": 2}
+DEVICES = 8
 _LABELS = {True: "✓ Right.", False: "✗ Not right yet.", None: "○ Not yet tried."}
 _STYLES = {True: "ok", False: "error", None: "note"}
 
@@ -153,10 +155,6 @@ def _watched(answer: Any, blanks: list[object]) -> Any:
         return result
 
     return call
-
-
-MESH = {"data": 4, "model": 2}
-DEVICES = 8
 
 
 def simulated() -> list[Any]:

@@ -1,6 +1,10 @@
-"""Exercises on where arrays live: match a layout, predict bytes, find a stray, repair specs."""
+"""Exercises on what goes to which device. None of them compiles anything.
+
+Match a layout, predict bytes, find a stray leaf, repair specs, and give a job's tasks their GPUs.
+"""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Real
@@ -12,6 +16,9 @@ from jax.sharding import PartitionSpec as P
 
 from jaxviz.checks.specs import check_specs
 from jaxviz.checks.tree import check
+from jaxviz.cluster.environment import IDS_VARIABLE
+from jaxviz.cluster.launch import LaunchReport, check_launch
+from jaxviz.cluster.shell import Budget, Shell
 from jaxviz.figures.cards import SpecTable
 from jaxviz.figures.layout import Panel
 from jaxviz.placement import patterns
@@ -24,6 +31,20 @@ from jaxviz.workshop.exercises.exercise import Exercise, Verdict, require
 
 _SIDE = 16
 _ARRAY = jax.ShapeDtypeStruct((_SIDE, _SIDE), "float32")
+BUDGET = 160 * 2**10
+_FAULTY_SPECS = {
+    "conv": {"kernel": P("data", None, None, "model"), "bias": P(None, "model")},
+    "dense": {"weight": P("data", "model"), "bias": P()},
+    "head": {"kernel": P("model", "data"), "bias": P()},
+}
+_GPUS_PER_NODE, _GPUS = 4, 16
+_BINDING = r"--(gpus-per-task|ntasks-per-gpu|gpu-bind(?![= ]none))([= ][\w:,]+)?"
+_FAULTY_SCRIPT = """#!/bin/bash
+#SBATCH --nodes=4
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=4
+srun --gpus-per-task=1 python train.py
+"""
 
 
 def own_mesh() -> Exercise:
@@ -177,17 +198,9 @@ def _state() -> dict[str, Any]:
         return state | {"step": jax.numpy.zeros((), "int32")}  # It looks astray, and is harmless.
 
 
-BUDGET = 160 * 2**10
-_START = {
-    "conv": {"kernel": P("data", None, None, "model"), "bias": P(None, "model")},
-    "dense": {"weight": P("data", "model"), "bias": P()},
-    "head": {"kernel": P("model", "data"), "bias": P()},
-}
-
-
 def spec_tree() -> Exercise:
-    picture = SpecTable(check_specs(_params(), _START, exercise.MESH))
-    return Exercise(_judge_specs, given=_params(), start=_START, picture=picture)
+    picture = SpecTable(check_specs(_params(), _FAULTY_SPECS, exercise.MESH))
+    return Exercise(_judge_specs, given=_params(), start=_FAULTY_SPECS, picture=picture)
 
 
 def _params() -> dict[str, Any]:
@@ -216,3 +229,58 @@ def _judge_specs(specs: Any) -> Verdict:
     held = exercise.fullest(placement)
     hint = f"JAX would accept these specs, and each device holds {size(held)} of {size(BUDGET)}."
     return Verdict(True, hint, exercise.device_map(placement))
+
+
+def sbatch_script() -> Exercise:
+    """An answer is right if the same program uses all of the same GPUs."""
+    return Exercise(
+        _judge_script,
+        start=_FAULTY_SCRIPT,
+        picture=check_launch(_FAULTY_SCRIPT, _GPUS_PER_NODE).figure(),
+    )
+
+
+def _judge_script(script: Any) -> Verdict:
+    require(script, str, "the whole script as text")
+    if not script.lstrip().startswith("#!"):
+        return Verdict(False, "sbatch refuses a script whose first line is not like #!/bin/bash.")
+    report = check_launch(script, _GPUS_PER_NODE)
+    passed = False
+    if report.allocated not in (None, _GPUS):
+        hint = f"The job must get {_GPUS} GPUs, and yours gets {report.allocated:,}."
+    elif report.findings:  # Notes too: they mark what the check had to leave open or assume.
+        hint = f"{report.summary}. {_option_to_blame(script, report) or report.findings[0].message}"
+    elif not _starts_training(script):
+        hint = "The script must still start train.py with srun."
+    else:
+        passed, hint = True, f"{report.summary}, as predicted from the script's text."
+    return Verdict(passed, hint, report.figure())
+
+
+def _option_to_blame(script: str, report: LaunchReport) -> str | None:
+    """The option that is to blame for a fault, where one is."""
+    code = report.findings[0].code
+    without_comments = re.sub(r"#(?!SBATCH).*", "", script)
+    counted = code in ("idle-gpus", "missing-gpu") and IDS_VARIABLE not in without_comments
+    if counted and (tasks := report.nodes[0].tasks) != _GPUS_PER_NODE:
+        amount = "too few" if tasks < _GPUS_PER_NODE else "too many"
+        return (
+            f"There are {amount} tasks: {tasks} on a node with {_GPUS_PER_NODE} GPUs, and JAX "
+            "gives each task one GPU."
+        )
+    if not (flag := re.search(_BINDING, without_comments)):
+        return None
+    if counted:
+        return (
+            f"{flag[0]} is the mistake. Each task then sees only its own GPU, as GPU 0, but JAX "
+            "asks for the GPU with the task's number. Remove it."
+        )
+    return f"{report.findings[0].message} Remove {flag[0]}, which binds GPUs to tasks."
+
+
+def _starts_training(script: str) -> bool:
+    for command in Shell({}, True, Budget()).commands(script):
+        names = {word.rpartition("/")[2] for word in " ".join(command.words).split()}
+        if "srun" in names and names & {"train.py", "train"}:
+            return True
+    return False

@@ -11,8 +11,9 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from jaxviz.hardware.accelerators import Hardware
-from jaxviz.models.config import CONFIGS
-from jaxviz.models.examples import example
+from jaxviz.models.config import CONFIGS, Options
+from jaxviz.models.families import example
+from jaxviz.models.training_step import training_step
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.specs import axes_of, problems, used_axes
 from jaxviz.placement.trees import plain_entries
@@ -29,6 +30,9 @@ TRAFFIC = 160 * 2**30
 _MODEL, _DEVICES, _BATCH = "llama-3-70b", 128, (64, 2048)
 # Without link speeds, the pictures show bytes, which is what the budget counts.
 _H100 = Hardware("H100", Hardware.preset("h100").memory_bytes)
+_MOST_RECOMPUTED = 2
+_LAYERS, _SEQUENCES, _LENGTH, _WIDTH, _HEADS = 24, 64, 1024, 2048, 16
+_PLAN = Plan({"data": exercise.DEVICES}, {"x": P("data")})
 
 
 def gpt_2() -> Exercise:
@@ -52,14 +56,13 @@ def llama_70b() -> Exercise:
 
 @cache
 def _arguments() -> dict[str, Any]:
-    from jaxviz.models import training  # It needs flax, which most exercises do not.
-
-    batch = jax.ShapeDtypeStruct(_BATCH, "int32")
-    return {"state": training.abstract_state(_MODEL), "batch": batch}
+    return training_step(_MODEL, batch=_BATCH[0], length=_BATCH[1]).arguments
 
 
 def _judge(mesh: Any, rules: Any, activations: Any) -> Verdict:
+    # These need flax, which most exercises do not.
     from jaxviz.models import training
+    from jaxviz.models.activations import Activations
 
     plan = exercise.plan_on(_DEVICES, mesh, rules)
     require(activations, P | None, "the activations' spec, such as P('data'), or None")
@@ -73,11 +76,16 @@ def _judge(mesh: Any, rules: Any, activations: Any) -> Verdict:
     # The new state must be placed like the old, or the next step would pay for the move.
     specs = [P(*leaf.spec or ()) for leaf in placement if leaf.path != "batch"]
     out_specs = (jax.tree.unflatten(jax.tree.structure(state), specs), P())
-    step = training.make_step(_MODEL, activations)
+
+    def step(state: Any, batch: jax.Array) -> Any:
+        """Unlike `jv.training_step`, it constrains only the values between layers."""
+        held = Activations(residual=activations)
+        return training.update(CONFIGS[_MODEL], Options(), held, state, batch)
+
     run = exercise.dry_run(
         step, state, batch, plan=plan, hardware=_H100, out_specs=out_specs, donate_argnums=0
     )
-    assert run.traffic_bytes is not None  # `common.dry_run` refuses such an answer.
+    assert run.traffic_bytes is not None  # `exercise.dry_run` refuses such an answer.
     facts = (
         f"Estimated by the CPU compiler, for one device and step: {size(run.total_bytes)} of "
         f"memory (budget {size(_H100.memory_bytes)}) and {size(run.traffic_bytes)} of traffic "
@@ -122,11 +130,6 @@ def _traffic_hint(run: DryRun, activations: P | None) -> str:
             "and up, but the inputs of o and down."
         )
     return f"{largest} {advice}"
-
-
-_MOST_RECOMPUTED = 2
-_LAYERS, _SEQUENCES, _LENGTH, _WIDTH, _HEADS = 24, 64, 1024, 2048, 16
-_PLAN = Plan({"data": exercise.DEVICES}, {"x": P("data")})
 
 
 def _norm(w: Any, x: jax.Array) -> jax.Array:

@@ -1,20 +1,10 @@
-"""The interface that programs can rely on, described as plain data.
+"""The names that the manual and the notebooks use, and one of each kind of result."""
 
-`python -m tests.released` prints it. A release adds that output to tests/fixtures/, less the
-attributes that docs/api.md does not list.
-"""
-
-import argparse
-import contextlib
 import importlib
-import inspect
-import json
-from unittest import mock
 
 import numpy as np
 
 import jaxviz as jv
-from jaxviz import cli
 
 # What the notebooks import from jaxviz.workshop.
 WORKSHOP = {
@@ -22,12 +12,8 @@ WORKSHOP = {
     "exercises": ["Exercise", "Verdict", "load"],
     "faulty_copies": ["FAULTS", "default_devices", "injected", "with_zeroed_replica"],
     "matmul": ["layouts"],
-    "split_parameters": ["FIXES", "WAYS", "init_conv", "two_devices", "what_moves"],
-    "training": ["abstract_state", "init", "make_step"],
-    "unfit_specs": [
-        *("IMAGE_SHAPE", "MISTAKES", "errors_one_by_one", "init_state", "jax_error"),
-        *("state_and_specs", "train_step"),
-    ],
+    "split_parameters": ["two_devices", "what_moves"],
+    "unfit_specs": ["IMAGE_SHAPE", "init_state", "train_step"],
     "wrong_results": ["run_faulty_release", "run_installed", "verdicts", "why_it_multiplies"],
 }
 
@@ -83,53 +69,3 @@ def results():
         "A job": cluster.Job((), 0, 0),
         "A run of notebook 02": wrong_results.Run("", (1, 1), "", np.ones(1), np.ones(1)),
     }
-
-
-def parameters(value):
-    """Name, kind and default of each parameter, or None for what cannot be called."""
-    if not callable(value) or inspect.isbuiltin(value) or value is jv.Leaf:  # Only we make leaves.
-        return None
-    described = []
-    for parameter in inspect.signature(value).parameters.values():
-        if not parameter.name.startswith("_"):
-            default = getattr(parameter.default, "__name__", None) or repr(parameter.default)
-            is_required = parameter.default is parameter.empty
-            described.append(
-                [parameter.name, parameter.kind.name, None if is_required else default]
-            )
-    return described
-
-
-def attributes(result):
-    public = [name for name in dir(result) if not name.startswith("_")]
-    return {name: parameters(getattr(result, name)) for name in public}
-
-
-def commands():
-    """The options of each command, with their choices. argparse has no public way to list them."""
-    caught = mock.patch.object(
-        argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=SystemExit
-    )
-    with caught as parse, contextlib.suppress(SystemExit):
-        cli.main([])
-    [subcommands] = parse.call_args.args[0]._subparsers._group_actions
-    found = {}
-    for command, parser in subcommands.choices.items():
-        found[command] = {}
-        for action in parser._actions:
-            for option in action.option_strings or [action.dest]:
-                found[command][option] = list(action.choices or ())
-    return found
-
-
-def interface():
-    described = {name: parameters(value) for name, value in names().items()}
-    for kind, result in results().items():
-        for name, value in attributes(result).items():
-            described[f"{kind}.{name}"] = value
-    return {"names": described, "commands": commands()}
-
-
-if __name__ == "__main__":
-    jv.setup()
-    print(json.dumps(interface(), indent=1))
