@@ -19,7 +19,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.hardware import cuda_plugin
+from jaxviz._jax_internals import xla
 from jaxviz.hardware.machine import mesh_on
 from jaxviz.steps import compiling, worker
 
@@ -99,7 +99,7 @@ def main(repeats: int = 5) -> tuple[str, bool]:
     """A line of figures for each case and compiler, and whether all of them met their targets."""
     lines, is_met = [], True
     for make, (title, most) in CASES.items():
-        for compiler in ("cpu", "cuda") if cuda_plugin.installed() else ("cpu",):
+        for compiler in ("cpu", "cuda") if xla.cuda_plugin() else ("cpu",):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 dry, plain, peak = process.submit(measure, make, compiler, repeats).result()
             lines.append(

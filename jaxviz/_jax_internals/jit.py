@@ -1,62 +1,59 @@
-"""What a step's own `jit` says. JAX keeps this under a private name, which is read only here."""
+"""What `jit` keeps to itself: a function's settings, a stage's arguments, and lowering rules."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Var
-from jax.extend.core.primitives import jit_p
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.stages import Compiled, Lowered, Traced
 
-from jaxviz.placement import trees
+from jaxviz._jax_internals import hooks
 
-_JITTED = type(jax.jit(abs))
+# An H100 with cuDNN 9.12, chosen to pass every check of a version in JAX 0.10's attention.
+_COMPUTE_CAPABILITY = 9.0
+_CUDNN_VERSION = 91200
 
 
-@dataclass(frozen=True)
-class OwnJit:
-    """`fn` is the function inside the `jit`. Arguments go by name, and shardings by path."""
+def bare_spec(struct: jax.ShapeDtypeStruct) -> PartitionSpec:
+    """The spec of a `ShapeDtypeStruct(..., sharding=P(...))`.
+
+    Its `sharding` property puts the spec on the mesh that is set, and raises if none is. A plan
+    needs the spec before there is a mesh, and no public name holds it.
+    """
+    return struct._sharding
+
+
+class JitSettings(NamedTuple):
+    """What was passed to `jax.jit`. In the trees of shardings, None is left to the compiler."""
 
     fn: Callable[..., Any]
-    static: Sequence[str] = ()
-    donated: Sequence[str] = ()
-    in_shardings: Mapping[str, NamedSharding | PartitionSpec] = field(default_factory=dict)
-    out_shardings: Any = None
-    compiler_options: Mapping[str, Any] = field(default_factory=dict)
-
-    def sharding_of(self, path: str) -> NamedSharding | PartitionSpec | None:
-        """A sharding holds for every leaf below its own path."""
-        while path and path not in self.in_shardings:
-            path = path.rpartition("/")[0]
-        return self.in_shardings.get(path)
+    static_argnums: Sequence[int]
+    donate_argnums: Sequence[int]
+    in_shardings: Any
+    out_shardings: Any
+    compiler_options: Mapping[str, Any]
 
 
-def own_jit(fn: Any, names: Sequence[str]) -> OwnJit:
-    """Take the `jit` off, so that its specs can go on a mesh other than the one that they name."""
-    if not isinstance(fn, _JITTED):
-        return OwnJit(fn)
-    info = fn._jit_info  # type: ignore[attr-defined]  # noqa: SLF001
+def settings_of(fn: Any) -> JitSettings | None:
+    """The settings of a jitted function, or None for any other.
 
-    def named(numbers: Sequence[int]) -> list[str]:
-        return [names[n] for n in numbers if -len(names) <= n < len(names)]
-
-    static = named(info.static_argnums)
-    traced = [name for name in names if name not in static]
-    given = _shardings(info.in_shardings_treedef, info.in_shardings_leaves)
-    if type(given) is not tuple:
-        given = (given,) * len(traced)
-    if len(given) != len(traced):
-        raise ValueError(
-            f"The step's jit has in_shardings for {len(given)} arguments, and is given "
-            f"{len(traced)} that are not static. Pass the arguments of a real call."
-        )
-    items, _ = trees.flatten(dict(zip(traced, given, strict=True)))
-    return OwnJit(
-        fn.__wrapped__,  # type: ignore[attr-defined]
-        static,
-        named(info.donate_argnums),
-        {item.path: item.value for item in items},
+    A jitted function refuses a mesh other than the one that its shardings name, and a dry run tries
+    many. So we take the `jit` off and apply its settings ourselves. JAX holds them in a private
+    record, where it has already turned `static_argnames` and `donate_argnames` into numbers.
+    """
+    if not isinstance(fn, type(jax.jit(abs))):
+        return None
+    jitted: Any = fn
+    info = jitted._jit_info
+    return JitSettings(
+        jitted.__wrapped__,
+        info.static_argnums,
+        info.donate_argnums,
+        _shardings(info.in_shardings_treedef, info.in_shardings_leaves),
         _shardings(info.out_shardings_treedef, info.out_shardings_leaves),
         dict(info.compiler_options_kvs),
     )
@@ -68,10 +65,190 @@ def _shardings(structure: Any, leaves: Sequence[Any]) -> Any:
 
 
 def donated_inside(jaxpr: Any) -> set[int]:
-    """The inputs that a wrapped `jit` donates, as in `nnx.jit`, `filter_jit` or a `partial`."""
+    """The inputs that a wrapped `jit` donates, as in `nnx.jit`, `filter_jit` or a `partial`.
+
+    A wrapper hides the `jit` from `settings_of`, and JAX ignores the donation of a `jit` inside
+    another, such as a dry run's own. But the wrapper traces to a single equation, whose parameters
+    still tell what a real call would donate.
+    """
+    from jax.extend.core import Var
+    from jax.extend.core.primitives import jit_p
+
     if len(jaxpr.eqns) != 1 or jaxpr.eqns[0].primitive is not jit_p:
         return set()
     call = jaxpr.eqns[0]
     pairs = zip(call.invars, call.params["donated_invars"], strict=True)
     donated = {value for value, is_donated in pairs if is_donated and isinstance(value, Var)}
     return {number for number, value in enumerate(jaxpr.invars) if value in donated}
+
+
+class LoweredSettings(NamedTuple):
+    """How a `Lowered` would be compiled.
+
+    Attributes:
+        in_shardings: By the number of each argument leaf that `jit` kept, which are those it reads.
+        context_mesh: The mesh that was set, if any.
+        platforms: What it was lowered for, such as "cuda".
+    """
+
+    in_shardings: Mapping[int, Any]
+    out_shardings: Sequence[Any]
+    context_mesh: Any
+    platforms: Sequence[str]
+    compiler_options: Mapping[str, Any]
+
+
+def lowered_settings(lowered: Lowered) -> LoweredSettings:
+    """JAX tells these only after `compile()`, which needs the devices and can abort the process.
+
+    Until then they wait in private attributes, as the arguments of that call.
+    """
+    lowering: Any = lowered._lowering
+    known = lowering.compile_args
+    return LoweredSettings(
+        dict(zip(sorted(known["kept_var_idx"]), known["in_shardings"], strict=True)),
+        known["out_shardings"],
+        known["context_mesh"],
+        lowering._platforms,
+        dict(lowering._compiler_options_kvs),
+    )
+
+
+def leaf_labels(stage: Lowered | Compiled) -> Sequence[str] | None:
+    """JAX's label for each argument leaf, such as `state['w']`.
+
+    A stage's public `args_info` is a tuple without the parameters' names, and our paths start with
+    those. JAX keeps the labels for its own error messages.
+    """
+    inner: Any
+    if isinstance(stage, Lowered):
+        inner = stage._lowering
+        return inner.compile_args["all_args_info"].debug_info.arg_names
+    inner = stage._executable
+    return inner._all_args_info.debug_info.arg_names
+
+
+def lower_with_rules(
+    traced: Traced, platform: str, rules: Mapping[Any, Callable[..., Any]]
+) -> Lowered:
+    """Lower for `platform`, with these rules in place of their primitives' own.
+
+    `mlir.register_lowering` would change a rule for every thread and for good. JAX has a private
+    parameter that overrides rules for one lowering, so we use that.
+
+    JAX also warns here of a donation that it cannot use, which a finding reports with its cause.
+    Warning filters hold for the whole process, so the warning is dropped where JAX gives it.
+    """
+    from jax._src.interpreters import mlir
+
+    overrides: Any = tuple(rules.items())
+    parameters = mlir.LoweringParameters(override_lowering_rules=overrides)
+    quiet = SimpleNamespace(warn=_warn_unless_of_donation)
+    with hooks.replaced(mlir, "warnings", lambda _: quiet):
+        return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
+
+
+def _warn_unless_of_donation(message: Any, category: Any = None, stacklevel: int = 1) -> None:
+    if not str(message).startswith("Some donated buffers were not usable"):
+        warnings.warn(message, category, stacklevel=stacklevel + 1)
+
+
+class KernelPrimitives(NamedTuple):
+    """The primitives that a dry run may lower its own way. `pallas_call` is None until imported."""
+
+    cudnn_forward: Any
+    cudnn_backward: Any
+    pallas_call: Any
+    ragged_dot: Any
+    ragged_all_to_all: Any
+
+
+def kernel_primitives() -> KernelPrimitives:
+    """A lowering rule is keyed by its primitive, and `jax.extend` lacks most of these.
+
+    Pallas is slow to import, and a step that has not imported it has no kernel of it.
+    """
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+    from jax._src.lax.lax import ragged_dot_general_p
+    from jax.extend.core.primitives import ragged_all_to_all_p
+
+    pallas = sys.modules.get("jax._src.pallas.pallas_call")
+    return KernelPrimitives(
+        cudnn._dot_product_attention_fwd_p_wrapper,
+        cudnn._dot_product_attention_bwd_p_wrapper,
+        pallas.pallas_call_p if pallas else None,
+        ragged_dot_general_p,
+        ragged_all_to_all_p,
+    )
+
+
+class PallasCall(NamedTuple):
+    """`aliases` gives the result that each operand is updated into. `flops` is the author's own."""
+
+    name: str | None
+    aliases: dict[int, int]
+    flops: int | None
+
+
+def read_pallas_call(params: Mapping[str, Any]) -> PallasCall:
+    """From the primitive's parameters. Its operands start with the grid's dynamic bounds."""
+    bounds = params["grid_mapping"].num_dynamic_grid_bounds
+    aliases = {bounds + operand: result for operand, result in params["input_output_aliases"]}
+    estimate = params["cost_estimate"]
+    name = params.get("name") or params["jaxpr"].debug_info.func_name
+    return PallasCall(name, aliases, int(estimate.flops) if estimate else None)
+
+
+class CudnnAttention(NamedTuple):
+    """A call of cuDNN's attention. The last three are None in the forward pass.
+
+    Query, key, value and output are (batch, time, heads, width) or, if `time_axis` is 2,
+    (batch, heads, time, width). The softmax statistics are always (batch, heads, time).
+    """
+
+    time_axis: int
+    is_causal: bool
+    window: int | None
+    query: Any
+    key: Any
+    value: Any
+    bias: Any
+    statistics: Any = None
+    output: Any = None
+    cotangent: Any = None
+
+
+def read_cudnn_attention(operands: Sequence[Any], params: Mapping[str, Any]) -> CudnnAttention:
+    """From either primitive's operands and parameters, whose order and names JAX does not promise.
+
+    After query, key, value and bias come six operands for lengths, offsets and page tables. The
+    backward pass then has three more.
+    """
+    from jax._src.cudnn.fused_attention_stablehlo import AttentionLayout
+
+    return CudnnAttention(
+        2 if params["layout"] == AttentionLayout.BNTH.value else 1,
+        "CAUSAL" in params["mask_type"].name,
+        params["sliding_window_length"],
+        *operands[:4],
+        *operands[10:13],
+    )
+
+
+@contextmanager
+def cudnn_assumed() -> Iterator[None]:
+    """In this thread, answer as an H100 with a recent cuDNN would.
+
+    JAX asks for a GPU and its cuDNN as soon as it traces cuDNN attention, and raises without them.
+    We replace the two functions that ask. A real call in another thread still gets the refusal.
+    """
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    def has_capability(capability: str) -> bool:
+        return float(capability) <= _COMPUTE_CAPABILITY
+
+    with (
+        hooks.replaced(cudnn, "check_cudnn_version", lambda _: lambda: _CUDNN_VERSION),
+        hooks.replaced(cudnn, "check_compute_capability", lambda _: has_capability),
+    ):
+        yield

@@ -1,15 +1,36 @@
-"""Keeping the nnx objects that a function reaches outside its arguments as they are."""
+"""Flax's state outside a function's arguments: nnx objects and variables, and logical axis rules.
+
+Flax is optional. A program that has not imported it has none of its state, so it is looked up in
+`sys.modules` and never imported.
+"""
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import jax
 
 from jaxviz._jax_internals import hooks
+
+
+@contextmanager
+def logical_axis_rules(rules: Sequence[tuple[str, Any]]) -> Iterator[Sequence[Any]]:
+    """In this thread, `rules` replace those set for the same names. This yields all that hold.
+
+    Linen and nnx share one set of rules, which lives in `flax.core.spmd`. A step may have imported
+    either, so we go to that module rather than to one of their public names.
+    """
+    spmd = sys.modules.get("flax.core.spmd")
+    if spmd is None:
+        yield ()
+        return
+    names = {name for name, _ in rules}
+    others = [rule for rule in spmd.get_logical_axis_rules() or () if rule[0] not in names]
+    with spmd.logical_axis_rules((*rules, *others)):
+        yield (*rules, *others)
 
 
 def objects_kept() -> AbstractContextManager[None]:
@@ -45,6 +66,7 @@ def _guarded(get_node_impl: Callable[[type], Any], kind: type) -> Any:
 
 
 def _is_from_outside(node: Any) -> bool:
+    """An nnx object remembers the trace that made it, which is how Flax itself tells."""
     state = getattr(node, "__dict__", {}).get("_pytree__state")
     return state is not None and not state.trace_state.is_valid()
 
@@ -53,7 +75,8 @@ def variables_kept() -> AbstractContextManager[None]:
     """What this thread writes to an existing variable is its own, and ends with the block.
 
     A check calls a function several times, and each call must start from the same state. Putting
-    values back afterwards would undo what another thread has written meanwhile.
+    values back afterwards would undo what another thread has written meanwhile. Flax has no
+    hook for every write, but all of them end in one private slot, so we stand in for that.
     """
     nnx = sys.modules.get("flax.nnx")
     return hooks.replaced(nnx.Variable, "_raw_value", _CopyOnWrite) if nnx else nullcontext()

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 import psutil
 
+from jaxviz._jax_internals import xla
 from jaxviz.display import Shown
-from jaxviz.hardware import cuda_plugin
 from jaxviz.hardware.torus import CUBES, SHEET, Torus
 from jaxviz.text import size
 
@@ -273,7 +273,7 @@ def _find_device(name: str) -> _Description | None:
 
 
 def _describe_attached() -> _Description:
-    cuda_plugin.allow_no_gpu()
+    xla.start_backends()
     local = jax.local_devices()
     platform, kind = local[0].platform, local[0].device_kind
     if platform == "cpu":

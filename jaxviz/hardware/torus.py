@@ -3,13 +3,12 @@
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from jax.experimental import mesh_utils
 
+from jaxviz._jax_internals.meshes import tpu_coordinates
 from jaxviz.placement.devices import Shape, factorings
 
 
@@ -76,21 +75,5 @@ def _seats(names: tuple[str, ...], sizes: Shape, torus: Torus, given: Shape | No
         across[axis] = math.gcd(sizes[axis], slices // math.prod(across))
     within = np.array(sizes) // across
     outer, inner = np.divmod(np.indices(sizes).reshape(len(sizes), -1), within[:, None])
-    coordinates = _coordinates(tuple(within), shape)[np.ravel_multi_index(inner, within)]
+    coordinates = tpu_coordinates(tuple(within), shape)[np.ravel_multi_index(inner, within)]
     return Seats(shape, np.asarray(np.ravel_multi_index(outer, across)), coordinates)
-
-
-@dataclass(frozen=True)
-class _Chip:
-    """What `mesh_utils` asks of a TPU device."""
-
-    coords: Shape
-    platform = "tpu"
-    device_kind = "TPU"
-    core_on_chip = 0
-
-
-def _coordinates(sizes: Shape, shape: Shape) -> np.ndarray:
-    chips = [_Chip(coords) for coords in np.ndindex(*shape, *[1] * (3 - len(shape)))]
-    placed = mesh_utils.create_device_mesh(sizes, chips, allow_split_physical_axes=True)
-    return np.array([chip.coords[: len(shape)] for chip in placed.flat])

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from msgspec.structs import replace
 
+from jaxviz._jax_internals import jit
 from jaxviz.display import Shown
 from jaxviz.placement import trees
 from jaxviz.placement.devices import DeviceMesh, as_device
@@ -111,10 +112,9 @@ class _Reader:
         if isinstance(value, jax.ShapeDtypeStruct):
             try:
                 sharding = value.sharding
-            except TypeError:  # A bare spec outside a mesh context; no public name holds it.
+            except TypeError:  # A bare spec outside a mesh context.
                 sharding = None
-                bare_spec = value._sharding  # noqa: SLF001
-                context = context._replace(annotation=trees.plain_entries(bare_spec))
+                context = context._replace(annotation=trees.plain_entries(jit.bare_spec(value)))
             return self._array(value.shape, value.dtype, sharding, context, abstract=True)
         if isinstance(value, jax.core.Tracer):
             raise TypeError(

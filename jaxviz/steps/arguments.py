@@ -1,10 +1,14 @@
-"""A step's arguments as flat leaves, and the shardings that a dry run gives them."""
+"""A step's arguments: what its own `jit` says of them, their flat arrays, and where those go.
+
+`OwnJit` is what the user asked for, `FlatCall` is the function that JAX traces, and `Arrangement`
+has the shardings that a dry run gives it.
+"""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,21 +17,73 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from msgspec.structs import replace
 
+from jaxviz._jax_internals import jit
 from jaxviz.checks.report import Finding
 from jaxviz.hardware import machine
 from jaxviz.placement import trees
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import dtype_named, read_mesh
-from jaxviz.placement.records import Placement
+from jaxviz.placement.records import Leaf, Placement
 from jaxviz.placement.specs import Entry
 from jaxviz.planning import assignment
 from jaxviz.planning.plan import Plan
 
 _VALUES = (jax.Array, np.ndarray, np.generic, int, float, complex)
+_SAFE_NAME = re.compile(r"""(?:(?!['"\\])[ -~])+""")  # Printable ASCII, less quotes and backslash.
+
+
+@dataclass(frozen=True)
+class OwnJit:
+    """`fn` is the function inside the `jit`. Arguments go by name, and shardings by path."""
+
+    fn: Callable[..., Any]
+    static: Sequence[str] = ()
+    donated: Sequence[str] = ()
+    in_shardings: Mapping[str, NamedSharding | PartitionSpec] = field(default_factory=dict)
+    out_shardings: Any = None
+    compiler_options: Mapping[str, Any] = field(default_factory=dict)
+
+    def sharding_of(self, path: str) -> NamedSharding | PartitionSpec | None:
+        """A sharding holds for every leaf below its own path."""
+        while path and path not in self.in_shardings:
+            path = path.rpartition("/")[0]
+        return self.in_shardings.get(path)
+
+
+def own_jit(fn: Any, names: Sequence[str]) -> OwnJit:
+    """Take the `jit` off, so that its specs can go on a mesh other than the one that they name."""
+    settings = jit.settings_of(fn)
+    if settings is None:
+        return OwnJit(fn)
+
+    def named(numbers: Sequence[int]) -> list[str]:
+        return [names[n] for n in numbers if -len(names) <= n < len(names)]
+
+    static = named(settings.static_argnums)
+    traced = [name for name in names if name not in static]
+    given = settings.in_shardings
+    if type(given) is not tuple:
+        given = (given,) * len(traced)
+    if len(given) != len(traced):
+        raise ValueError(
+            f"The step's jit has in_shardings for {len(given)} arguments, and is given "
+            f"{len(traced)} that are not static. Pass the arguments of a real call."
+        )
+    items, _ = trees.flatten(dict(zip(traced, given, strict=True)))
+    return OwnJit(
+        settings.fn,
+        static,
+        named(settings.donate_argnums),
+        {item.path: item.value for item in items},
+        settings.out_shardings,
+        settings.compiler_options,
+    )
 
 
 class FlatCall:
-    """Arrays go by their number in these lists. Tracing fills in `result` and `successors`.
+    """A step as a function from a list of arrays to a list of arrays, which is what JAX traces.
+
+    Arrays go by their number in those lists. Tracing fills in the last three attributes.
 
     Attributes:
         paths: The path of each array that goes in.
@@ -38,7 +94,7 @@ class FlatCall:
         in_place: The arrays whose next value comes from a change in place.
     """
 
-    __name__ = "step"
+    __name__ = "step"  # JAX names the HLO module after it.
 
     def __init__(
         self,
@@ -61,7 +117,12 @@ class FlatCall:
         self.successors: dict[int, int] = {}
         self.in_place: set[int] = set()
 
+    def is_state(self, number: int) -> bool:
+        """Whether the array is given up for its next value."""
+        return number in self.donated or number in self.in_place
+
     def structs(self, shardings: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+        """The arrays as JAX would see them. A Python number is weakly typed, as in a real call."""
         structs = []
         for (slot, leaf), sharding in zip(self._leaves.items(), shardings, strict=True):
             value = self._items[slot].value
@@ -86,61 +147,80 @@ class FlatCall:
         names = sorted(arguments, key=lambda name: name not in self._donated_names)
         before = [outline(arguments[name]) for name in names]
         result = self._run(arguments)
-        trees.shallow_flatten(result)
+        trees.shallow_flatten(result)  # Refuses a result that JAX could not walk.
         kept = jax.tree.map(lambda x: x if isinstance(x, _VALUES) else None, result)
         outputs, self.result = jax.tree.flatten(kept)
-        positions = {id(output): n for n, output in reversed(list(enumerate(outputs)))}
-        next_values = following(before, result)
+        self._find_successors(arrays, arguments, next_values(before, result), outputs)
+        return outputs
+
+    def _find_successors(
+        self,
+        arrays: Sequence[jax.Array],
+        arguments: Mapping[str, Any],
+        returned: Mapping[int, Any],
+        outputs: list[Any],
+    ) -> None:
+        """`arguments` are as the step left them. What it changed in place is added to `outputs`."""
+        positions: dict[int, int] = {}
+        for position, output in enumerate(outputs):
+            positions.setdefault(id(output), position)
         after = {item.path: item.value for item in trees.flatten(arguments)[0]}
         self.successors, self.in_place = {}, set()
         for number, (path, array) in enumerate(zip(self.paths, arrays, strict=True)):
             final = after.get(path, array)
             final = final[...] if isinstance(final, jax.Ref) else final
             if final is array or not isinstance(final, _VALUES):
-                final = next_values.get(id(array), array)
+                final = returned.get(id(array), array)
             else:
                 # nnx updates its arguments in place. Return those updates too, or XLA removes
                 # the backward pass as unused.
                 self.in_place.add(number)
-                if positions.setdefault(id(final), len(outputs)) == len(outputs):
+                if id(final) not in positions:
+                    positions[id(final)] = len(outputs)
                     outputs.append(final)
             if id(final) in positions:
                 self.successors[number] = positions[id(final)]
-        return outputs
 
 
-def outline(tree: Any) -> tuple[list[Any], Any]:
-    """A tree's leaves, and its structure and shapes."""
+class Outline(NamedTuple):
+    """A tree's leaves. Two trees with one `form` have the same structure and shapes."""
+
+    leaves: list[Any]
+    form: Any
+
+
+def outline(tree: Any) -> Outline:
     leaves, structure = trees.shallow_flatten(tree)
     if any(isinstance(leaf, trees.graph_types()) for leaf in leaves):
         leaves = [item.value for item in trees.flatten(tree)[0]]
-    return leaves, (structure, [getattr(leaf, "shape", None) for leaf in leaves])
+    return Outline(leaves, (structure, [getattr(leaf, "shape", None) for leaf in leaves]))
 
 
-def following(arguments: list[tuple[list[Any], Any]], result: Any) -> dict[int, Any]:
+def next_values(arguments: Sequence[Outline], result: Any) -> dict[int, Any]:
     """The next value of each array, by the array's id.
 
     It comes from the first part of the result that has the structure and shapes of the argument.
     """
     found: dict[int, Any] = {}
+    unmatched = list(arguments)
 
     def claim(part: Any) -> bool:
-        leaves, form = outline(part)
-        for index, (old, old_form) in enumerate(arguments):
-            if form == old_form:
-                found.update(zip(map(id, old), leaves, strict=True))
-                del arguments[index]
+        """Match `part` to an argument if it can be, and tell JAX whether to look no deeper."""
+        new = outline(part)
+        for index, old in enumerate(unmatched):
+            if new.form == old.form:
+                found.update(zip(map(id, old.leaves), new.leaves, strict=True))
+                del unmatched[index]
                 return True
-        return not arguments or isinstance(part, trees.graph_types())
+        return not unmatched or isinstance(part, trees.graph_types())
 
     jax.tree.leaves(result, is_leaf=claim)
     return found
 
 
-_SAFE_NAME = re.compile(r"""(?:(?!['"\\])[ -~])+""")
+class ArrayPlace(NamedTuple):
+    """A `NamedSharding` without devices."""
 
-
-class Place(NamedTuple):
     mesh: DeviceMesh
     spec: PartitionSpec
     memory_kind: str | None = None
@@ -148,13 +228,13 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Arrangement:
-    """`places` has one for each array, and `findings` are the plan's warnings.
+    """Where a step's arrays go. `places` has one for each, and `findings` are the plan's warnings.
 
     Without a plan, arrays may be on other meshes than `mesh`, over the same devices.
     """
 
     mesh: DeviceMesh
-    places: Sequence[Place]
+    places: Sequence[ArrayPlace]
     is_planned: bool = False
     logical_axes: Sequence[tuple[str, Entry]] = ()
     findings: Sequence[Finding] = ()
@@ -168,10 +248,11 @@ class Arrangement:
                 )
 
     def shardings(self, devices: Sequence[Any] | None) -> list[NamedSharding]:
+        """One for each array, on these devices. With None, their meshes are abstract."""
         mesh_for = cache(lambda mesh: jax_mesh(mesh, devices))
 
         @cache
-        def sharding(place: Place) -> NamedSharding:
+        def sharding(place: ArrayPlace) -> NamedSharding:
             return NamedSharding(mesh_for(place.mesh), place.spec, memory_kind=place.memory_kind)
 
         return list(map(sharding, self.places))
@@ -186,6 +267,7 @@ def jax_mesh(mesh: DeviceMesh, devices: Sequence[Any] | None) -> Mesh | Abstract
 
 
 def as_planned(arrays: Placement, plan: Plan) -> Arrangement:
+    """The arrays where the plan puts them."""
     report = assignment.require_valid(plan, arrays)
     specs = sorted(assignment.specs_by_leaf(plan, arrays).items())
     places = []
@@ -194,13 +276,29 @@ def as_planned(arrays: Placement, plan: Plan) -> Arrangement:
         # A plan says nothing of host memory, so what the step's own code put there stays there.
         is_offloaded = info.annotation is not None and info.memory != "device"
         kind = info.memory if is_offloaded else None
-        places.append(Place(plan.device_mesh, PartitionSpec(*spec), kind))
+        places.append(ArrayPlace(plan.device_mesh, PartitionSpec(*spec), kind))
     return Arrangement(plan.device_mesh, places, True, plan.logical_axes, report.findings)
 
 
 def as_they_are(arrays: Placement, bare_spec_of: Callable[[str], Any]) -> Arrangement:
-    """`bare_spec_of` gives the spec, if any, that a path has in the step's `in_shardings`."""
+    """The arrays where they are. `bare_spec_of` gives a path's spec in `in_shardings`."""
     leaves = [leaf for leaf in arrays if leaf.info.placeable]
+    _require_same_devices(leaves)
+    mesh = _main_mesh(leaves)
+    places = []
+    for leaf in leaves:
+        if leaf.status == "invalid":
+            raise ValueError(f"{leaf.path} cannot be placed. {leaf.note}")
+        spec = bare_spec_of(leaf.path)
+        own = leaf.info.mesh if leaf.committed else None
+        if not isinstance(spec, PartitionSpec):
+            spec = PartitionSpec(*(leaf.spec or ()), unreduced=frozenset(leaf.info.unreduced))
+        kind = None if leaf.memory_kind == "device" else leaf.memory_kind
+        places.append(ArrayPlace(replace(own or mesh, real_devices=None), spec, kind))
+    return Arrangement(mesh, places)
+
+
+def _require_same_devices(leaves: Sequence[Leaf]) -> None:
     paths = {x.info.mesh: x.path for x in reversed(leaves) if x.info.mesh and x.committed}
     by_devices = {mesh.devices: path for mesh, path in paths.items() if mesh.devices}
     by_size = {mesh.size: path for mesh, path in paths.items()}
@@ -210,7 +308,10 @@ def as_they_are(arrays: Placement, bare_spec_of: Callable[[str], Any]) -> Arrang
             f"{one} and {other} are on different meshes or devices, so JAX would refuse the call. "
             "jv.check(arguments) shows how. Place them alike, or pass plan=."
         )
-    # Collectives are told by the axes of one mesh: the one that is set, or else the fullest.
+
+
+def _main_mesh(leaves: Sequence[Leaf]) -> DeviceMesh:
+    """Collectives are told by the axes of one mesh: the one that is set, or else the fullest."""
     held: Counter[DeviceMesh] = Counter()
     for leaf in leaves:
         if leaf.info.mesh and leaf.committed:
@@ -223,14 +324,4 @@ def as_they_are(arrays: Placement, bare_spec_of: Callable[[str], Any]) -> Arrang
             "No argument is on a mesh, so there is nothing to partition for. "
             "Pass plan=jv.Plan({'data': 8}, rules=...), or give the arguments NamedShardings."
         )
-    places = []
-    for leaf in leaves:
-        if leaf.status == "invalid":
-            raise ValueError(f"{leaf.path} cannot be placed. {leaf.note}")
-        spec = bare_spec_of(leaf.path)
-        own = leaf.info.mesh if leaf.committed else None
-        if not isinstance(spec, PartitionSpec):
-            spec = PartitionSpec(*(leaf.spec or ()), unreduced=frozenset(leaf.info.unreduced))
-        kind = None if leaf.memory_kind == "device" else leaf.memory_kind
-        places.append(Place(replace(own or mesh, real_devices=None), spec, kind))
-    return Arrangement(mesh, places)
+    return mesh

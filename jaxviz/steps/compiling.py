@@ -1,4 +1,8 @@
-"""XLA's CPU and CUDA compilers, as the worker process calls them."""
+"""Compiling StableHLO with XLA's CPU or CUDA compiler, for devices that are not there.
+
+`job_for` packs a lowered step, and `compile_job` compiles it, as a rule in the process of
+`worker.py`. `bf16_on_cpu` makes the CPU compiler hold bfloat16 as an accelerator's would.
+"""
 
 import math
 import re
@@ -9,22 +13,34 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
-from jax.experimental import topologies
-from jax.extend.backend import get_compile_options
 from jax.interpreters import mlir
-from jaxlib import lapack, xla_client
-from jaxlib.mlir import ir
+from jax.sharding import NamedSharding
 
+from jaxviz._jax_internals import xla
+from jaxviz.placement.specs import padded, splitting_axes
 from jaxviz.steps import dump
-from jaxviz.steps.dump import CPU, CUDA, Dump
+from jaxviz.steps.dump import CPU, CUDA, Dump, Totals
 
-# Making the CPU compiler hold a bfloat16 step in memory as an accelerator's would.
-#
-# It stores bfloat16 as float32, but float16 as it is. So it is given float16 in place of bfloat16,
-# and its texts are renamed back. The program is never run, so its arithmetic does not matter.
+OPAQUE_TARGET = "jaxviz_stand_in"  # The foreign function that stands in for any kernel.
+_GPUS_PER_HOST = 8  # As in a DGX H100.
+_TYPED_FFI = 4  # XLA's API_VERSION_TYPED_FFI.
+_NO_SUCH_KERNEL = re.compile(r"No (?:FFI handler registered|registered implementation) for .*")
+# Those of JAX's options that reach the compiler, and so must reach the worker.
+_COMPILER_CONFIG = (
+    "jax_use_shardy_partitioner",
+    "jax_compiler_enable_remat_pass",
+    "jax_disable_most_optimizations",
+    "jax_optimization_level",
+    "jax_memory_fitting_level",
+    "jax_memory_fitting_effort",
+    "jax_exec_time_optimization_effort",
+)
+_CPU_OPTIONS = {"xla_backend_optimization_level": 0}  # The machine code is never run.
+# This pass aborts on a bf16 psum in a shard_map that is manual over only some axes.
+_ABORTING_CPU_PASS = "all-reduce-promotion"
 
-
+# The rest are for `bf16_on_cpu`.
+_ELEMENT_TYPE = r"(?<=[x<]){}(?=>)"  # As in tensor<4x8xbf16>.
 # The first makes float32 copies for each matmul. The others make them for each reduction, whose
 # operand an accelerator would fuse away.
 _WIDENING_PASSES = ("change-op-data-type", "tree_reduction_rewriter", "dot-library-rewriter")
@@ -35,46 +51,6 @@ _HOARDING_PASSES = ("cse_barrier_expander", "cpu-all-reduce-combiner")
 _LEAN_SCHEDULE: dict[str, Any] = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
 if jax.__version_info__ >= (0, 10):
     _LEAN_SCHEDULE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-_ELEMENT = r"(?<=[x<]){}(?=>)"
-
-
-class Bf16Disguise(NamedTuple):
-    """A module in float16, the passes that it must be spared, and other compiler options."""
-
-    module: Any
-    passes: tuple[str, ...]
-    options: dict[str, Any]
-
-
-def disguise_bf16(module: Any) -> Bf16Disguise | None:
-    """None if there is no bfloat16, or if it could not be told from the module's own float16."""
-    text = module.operation.get_asm(enable_debug_info=True)
-    if "bf16>" not in text or re.search(_ELEMENT.format("f16"), text):
-        return None
-    narrow = ir.Module.parse(re.sub(_ELEMENT.format("bf16"), "f16", text))
-    # A step that multiplies in bfloat16 is meant for an accelerator. Others keep the CPU's figures.
-    if re.search(r"stablehlo\.(dot_general|convolution).*bf16>", text):
-        return Bf16Disguise(narrow, _WIDENING_PASSES + _HOARDING_PASSES, _LEAN_SCHEDULE)
-    return Bf16Disguise(narrow, _WIDENING_PASSES, {})
-
-
-def restore_bf16(dump: Dump) -> Dump:
-    texts: dict[str, Any] = {}
-    for field in fields(dump):
-        if isinstance(text := getattr(dump, field.name), str):
-            texts[field.name] = re.sub(r"f16\[(?<![\w/]f16\[)", "bf16[", text)
-    return replace(dump, **texts)
-
-
-OPAQUE = "jaxviz_stand_in"
-_GPUS_PER_HOST = 8
-_NO_SUCH_KERNEL = re.compile(r"No (?:FFI handler registered|registered implementation) for .*")
-_TYPED_FFI = 4
-_CPU_OPTIONS = {
-    "xla_backend_optimization_level": 0,  # The machine code is never run.
-    # This pass aborts on a bf16 psum in a shard_map that is manual over only some axes.
-    "xla_disable_hlo_passes": "all-reduce-promotion",
-}
 
 
 @dataclass(frozen=True, repr=False)
@@ -104,44 +80,55 @@ class CompileJob:
 
 @dataclass(frozen=True)
 class CompileResult:
-    """What a compile gives besides its files. `inputs` and `outputs` are XLA's shardings."""
+    """What a compile gives besides its files.
+
+    Attributes:
+        target: The kind of device that was compiled for.
+        inputs: XLA's sharding of each input, for `placed_as`. Empty if it tells none.
+        outputs: The same for each output.
+        unknown_kernels: The foreign functions that were compiled as opaque calls.
+        is_bf16_as_f16: Whether its texts have float16 in place of bfloat16.
+    """
 
     target: str
-    totals: dump.Totals
+    totals: Totals
     inputs: Sequence[Any]
     outputs: Sequence[Any]
     unknown_kernels: Sequence[str]
-    is_disguised: bool = False  # Whether its texts have float16 in place of bfloat16.
+    is_bf16_as_f16: bool
 
 
-def compile_job(job: CompileJob, folder: str) -> CompileResult:
-    """Compile, and leave XLA's texts in `folder`. Unknown foreign functions get a stand-in."""
-    devices = devices_for(job.compiler, job.devices)
-    _register_opaque(job.compiler)
-    unknown = job.kernels & {"tpu_custom_call"}
-    while True:
-        try:
-            module, disguise = _module(job, unknown)
-            executable = _compile(job, module, devices, folder, disguise)
-        except jax.errors.JaxRuntimeError as error:
-            complaint = _NO_SUCH_KERNEL.search(str(error))
-            missing = job.kernels.intersection(complaint[0].split() if complaint else ())
-            if missing <= unknown:
-                raise
-            unknown |= missing
-            for file in Path(folder).glob("*.txt"):
-                file.unlink()
-        else:
-            totals = dump.Totals.of(executable.get_compiled_memory_stats())
-            inputs = executable.get_parameter_shardings() or ()
-            outputs = executable.get_output_shardings() or ()
-            target = devices[0].device_kind
-            return CompileResult(
-                target, totals, inputs, outputs, sorted(unknown), disguise is not None
-            )
+class Compilation(NamedTuple):
+    """A finished compile: what was asked, what XLA answered, and the texts that it wrote."""
+
+    job: CompileJob
+    result: CompileResult
+    dump: Dump
 
 
-def custom_calls(module: Any) -> list[Any]:
+def job_for(lowered: jax.stages.Lowered, compiler: str, options: Mapping[str, Any]) -> CompileJob:
+    module: Any = lowered.compiler_ir()
+    main: Any = mlir.ir.SymbolTable(module.operation)["main"]
+    kernels, offloads = set(), False
+    for call in _custom_calls(module):
+        name = call.attributes["call_target_name"].value
+        kernels.add(name)
+        if name == "annotate_device_placement":
+            offloads |= "_host" in str(call.attributes["mhlo.frontend_attributes"])
+    return CompileJob(
+        module=mlir.module_to_bytecode(module),
+        compiler=compiler,
+        devices=module.operation.attributes["mhlo.num_partitions"].value,
+        open_inputs=_open_shardings(main, "arg_attrs", len(main.type.inputs)),
+        open_outputs=_open_shardings(main, "res_attrs", len(main.type.results)),
+        kernels=frozenset(kernels),
+        offloads=offloads,
+        config={name: x for name, x in jax.config.values.items() if name in _COMPILER_CONFIG},
+        options=options,
+    )
+
+
+def _custom_calls(module: Any) -> list[Any]:
     found = []
 
     def visit(operation: Any) -> Any:
@@ -153,41 +140,38 @@ def custom_calls(module: Any) -> list[Any]:
     return found
 
 
-def _module(job: CompileJob, unknown: frozenset[str]) -> tuple[Any, Bf16Disguise | None]:
-    ir = mlir.ir
-    with mlir.make_ir_context():
-        module = ir.Module.parse(job.module)
-        for call in custom_calls(module) if unknown else ():
-            if call.attributes["call_target_name"].value in unknown:
-                call.attributes["call_target_name"] = ir.StringAttr.get(OPAQUE)
-                call.attributes["api_version"] = mlir.i32_attr(_TYPED_FFI)
-                call.attributes["backend_config"] = ir.DictAttr.get({})
-                if "mhlo.backend_config" in call.attributes:
-                    del call.attributes["mhlo.backend_config"]
-        return module, disguise_bf16(module) if job.compiler == CPU else None
+def _open_shardings(main: Any, side: str, number: int) -> list[bool]:
+    """Which of the function's inputs, or results, have a sharding that is left to the compiler."""
+    if side not in main.attributes:
+        return [True] * number
+    found = []
+    for attributes in main.attributes[side]:
+        keys = [key for key in ("sdy.sharding", "mhlo.sharding") if key in attributes]
+        # Shardy marks an open dimension with "?".
+        found.append(not keys or "?" in str(attributes[keys[0]]))
+    return found
 
 
-def _compile(
-    job: CompileJob, module: Any, devices: Sequence[Any], folder: str, disguise: Bf16Disguise | None
-) -> Any:
-    extra: dict[str, Any] = dict(_CPU_OPTIONS) if job.compiler == CPU else {}
-    if disguise:
-        module, passes = disguise.module, [extra["xla_disable_hlo_passes"], *disguise.passes]
-        extra |= {"xla_disable_hlo_passes": ",".join(passes), **disguise.options}
-    options = get_compile_options(
-        num_replicas=1,
-        num_partitions=job.devices,
-        device_assignment=np.array([[device.id for device in devices]]),
-        env_options_overrides={**job.options, **extra, **dump.options(folder)},
-        detailed_logging=False,
-        backend=devices[0].client,
-    )
-    build = options.executable_build_options
-    build.allow_spmd_sharding_propagation_to_parameters = list(job.open_inputs)
-    build.allow_spmd_sharding_propagation_to_output = list(job.open_outputs)
-    client = devices[0].client
-    compile_with = client.compile_and_load if job.compiler == CPU else client.compile
-    return compile_with(module, xla_client.DeviceList(tuple(devices)), options)
+def compile_job(job: CompileJob, folder: str) -> CompileResult:
+    """Compile, and leave XLA's texts in `folder`.
+
+    A foreign function that is not registered here gets a stand-in. XLA names such functions one at
+    a time, in its error, so each costs another try.
+    """
+    devices = devices_for(job.compiler, job.devices)
+    _register_opaque_target(job.compiler)
+    unknown = job.kernels & {"tpu_custom_call"}
+    while True:
+        try:
+            return _compile(job, devices, folder, unknown)
+        except jax.errors.JaxRuntimeError as error:
+            complaint = _NO_SUCH_KERNEL.search(str(error))
+            missing = job.kernels.intersection(complaint[0].split() if complaint else ())
+            if missing <= unknown:
+                raise
+            unknown |= missing
+            for file in Path(folder).glob("*.txt"):
+                file.unlink()
 
 
 def devices_for(compiler: str, number: int) -> list[Any]:
@@ -200,13 +184,115 @@ def devices_for(compiler: str, number: int) -> list[Any]:
 
 @lru_cache(maxsize=4)
 def _absent_h100s(hosts: int) -> list[Any]:
-    target = Path(__file__).with_name("h100.txtpb").read_text(encoding="utf-8")
-    options = {"target_config": target, "topology": f"1x{hosts}x{_GPUS_PER_HOST}"}
-    return topologies.get_topology_desc("h100", CUDA, **options).devices
+    target_config = Path(__file__).with_name("h100.txtpb").read_text(encoding="utf-8")
+    return xla.absent_gpus(target_config, hosts, _GPUS_PER_HOST)
 
 
 @cache
-def _register_opaque(compiler: str) -> None:
-    """A compile only looks a foreign function up, so any other can answer to its name."""
-    _, handler, _ = lapack.registrations()[CPU][0]
-    jax.ffi.register_ffi_target(OPAQUE, handler, platform={CPU: "cpu", CUDA: "CUDA"}[compiler])
+def _register_opaque_target(compiler: str) -> None:
+    platform = {CPU: "cpu", CUDA: "CUDA"}[compiler]
+    jax.ffi.register_ffi_target(OPAQUE_TARGET, xla.any_ffi_handler(), platform=platform)
+
+
+def _compile(
+    job: CompileJob, devices: Sequence[Any], folder: str, unknown: frozenset[str]
+) -> CompileResult:
+    with mlir.make_ir_context():
+        module = mlir.ir.Module.parse(job.module)
+        if unknown:
+            _make_opaque(module, unknown)
+        as_f16 = bf16_on_cpu(module) if job.compiler == CPU else None
+    options = dict(job.options)
+    if job.compiler == CPU:
+        disabled = [_ABORTING_CPU_PASS]
+        if as_f16:
+            module = as_f16.module
+            disabled += as_f16.disabled_passes
+            options |= as_f16.options
+        options |= {**_CPU_OPTIONS, "xla_disable_hlo_passes": ",".join(disabled)}
+    options |= dump.options(folder)
+    executable = xla.compile_module(module, devices, options, job.open_inputs, job.open_outputs)
+    inputs, outputs = xla.chosen_shardings(executable)
+    return CompileResult(
+        target=devices[0].device_kind,
+        totals=Totals.of(xla.memory_analysis(executable)),
+        inputs=inputs,
+        outputs=outputs,
+        unknown_kernels=sorted(unknown),
+        is_bf16_as_f16=as_f16 is not None,
+    )
+
+
+def _make_opaque(module: Any, kernels: frozenset[str]) -> None:
+    for call in _custom_calls(module):
+        if call.attributes["call_target_name"].value in kernels:
+            call.attributes["call_target_name"] = mlir.ir.StringAttr.get(OPAQUE_TARGET)
+            call.attributes["api_version"] = mlir.i32_attr(_TYPED_FFI)
+            call.attributes["backend_config"] = mlir.ir.DictAttr.get({})
+            if "mhlo.backend_config" in call.attributes:
+                del call.attributes["mhlo.backend_config"]
+
+
+class Bf16OnCpu(NamedTuple):
+    """A module in float16, and how the CPU compiler must treat it."""
+
+    module: Any
+    disabled_passes: tuple[str, ...]
+    options: dict[str, Any]
+
+
+def bf16_on_cpu(module: Any) -> Bf16OnCpu | None:
+    """Make the CPU compiler hold a bfloat16 step in memory as an accelerator's would.
+
+    It stores bfloat16 as float32, but float16 as it is. So it is given float16 in place of
+    bfloat16, and `_restore_bf16` renames its texts back. The program is never run, so its
+    arithmetic does not matter.
+
+    This gives None if there is no bfloat16, or if it could not be told from the module's float16.
+    """
+    text = module.operation.get_asm(enable_debug_info=True)
+    if "bf16>" not in text or re.search(_ELEMENT_TYPE.format("f16"), text):
+        return None
+    as_f16 = mlir.ir.Module.parse(re.sub(_ELEMENT_TYPE.format("bf16"), "f16", text))
+    # A step that multiplies in bfloat16 is meant for an accelerator. Others keep the CPU's figures.
+    if re.search(r"stablehlo\.(dot_general|convolution).*bf16>", text):
+        return Bf16OnCpu(as_f16, _WIDENING_PASSES + _HOARDING_PASSES, _LEAN_SCHEDULE)
+    return Bf16OnCpu(as_f16, _WIDENING_PASSES, {})
+
+
+def _restore_bf16(found: Dump) -> Dump:
+    texts: dict[str, Any] = {}
+    for field in fields(found):
+        if isinstance(text := getattr(found, field.name), str):
+            # The look-behind spares names that end in f16. It comes last so the search is fast.
+            texts[field.name] = re.sub(r"f16\[(?<![\w/]f16\[)", "bf16[", text)
+    return replace(found, **texts)
+
+
+def read_compilation(job: CompileJob, result: CompileResult, folder: str) -> Compilation:
+    """Add the texts that `compile_job` left in `folder`, with the dtypes that the user wrote."""
+    found = dump.read_folder(folder, result.totals)
+    dump.require_whole(found)
+    return Compilation(job, result, _restore_bf16(found) if result.is_bf16_as_f16 else found)
+
+
+def placed_as(chosen: Sequence[Any], structs: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    """`structs` with the shardings that XLA chose: a `CompileResult`'s `inputs` or `outputs`."""
+    if not chosen:
+        return list(structs)
+    of_arrays = chosen[len(chosen) - len(structs) :]  # The tokens of effects come first.
+    pairs = zip(of_arrays, structs, strict=True)
+    return [struct.update(sharding=_as_named(sharding, struct)) for sharding, struct in pairs]
+
+
+def _as_named(chosen: Any, struct: jax.ShapeDtypeStruct) -> NamedSharding:
+    """The struct keeps its own spelling of the spec, unless XLA really splits it another way."""
+    own, rank = struct.sharding, struct.ndim
+    spec = xla.spec_on_mesh(chosen, own.mesh)
+    if spec is None:
+        return own
+
+    def splits(spec: Any) -> Any:
+        return splitting_axes(padded(tuple(spec)[:rank], rank), own.mesh.shape)
+
+    return own if splits(spec) == splits(own.spec) else own.update(spec=spec)

@@ -1,4 +1,4 @@
-"""What one compile left behind, and what is known of the step beyond that."""
+"""The texts that XLA dumps while it compiles, and what is known of the step beyond them."""
 
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -14,7 +14,6 @@ from jaxviz.placement.records import Leaf, Placement
 from jaxviz.steps import source_text
 from jaxviz.steps.workload import Workload
 
-CPU, CUDA = "cpu", "cuda"  # The compilers, by JAX's names for their platforms.
 CPU, CUDA = "cpu", "cuda"  # The compilers, by JAX's names for their platforms.
 # The end of each text's file name.
 _FILES = {
@@ -95,8 +94,10 @@ def temporary_folder() -> Iterator[str]:
 def require_whole(found: Dump) -> None:
     """XLA carries on when it cannot write a file, and leaves it missing or cut short."""
     for text in (found.pre_spmd, found.post_spmd or found.pre_spmd, found.optimized):
-        if "\n}" not in text.partition("\nENTRY ")[2]:
+        entry_computation = text.partition("\nENTRY ")[2]
+        if "\n}" not in entry_computation:
             raise OSError("a program's text is missing or cut short")
+    # Before JAX 0.10 the live ranges, which mark the peak, are the end of the buffer assignment.
     if not found.buffers.endswith("\n") or "(peak)" not in (found.live_ranges or found.buffers):
         raise OSError("the list of buffers is missing or cut short")
 
@@ -139,6 +140,7 @@ class DumpContext:
         donated: The paths of the donated arguments.
         successors: By an argument's path, the result that replaces it in the next call, placed
             as the compiler returns it. Its dtype may differ from the argument's.
+        unread: The kinds of collective that are in the step and cannot be seen in its HLO.
         fit_unknown: Why the temporaries say nothing of the hardware's, if they do not.
         read_sources: Gives the text of those of the named files that may be read.
     """

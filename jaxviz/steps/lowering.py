@@ -1,4 +1,4 @@
-"""Tracing and lowering a step for a mesh, as the user's own `jit` would."""
+"""From a step to StableHLO: tracing and lowering it for a mesh, as its own `jit` would."""
 
 import re
 import textwrap
@@ -18,8 +18,10 @@ from jaxviz.placement.reader import read_mesh
 from jaxviz.placement.specs import padded
 from jaxviz.steps import stand_ins, stopping
 from jaxviz.steps.arguments import Arrangement, FlatCall, jax_mesh
+from jaxviz.steps.dump import CUDA
 from jaxviz.steps.step import Step
 
+# JAX has no class of error for a mesh that is not the expected one, only these wordings.
 _MESHES_DIFFER = re.compile(
     "incompatible devices|context mesh|[Mm]esh.* should (be equal|match)|AbstractMesh.* size"
 )
@@ -28,19 +30,26 @@ _NAMES_A_MESH = (
     "this mesh. Build it from the mesh with jv.Step.per_mesh(build). Or use bare specs in "
     "with_sharding_constraint, leave mesh= out of shard_map, and pass arrays as arguments."
 )
-_OPEN = object()
+_OPEN = object()  # For None in out_specs, which as an empty tree would not be broadcast.
 
 
 class LoweredStep(NamedTuple):
-    """`call` has been traced. `notes` says what stood in for kernels."""
+    """A step in StableHLO.
 
-    lowered: jax.stages.Lowered
+    Attributes:
+        stage: JAX's own record of it.
+        call: The function that was traced, which knows each argument's next value.
+        notes: A sentence on each kind of kernel that has a stand-in.
+        offloads: Whether a value goes to host memory.
+    """
+
+    stage: jax.stages.Lowered
     call: FlatCall
     notes: Sequence[str]
     offloads: bool
 
 
-class _Setting(NamedTuple):
+class _MeshSetting(NamedTuple):
     """The arguments' devices, None for abstract meshes, and whether their mesh is set."""
 
     devices: Sequence[Any] | None
@@ -50,29 +59,31 @@ class _Setting(NamedTuple):
 def lower(
     step: Step, where: Arrangement, hardware: Hardware | None, platform: str, is_for_gpus: bool
 ) -> LoweredStep:
-    errors = []
-    for setting in _settings(step, where):
+    """Lower for the compiler of `platform`. `is_for_gpus` tells what the step is meant for."""
+    is_for_gpus = is_for_gpus or platform == CUDA
+    mesh_errors = []
+    for setting in _mesh_settings(step, where):
         try:
             with stand_ins.isolated(where.logical_axes, hardware), _under(setting, where):
                 traced, call = _trace(step, where, setting.devices)
                 stopping.end_if_abandoned()
-                lowered, notes = stand_ins.lower(traced, platform, is_for_gpus)
+                lowered, notes = stand_ins.lower_with_stand_ins(traced, platform, is_for_gpus)
         except (TypeError, ValueError, RuntimeError) as error:
             if _MESHES_DIFFER.search(str(error)):
-                errors.append(error)
+                mesh_errors.append(error)
                 continue
-            if errors:  # A bare spec, say, fails where no mesh is set.
+            if mesh_errors:  # A bare spec, say, fails where no mesh is set.
                 continue
             if re.search("[Tt]race[rd]", str(error)):
                 error.add_note("Arguments are all traced. Fix static ones with functools.partial.")
             raise
         _require_planned_shape(lowered, where)
         return LoweredStep(lowered, call, notes, _offloads(traced.jaxpr.jaxpr))
-    cause = textwrap.shorten(str(errors[0]), 250, placeholder=" …")
+    cause = textwrap.shorten(str(mesh_errors[0]), 250, placeholder=" …")
     raise ValueError(f"{_NAMES_A_MESH} JAX says: {cause}") from None
 
 
-def _settings(step: Step, where: Arrangement) -> list[_Setting]:
+def _mesh_settings(step: Step, where: Arrangement) -> list[_MeshSetting]:
     """The ways to present the mesh, likeliest first.
 
     JAX insists that a mesh which the step names is the very one that is set: with the same
@@ -86,11 +97,16 @@ def _settings(step: Step, where: Arrangement) -> list[_Setting]:
         if isinstance(own, Mesh) and own.size == where.mesh.size:
             devices = list(own.devices.flat)
             break
-    return [_Setting(given, is_set) for is_set in (True, False) for given in (devices, None)]
+    return [
+        _MeshSetting(devices, is_set=True),
+        _MeshSetting(None, is_set=True),
+        _MeshSetting(devices, is_set=False),
+        _MeshSetting(None, is_set=False),
+    ]
 
 
 @contextmanager
-def _under(setting: _Setting, where: Arrangement) -> Iterator[None]:
+def _under(setting: _MeshSetting, where: Arrangement) -> Iterator[None]:
     mesh = jax_mesh(where.mesh, setting.devices) if setting.is_set else None
     if isinstance(mesh, AbstractMesh):
         with machine.under_mesh(None), jax.sharding.use_abstract_mesh(mesh):
@@ -119,31 +135,36 @@ def _trace(step: Step, where: Arrangement, devices: Sequence[Any] | None) -> tup
 def _out_shardings(
     step: Step, call: FlatCall, where: Arrangement, devices: Sequence[Any] | None, outputs: int
 ) -> list[NamedSharding | None]:
+    """For each output, the sharding that it must have, or None to leave it to the compiler."""
+    found = [None if x is _OPEN else _on_mesh(x, where, devices) for x in _asked_specs(step, call)]
+    found += [None] * (outputs - len(found))  # What the step changed in place comes last.
+    # A plan says where the state lives, in this call and in the next. Host memory is never left
+    # to the compiler, which would choose the device's.
+    if not where.is_planned and not any(place.memory_kind for place in where.places):
+        return found
+    in_shardings = where.shardings(devices)
+    for number, output in call.successors.items():
+        follows_out_specs = step.out_specs is not None and number not in call.in_place
+        if not call.is_state(number) or follows_out_specs:
+            continue
+        own = step.jit.sharding_of(call.paths[number])
+        if found[output] is None or _is_overridden(own, where.places[number].spec):
+            found[output] = in_shardings[number]
+    return found
+
+
+def _asked_specs(step: Step, call: FlatCall) -> list[Any]:
+    """What `out_specs`, or else the step's own `jit`, asks for each array of the result."""
     asked = step.jit.out_shardings if step.out_specs is None else step.out_specs
     prefix = jax.tree.map(lambda x: _OPEN if x is None else x, asked, is_leaf=lambda x: x is None)
     result = call.result.unflatten([0] * call.result.num_leaves)
     try:
-        given = jax.tree.leaves(jax.tree.broadcast(prefix, result))
+        return jax.tree.leaves(jax.tree.broadcast(prefix, result))
     except ValueError as error:
         raise ValueError(f"out_specs is not a prefix of the step's result. {error}") from None
-    found = [None if x is _OPEN else _on_mesh(x, where, devices) for x in given]
-    found += [None] * (outputs - len(found))
-    # A plan says where the state lives, in this call and in the next. Host memory is never left
-    # to the compiler, which would choose the device's.
-    is_pinned = where.is_planned or any(place.memory_kind for place in where.places)
-    shardings = where.shardings(devices)
-    for number, output in call.successors.items():
-        is_state = number in call.donated or number in call.in_place
-        if not is_state or (step.out_specs is not None and number not in call.in_place):
-            continue
-        place = where.places[number]
-        is_moved = _differs(step.jit.sharding_of(call.paths[number]), place.spec)
-        if is_pinned and (found[output] is None or is_moved):
-            found[output] = shardings[number]
-    return found
 
 
-def _differs(own: Any, planned: PartitionSpec) -> bool:
+def _is_overridden(own: Any, planned: PartitionSpec) -> bool:
     """Whether the plan overrides what the step's `in_shardings` say."""
     if own is None:
         return False

@@ -11,7 +11,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from msgspec.structs import replace
 
-from jaxviz._jax_internals.jit import own_jit
+from jaxviz._jax_internals.meshes import able_to_pose
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement import trees
@@ -21,8 +21,7 @@ from jaxviz.placement.records import Leaf, Placement, with_step_roles
 from jaxviz.placement.roles import INPUT
 from jaxviz.planning.parsing import as_mesh
 from jaxviz.steps import stand_ins
-from jaxviz.steps.arguments import Arrangement, FlatCall
-from jaxviz.steps.stand_ins import able_to_pose
+from jaxviz.steps.arguments import Arrangement, FlatCall, own_jit
 from jaxviz.steps.stopping import cached_property
 from jaxviz.steps.workload import Demands, Variant, Workload
 from jaxviz.text import printable

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, Generic, TypeVar
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.1  # Chosen so that Stop feels immediate.
 
 T = TypeVar("T")
 _IS_ABANDONED: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar(
@@ -26,6 +26,7 @@ class Stopped(Exception):
 
 
 def check(stop: threading.Event | None) -> None:
+    """Raise `Stopped` if `stop` is set."""
     if stop and stop.is_set():
         raise Stopped
 

@@ -23,30 +23,30 @@ from pathlib import Path
 import jax
 import psutil
 
-from jaxviz.hardware import cuda_plugin
+from jaxviz._jax_internals import xla
 from jaxviz.steps import compiling, dump, stopping
-from jaxviz.steps.compiling import CompileJob, CompileResult
+from jaxviz.steps.compiling import Compilation, CompileJob, CompileResult
 
 _DONE = "jaxviz: done"
 _JOB, _ANSWER = "job.pickle", "answer.pickle"
+# A worker that has grown past this is ended rather than kept warm. The size is chosen.
 _MOST_IDLE_BYTES = 2 * 2**30
+_LOG_LINES = 200  # Chosen to hold an abort's message above its stack trace.
+# The two ways in which XLA aborts: a failed CHECK, and a C++ exception that nothing caught.
 _FATAL = re.compile(r"F\d{4} [^\]]*?(\S+)\] (.*)")
 _THROWN = re.compile(r"what\(\): +(?:Bad StatusOr access: )?(.*)")
 _NOT_WRITTEN = re.compile(r"Could not write|No space left on device|Disk quota exceeded")
 _DUMP_FLAG = re.compile(r"""--xla_dump\w*(=("[^"]*"|'[^']*'|\S*))?\s*""")
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
-_ENVIRONMENT = {"JAX_PLATFORMS": "cpu", cuda_plugin.SKIP_CHECK: "1", "CUDA_VISIBLE_DEVICES": ""}
+# `custom_partitioning` has XLA call back into Python functions, which only the parent has.
+_CALLS_BACK = "CustomSPMDPartitioning"
+
+_WORKERS: set["Worker"] = set()
+_IDLE: queue.LifoQueue["Worker"] = queue.LifoQueue()
 
 
 class CompilerCrash(RuntimeError):
     """XLA ended the worker process."""
-
-
-def read_result(folder: str, outcome: CompileResult) -> dump.Dump:
-    """What a compile left in `folder`, with the dtypes that the user wrote."""
-    found = dump.read_folder(folder, outcome.totals)
-    dump.require_whole(found)
-    return compiling.restore_bf16(found) if outcome.is_disguised else found
 
 
 class Worker:
@@ -60,37 +60,43 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             bufsize=0,
-            env=os.environ | _ENVIRONMENT | {"XLA_FLAGS": self.flags},
+            env=os.environ | xla.NO_GPU_ENVIRONMENT | {"XLA_FLAGS": self.flags},
             start_new_session=True,  # Ctrl+C is for the parent, which then decides.
         )
         self.is_busy = False
-        self._log: deque[str] = deque(maxlen=200)
+        self._log: deque[str] = deque(maxlen=_LOG_LINES)
         self._answered: queue.SimpleQueue[bool] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def compile(
-        self, job: CompileJob, stop: threading.Event | None
-    ) -> tuple[dump.Dump, CompileResult]:
+    def compile(self, job: CompileJob, stop: threading.Event | None) -> Compilation:
+        """Setting `stop` ends the worker. A job that calls back is compiled in this process."""
         with dump.temporary_folder() as folder:
-            Path(folder, _JOB).write_bytes(pickle.dumps(job))
-            self._log.clear()
-            self.is_busy = True
-            try:
-                with suppress(BrokenPipeError):  # Its log will say why.
-                    self.process.stdin.write(f"{json.dumps(folder)}\n".encode())  # type: ignore[union-attr]
-                self._wait(stop)
-            except BaseException as error:
-                self.end()
-                if isinstance(error, CompilerCrash):
-                    _require_written(self._log)
-                raise
-            self.is_busy = False
-            _require_written(self._log)
-            answer = pickle.loads(Path(folder, _ANSWER).read_bytes())
-            if isinstance(answer, Exception):
-                _require_written([str(answer)])
-                raise answer
-            return read_result(folder, answer), answer
+            if _CALLS_BACK in job.kernels:
+                result = compiling.compile_job(job, folder)
+            else:
+                result = self._send(job, folder, stop)
+            return compiling.read_compilation(job, result, folder)
+
+    def _send(self, job: CompileJob, folder: str, stop: threading.Event | None) -> CompileResult:
+        Path(folder, _JOB).write_bytes(pickle.dumps(job))
+        self._log.clear()
+        self.is_busy = True
+        try:
+            with suppress(BrokenPipeError):  # Its log will say why.
+                self.process.stdin.write(f"{json.dumps(folder)}\n".encode())  # type: ignore[union-attr]
+            self._wait(stop)
+        except BaseException as error:
+            self.end()
+            if isinstance(error, CompilerCrash):
+                _require_written(self._log)
+            raise
+        self.is_busy = False
+        _require_written(self._log)
+        answer = pickle.loads(Path(folder, _ANSWER).read_bytes())
+        if isinstance(answer, Exception):
+            _require_written([str(answer)])
+            raise answer
+        return answer
 
     def end(self) -> None:
         _WORKERS.discard(self)
@@ -117,12 +123,13 @@ class Worker:
                 raise CompilerCrash(self._cause())
 
     def _cause(self) -> str:
+        """Why the process died, from its last words."""
         status = self.process.wait()
         if fatal := next(filter(None, map(_FATAL.search, self._log)), None):
             reason = f"XLA aborted: {fatal[2][:600]} ({fatal[1]})."
         elif thrown := next(filter(None, map(_THROWN.match, self._log)), None):
             reason = f"XLA aborted: {thrown[1][:600]}."
-        elif status == -9:
+        elif status == -9:  # SIGKILL.
             reason = "The compiler was killed, most likely because this machine ran out of memory."
         else:
             last = " ".join(list(self._log)[-3:])[-600:]
@@ -137,10 +144,6 @@ def _require_written(messages: Iterable[str]) -> None:
     for message in list(messages):
         if found := _NOT_WRITTEN.search(message):
             raise OSError(message[found.start() :][:300])
-
-
-_WORKERS: set[Worker] = set()
-_IDLE: queue.LifoQueue[Worker] = queue.LifoQueue()
 
 
 @contextmanager
@@ -196,15 +199,15 @@ def serve() -> None:
     if sys.platform != "win32":
         import resource
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # An abort leaves no core file.
     folders: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.stack_size(64 * 2**20)  # XLA recurses over long chains of operations.
     threading.excepthook = _exit_with
-    threading.Thread(target=_work, args=[folders], daemon=True).start()
+    threading.Thread(target=_compile_each, args=[folders], daemon=True).start()
     folder = ""
     for line in sys.stdin:
         folders.put(folder := json.loads(line))
-    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)  # The parent may have died before it could.
     os._exit(0)
 
 
@@ -214,7 +217,7 @@ def _exit_with(failure: threading.ExceptHookArgs) -> None:
     os._exit(1)
 
 
-def _work(folders: queue.SimpleQueue[str]) -> None:
+def _compile_each(folders: queue.SimpleQueue[str]) -> None:
     while folder := folders.get():
         answer: CompileResult | Exception
         try:

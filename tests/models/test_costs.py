@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.hardware import cuda_plugin
+from jaxviz._jax_internals import xla
 from jaxviz.models import training
 from jaxviz.models.activations import UNCONSTRAINED
 from jaxviz.models.config import Options
@@ -22,7 +22,7 @@ BF16, LAYERS, WIDTH, LENGTH = 2, 32, 4096, 4096
 def dry_run(step, plan):
     """With the CUDA compiler where it is installed."""
     run = jv.dry_run(step, plan=plan, hardware="h100")
-    assert run.compiler == ("cuda" if cuda_plugin.installed() else "cpu")
+    assert run.compiler == ("cuda" if xla.cuda_plugin() else "cpu")
     assert not run.findings
     return run
 

@@ -2,11 +2,11 @@ import os
 
 import pytest
 
-from jaxviz.hardware import cuda_plugin
+from jaxviz._jax_internals import xla
 from tests.helpers import struct
 
 needs_cuda = pytest.mark.skipif(
-    not cuda_plugin.installed() and not os.environ.get("REQUIRE_CUDA_COMPILER"),
+    not xla.cuda_plugin() and not os.environ.get("REQUIRE_CUDA_COMPILER"),
     reason="needs the cuda-compiler extra",
 )
 

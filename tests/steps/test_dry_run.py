@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from jaxviz.hardware import cuda_plugin
+from jaxviz._jax_internals import xla
 from tests.helpers import fitting, mesh_of, mesh_sizes, output_of, put, python, struct
 from tests.steps.helpers import bf16, codes, needs_cuda, seen
 
@@ -388,9 +388,9 @@ def test_the_choice_of_compiler(monkeypatch):
     def compiler(hardware):
         return on_four(jv.dry_run, summed, hardware=hardware).compiler
 
-    assert compiler("h100") == ("cuda" if cuda_plugin.installed() else "cpu")
+    assert compiler("h100") == ("cuda" if xla.cuda_plugin() else "cpu")
     assert compiler("tpu-v5e") == compiler(None) == compiler("attached") == "cpu"
-    monkeypatch.setattr(cuda_plugin, "installed", lambda: None)
+    monkeypatch.setattr(xla, "cuda_plugin", lambda: None)
     with pytest.raises(ModuleNotFoundError, match="cuda-compiler extra"):
         on_four(jv.dry_run, summed, compiler="cuda")
 
