@@ -31,6 +31,9 @@ INSTALL += --constraint constraints.txt
 READY := $(VENV)/.pinned
 endif
 
+# The tests start many processes, each of which would compile the package's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: lab prepare handouts test quick gpu-test lint bench pictures constraints announce
 
 lab: announce $(READY) $(VENV)/.jax-$(JAX)
@@ -48,8 +51,7 @@ test: $(READY)
 
 # For use between commits: no kernel, browser or heavy compile, and few Hypothesis examples.
 quick: $(READY)
-	EXAMPLES=5 XLA_FLAGS=--xla_backend_optimization_level=0 \
-		$(BIN)/pytest -q -n 2 --dist worksteal -m 'not (lab or slow or gpu)'
+	EXAMPLES=5 $(BIN)/pytest -q -n 2 --dist worksteal -m 'not (lab or slow or gpu)'
 
 gpu-test: announce $(READY) $(VENV)/.jax-$(JAX)
 	REQUIRE_GPU=1 $(BIN)/pytest -m gpu

@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import jaxviz as jv
-from tests.helpers import output_of, python
+from tests.helpers import QUICK_XLA_FLAGS, output_of, python
 
 settings.register_profile(
     "seeded",
@@ -18,6 +19,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# XLA reads its flags when JAX starts. Compile workers and kernels inherit them.
+if not os.environ.get("OPTIMIZED"):
+    given = os.environ.get("XLA_FLAGS", "").removeprefix(QUICK_XLA_FLAGS)  # xdist loads this twice.
+    os.environ["XLA_FLAGS"] = f"{QUICK_XLA_FLAGS} {given}".strip()
+
+# Importing and tracing make many objects that live on, which the default threshold keeps scanning.
+gc.set_threshold(50_000)
 
 # Tests name CPU devices, so that they say the same on a machine with GPUs. Those marked gpu
 # reach the GPUs from processes of their own.

@@ -13,6 +13,14 @@ from jax.sharding import PartitionSpec as P
 HOSTILE = ["<img src=x onerror=alert(1)>", "$x$", "a'b", 'a"b\\', "%{z}", "[0]*", "a\nb", "é 層"]
 MESH_SHAPES = [(1,), (2,), (8,), (4, 2), (2, 4), (2, 3), (1, 4), (2, 2, 2), (2, 1, 3)]
 
+# Tests compile thousands of programs, and run each briefly or never, so what counts is how fast XLA
+# makes machine code. The last flag does most: the older fusion emitters take a fifth of the time.
+# JAX 0.12 has only the newer ones, and ignores it.
+QUICK_XLA_FLAGS = (
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+)
+
 
 def mesh_of(sizes=None, devices=None, kind=AxisType.Auto):
     sizes = sizes or {"data": 4, "model": 2}
