@@ -1,11 +1,17 @@
 """See where every leaf of a JAX pytree lives, and redesign its sharding.
 
 The names below are the public interface. Importing this package starts no JAX backend.
+
+Maps, tree checks, plans and the explorer are the core. What traces a function relies on JAX's
+internals, and is imported on first use, so that a change in those cannot break the core.
 """
 
+import importlib as _importlib
+import typing as _typing
+
+from jaxviz import limits
 from jaxviz.api import device_map, diff, explore, layout, mesh_map
 from jaxviz.checkpoints.locate import read_checkpoint
-from jaxviz.checks.function import check_function
 from jaxviz.checks.replicas import check_replicas
 from jaxviz.checks.report import Finding, Report
 from jaxviz.checks.specs import check_specs
@@ -16,17 +22,32 @@ from jaxviz.cluster.launch import check_launch
 from jaxviz.files import load
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.machine import setup
-from jaxviz.models.families import example
-from jaxviz.models.training_step import training_step
 from jaxviz.placement.devices import Device
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning.plan import Plan
-from jaxviz.steps.dry_run import dry_run
-from jaxviz.steps.reading import read_dump
-from jaxviz.steps.records import Collective
-from jaxviz.steps.search.search import search, sweep
-from jaxviz.steps.step import Step
+
+if _typing.TYPE_CHECKING:
+    from jaxviz.checks.function import check_function
+    from jaxviz.models.families import example
+    from jaxviz.models.training_step import training_step
+    from jaxviz.steps.dry_run import dry_run
+    from jaxviz.steps.reading import read_dump
+    from jaxviz.steps.records import Collective
+    from jaxviz.steps.search.search import search, sweep
+    from jaxviz.steps.step import Step
+
+_LAZY = {
+    "Collective": "jaxviz.steps.records",
+    "Step": "jaxviz.steps.step",
+    "check_function": "jaxviz.checks.function",
+    "dry_run": "jaxviz.steps.dry_run",
+    "example": "jaxviz.models.families",
+    "read_dump": "jaxviz.steps.reading",
+    "search": "jaxviz.steps.search.search",
+    "sweep": "jaxviz.steps.search.search",
+    "training_step": "jaxviz.models.training_step",
+}
 
 __all__ = [
     "Collective",
@@ -61,3 +82,16 @@ __all__ = [
     "sweep",
     "training_step",
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
+
+
+if not _typing.TYPE_CHECKING:  # A type checker that saw this would accept any name.
+
+    def __getattr__(name: str) -> _typing.Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'jaxviz' has no attribute {name!r}")
+        with limits.needing_internals(f"jv.{name}"):
+            return getattr(_importlib.import_module(_LAZY[name]), name)

@@ -1,11 +1,13 @@
 """The top-level functions that join a reader to a figure or a widget."""
 
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxviz import limits
 from jaxviz.figures import renderers
 from jaxviz.figures.device_map import diff_table, draw_device_map
 from jaxviz.figures.layout import draw_layout, draw_mesh_map
@@ -16,10 +18,9 @@ from jaxviz.hardware.accelerators import HardwareLike, as_hardware
 from jaxviz.models import families
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import inspect, read_mesh
+from jaxviz.placement.records import Leaf
 from jaxviz.planning.plan import Plan
 from jaxviz.planning.rules import main_mesh
-from jaxviz.steps.records import Value
-from jaxviz.steps.step import AnyStep, Step
 from jaxviz.text import count
 
 if TYPE_CHECKING:
@@ -56,8 +57,10 @@ def device_map(
         raise TypeError(f"filter takes one glob, such as 'attn/*', not {filter!r}.")
     if sort not in ("tree", "size"):
         raise ValueError(f"There is no order {sort!r}. Use sort='tree' or sort='size'.")
-    options = {"fold": fold, "fold_columns": fold_devices, "by_size": sort == "size"}
-    return Figure(draw_device_map(inspect(tree), only=filter, **options))
+    drawing = draw_device_map(
+        inspect(tree), fold=fold, fold_columns=fold_devices, only=filter, by_size=sort == "size"
+    )
+    return Figure(drawing)
 
 
 def layout(
@@ -78,9 +81,8 @@ def layout(
         >>> array = jv.Plan("4x2", {"*": P("data", "model")}).place(jnp.ones((8, 8)))
         >>> figure = jv.layout(array)
     """
-    leaves = inspect(
-        array_or_leaf.leaf if isinstance(array_or_leaf, Value) else array_or_leaf
-    ).leaves
+    leaf = getattr(array_or_leaf, "leaf", None)  # A dry run's value has one.
+    leaves = inspect(leaf if isinstance(leaf, Leaf) else array_or_leaf).leaves
     if len(leaves) != 1:
         raise ValueError(
             f"layout draws one array, and this has {count(len(leaves), 'leaf')}. "
@@ -168,10 +170,11 @@ def explore(
     """
     # A training job need not import IPython.
     from jaxviz.widgets.explorer import Explorer
-    from jaxviz.widgets.forecast import Forecast
     from jaxviz.widgets.session import Session, Subject
 
-    if step is not None or isinstance(tree, AnyStep):
+    if step is not None or _is_step(tree):
+        with limits.needing_internals("Exploring a step"):
+            from jaxviz.steps.step import Step
         mesh = plan.device_mesh if isinstance(plan, Plan) else None
         subject = Subject.of_step(Step.taking(step, tree, out_specs, donate_argnums), mesh)
     elif tree is None:
@@ -180,4 +183,10 @@ def explore(
         subject = Subject.of(families.example(families.EXAMPLES[0]), families.EXAMPLES[0])
     else:
         subject = Subject.of(tree)
-    return Explorer(Session(subject, plan, as_hardware(hardware)), Forecast(compiler))
+    return Explorer(Session(subject, plan, as_hardware(hardware)), compiler)
+
+
+def _is_step(given: Any) -> bool:
+    """Nothing is a step before their module is imported, so a tree never causes that import."""
+    module = sys.modules.get("jaxviz.steps.step")
+    return module is not None and isinstance(given, module.AnyStep)

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxviz import limits
 from jaxviz.checkpoints import formats
 from jaxviz.checkpoints.locate import read_checkpoint
 from jaxviz.cluster import doctor
@@ -126,8 +127,8 @@ def _opened(given: str, dump_options: dict[str, str | None]) -> object:
     """The record in a dump, a saved file or a checkpoint."""
     path = Path(given).expanduser()
     if path.is_dir() and any(path.glob(_DUMP_FILE)):
-        from jaxviz.steps.reading import read_dump  # The rest works without steps.
-
+        with limits.needing_internals("Reading a dump"):
+            from jaxviz.steps.reading import read_dump
         return read_dump(path, **dump_options)
     if path.is_file() and path.match(_DUMP_FILE):
         raise ValueError(f"{given} is one file of an XLA dump. Give its folder, {path.parent}.")

@@ -1,4 +1,10 @@
-"""How much input is accepted. docs/files.md states the same numbers."""
+"""How much input is accepted, and the errors for what jaxviz cannot do.
+
+The limits are chosen, to refuse input that would hang a notebook. The manual states the same ones.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 LEAVES = 500_000
 DEPTH = 200
@@ -22,3 +28,16 @@ def require(amount: int, limit: int, what: str, fix: str) -> None:
 def require_positive(number: object, name: str) -> None:
     if not isinstance(number, int) or number < 1:
         raise ValueError(f"{name} must be a whole number of at least 1, not {number!r}.")
+
+
+@contextmanager
+def needing_internals(feature: str) -> Iterator[None]:
+    """Wraps the import of a part that relies on JAX's internals, to say why it failed."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:  # What a moved or renamed name raises.
+        raise ImportError(
+            f"{feature} cannot work, since a part of jaxviz that relies on JAX's internals could "
+            f"not be imported: {error}. Upgrade jaxviz, or install an earlier JAX. "
+            "Maps, tree checks and plans still work."
+        ) from error

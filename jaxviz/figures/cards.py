@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 from importlib.resources import files
 
+from jaxviz import limits
 from jaxviz.checks.report import Report
 from jaxviz.checks.specs import SpecsReport
 from jaxviz.checks.transfers import TransferReport
@@ -191,7 +192,8 @@ def hardware_facts(hardware: Hardware) -> Facts:
 def _assumed_efficiency(hardware: Hardware) -> float | None:
     """None if steps cannot be imported, since there are no estimates then."""
     try:
-        from jaxviz.steps.cost import constants_of
+        with limits.needing_internals("An estimate"):
+            from jaxviz.steps.cost import constants_of
     except ImportError:
         return None
     return constants_of(hardware).efficiency

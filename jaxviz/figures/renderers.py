@@ -53,7 +53,6 @@ def register() -> None:
     RENDERERS.update(_core_rows())
     LAZY_RENDERERS["jaxviz.checks.function"] = _function_rows
     LAZY_RENDERERS["jaxviz.steps"] = _step_rows
-    LAZY_RENDERERS["jaxviz.models"] = _step_rows
 
 
 def long_text(record: object) -> str:

@@ -1,4 +1,8 @@
-"""The controls and plots that panels are made of. Their callbacks never lose an exception."""
+"""What panels are made of: the controller that runs their actions, their controls, and plots.
+
+A control's callback changes the session, and the controller then redraws every panel on show.
+An exception in either step becomes a message, since ipywidgets would hide it in a log.
+"""
 
 import json
 import threading
@@ -6,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anywidget
 import ipywidgets as w
@@ -14,12 +18,20 @@ import traitlets
 from IPython import get_ipython
 from plotly.offline import get_plotlyjs
 
+from jaxviz.checks.report import Report
 from jaxviz.figures import cards
 from jaxviz.figures.theme import CONFIG, Drawing, with_page_ink
-from jaxviz.widgets.forecast import Forecast
-from jaxviz.widgets.session import Session
+from jaxviz.widgets.session import NOW, Session
 
-_EXPECTED = (ValueError, MemoryError, OSError, ModuleNotFoundError)
+if TYPE_CHECKING:
+    from jaxviz.steps.run import DryRun
+    from jaxviz.widgets.forecast import Forecast
+
+MAP, FINDINGS, STEP, COMPARE = "Map", "Findings", "Step", "Compare"  # Tabs that others can open.
+# These errors are worded for users. Any other is shown with its type.
+_EXPECTED = (ValueError, MemoryError, OSError, ImportError)
+# For each cell, what to close when it runs again.
+_closers: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
 
 
 class Rejection(NamedTuple):
@@ -30,30 +42,52 @@ class Rejection(NamedTuple):
 
 
 class Controller:
-    """Runs one action at a time, since the kernel may call back on another thread."""
+    """Runs one action at a time, since the kernel may call back on another thread.
 
-    def __init__(self, session: Session, forecast: Forecast) -> None:
+    `forecast` is None if steps cannot be imported.
+    """
+
+    def __init__(self, session: Session, forecast: "Forecast | None") -> None:
         self.session, self.forecast = session, forecast
         self.panels: list[Panel] = []
         self.lock = threading.RLock()
         self.is_drawing = False
-        self.tab = "Map"
+        self.tab = MAP
         self.popup = ""
         self.typed_in: w.Text | None = None
         self.rejection: Rejection | None = None
         self.message = named(w.HTML(), "message")
         self._notice = ""
 
+    @property
+    def run(self) -> "DryRun | None":
+        """The dry run of the present step, plan and hardware, if one has been made."""
+        return self.forecast.run_for(self.session.state) if self.forecast else None
+
+    def reports(self) -> dict[str, Report]:
+        """What is wrong, under a heading for each thing that was judged."""
+        session, reports = self.session, {}
+        if session.state.view == NOW:
+            reports["The arrays as they are"] = session.now.report
+        findings = [*session.plan_report.findings, *(self.run or session.memory_report).findings]
+        reports["The plan"] = Report(list(dict.fromkeys(findings)))
+        return reports
+
     def say(self, text: str, tone: str = "note") -> None:
         """It shows at once, so it can announce slow work."""
-        self.message.value = self._notice = text and cards.notice(text, tone)
+        self._notice = cards.notice(text, tone) if text else ""
+        self.message.value = self._notice
 
     def toggle(self, popup: str) -> None:
         self.popup = "" if self.popup == popup else popup
 
     def show_message(self, otherwise: str) -> None:
-        rejected = self.rejection and cards.notice(self.rejection.reason, "error")
-        self.message.value = self._notice or rejected or cards.notice(otherwise, "plain")
+        if self._notice:
+            self.message.value = self._notice
+        elif self.rejection:
+            self.message.value = cards.notice(self.rejection.reason, "error")
+        else:
+            self.message.value = cards.notice(otherwise, "plain")
 
     @contextmanager
     def acting(self, field: w.Text | None = None) -> Iterator[None]:
@@ -63,7 +97,8 @@ class Controller:
             history, rejection = len(self.session.past), self.rejection
             yield
             is_retyped = rejection and rejection.field is field
-            if self.rejection is rejection and (is_retyped or len(self.session.past) != history):
+            is_edited = len(self.session.past) != history
+            if self.rejection is rejection and (is_retyped or is_edited):
                 self.rejection = None
             self.redraw()
 
@@ -78,6 +113,7 @@ class Controller:
 
     @contextmanager
     def reporting(self, field: w.Text | None = None) -> Iterator[None]:
+        """Show an exception as a message, or as the rejection of what was typed in `field`."""
         try:
             yield
         except Exception as error:
@@ -106,9 +142,11 @@ class Panel:
 
     box: w.Widget
     tab: str | None = None  # None for a panel that is on show in every tab.
+    beside_tabs: Sequence[w.Widget] = ()  # Its controls that are on show whichever tab is open.
 
     def __init__(self, controller: Controller) -> None:
         self.controller, self.session = controller, controller.session
+        # For each field, the text of the value that it last stood for.
         self._meanings: dict[w.Text, str | None] = {}
         controller.panels.append(self)
 
@@ -200,16 +238,17 @@ def column(*children: w.Widget, name: str = "column") -> w.VBox:
 
 
 def named(widget: Any, name: str) -> Any:
+    """Give the widget the CSS class by which explorer.css, and tests, find it."""
     return widget.add_class(f"jv-{name}")
 
 
-# A plotly figure that redraws in place.
-#
-# `go.FigureWidget` ships 5 MB with every instance, validates each update in Python and keeps
-# its first width. This sends one JSON string to `Plotly.react` instead.
-
-
 class Plot(anywidget.AnyWidget):
+    """A plotly figure that redraws in place.
+
+    `go.FigureWidget` ships 5 MB with every instance, validates each update in Python and keeps
+    its first width. This sends one JSON string to `Plotly.react` instead.
+    """
+
     _esm = Path(__file__).with_name("plot.js").read_text(encoding="utf-8")
     drawing = traitlets.Unicode().tag(sync=True)
 
@@ -225,13 +264,10 @@ class Plot(anywidget.AnyWidget):
         self.drawing = json.dumps({**with_page_ink(drawing), "config": config, "rows": rows})
 
     def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
-        if "wants" in message:
+        if "wants" in message:  # The page has not loaded plotly.js yet.
             self.send({}, [get_plotlyjs().encode()])
         elif self._on_click:
             self._on_click(message["clicked"])
-
-
-_closers: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
 
 
 def close_tree(widget: w.Widget) -> None:

@@ -15,8 +15,9 @@ from jaxviz.planning.assignment import assign
 from jaxviz.planning.plan import Plan
 from jaxviz.planning.rules import with_specs
 
-_MOST_SHAPES = 300
-_FEW_AXES = 4
+ROW = "this row"  # The name of the reach that an edit has at first.
+_MOST_SHAPES = 300  # In the dropdown. Chosen.
+_FEW_AXES = 4  # A mesh of more has its axes of size 1 hidden. Chosen.
 
 
 def axes_on_show(plan: Plan) -> list[str]:
@@ -31,28 +32,36 @@ def with_typed_mesh(plan: Plan, text: str, placement: Placement) -> tuple[Plan, 
     shown = axes_on_show(plan)
     hidden = [axis for axis in plan.mesh if axis not in shown]
     typed = parsing.parse_mesh(text, [*shown, *hidden])
-    gone = [axis for axis in shown if axis not in typed]
-    new = [axis for axis in typed if axis not in plan.mesh]
-    renames: dict[str, str | None] = dict(zip(gone, new, strict=False))
-    if len(new) > len(gone) > 1:  # Axes put between the two ends are the added ones.
-        renames[gone[-1]] = new[-1]
-    unmatched = [axis for axis in gone if axis not in renames]
-    if not hidden:  # In a mesh of many axes, one that is left out just shrinks to size 1.
-        renames |= dict.fromkeys(unmatched)
+    renames = _renames(shown, hidden, list(typed))
     renamed = _substitute(plan, renames, placement) if renames else plan
 
     # Typed axes take the places of the typed axes, so that hidden ones keep theirs.
     in_turn = iter(typed)
     order = [next(in_turn) if axis in typed else axis for axis in renamed.mesh]
     sizes = {axis: typed.get(axis, 1) for axis in (*order, *in_turn)}
+    return renamed.replace(mesh=sizes), _describe_renames(plan, renames)
+
+
+def _renames(shown: list[str], hidden: list[str], typed: list[str]) -> dict[str, str | None]:
+    """For each axis on show that was not typed, the new axis in its place, or None to drop it."""
+    gone = [axis for axis in shown if axis not in typed]
+    new = [axis for axis in typed if axis not in shown + hidden]
+    renames: dict[str, str | None] = dict(zip(gone, new, strict=False))
+    if len(new) > len(gone) > 1:  # Axes put between the two ends are the added ones.
+        renames[gone[-1]] = new[-1]
+    unmatched = [axis for axis in gone if axis not in renames]
+    if not hidden:  # In a mesh of many axes, one that is left out just shrinks to size 1.
+        renames |= dict.fromkeys(unmatched)
+    return renames
+
+
+def _describe_renames(plan: Plan, renames: Mapping[str, str | None]) -> str:
     used = used_axes([entry for _, spec in plan.rule_list for entry in spec])
-    followed = [
-        f"{old!r} is now {name!r}" if name else f"{old!r} is dropped"
-        for old, name in renames.items()
-        if old in used
-    ]
-    sentence = f"In the rules, {' and '.join(followed)}." if followed else ""
-    return renamed.replace(mesh=sizes), sentence
+    changes = []
+    for old, new in renames.items():
+        if old in used:
+            changes.append(f"{old!r} is now {new!r}" if new else f"{old!r} is dropped")
+    return f"In the rules, {' and '.join(changes)}." if changes else ""
 
 
 def add_axis(plan: Plan) -> Plan:
@@ -130,11 +139,8 @@ def entry_choices(plan: Plan) -> list[Entry]:
     return choices
 
 
-ROW = "this row"
-
-
 class Reach(NamedTuple):
-    """One choice of how far an edit goes."""
+    """One choice of the leaves that an edit of a row's spec changes."""
 
     name: str
     paths: tuple[str, ...]

@@ -2,47 +2,40 @@
 
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anywidget
 import ipywidgets as w
 from IPython.display import display
 
+from jaxviz import limits
 from jaxviz.display import display_in_kernel
 from jaxviz.figures import cards
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
 from jaxviz.placement.records import Placement
 from jaxviz.planning.plan import Plan
-from jaxviz.steps.run import DryRun
-from jaxviz.steps.search.results import Sweep
-from jaxviz.steps.search.search import progress_bar
 from jaxviz.widgets import controls
-from jaxviz.widgets.controls import Controller, Panel, column, named, row
-from jaxviz.widgets.forecast import Forecast
+from jaxviz.widgets.controls import COMPARE, STEP, Controller, Panel, column, named, row
 from jaxviz.widgets.map_tab import Inspector, MapView
-from jaxviz.widgets.plan_tabs import CodeTab, FileTab, LogicalAxesTab, RulesTab
+from jaxviz.widgets.plan_tabs import CodeTab, FileTab, FindingsTab, LogicalAxesTab, RulesTab
 from jaxviz.widgets.session import Session
-from jaxviz.widgets.status import FindingsTab, StatusLine
-from jaxviz.widgets.step_tabs import COMPARE, STEP, CompareTab, StepTab
-from jaxviz.widgets.toolbar import AxesPanel, ModelBar, OptionsPanel, Toolbar
+from jaxviz.widgets.toolbar import AxesPanel, ModelBar, OptionsPanel, StatusLine, Toolbar
+
+if TYPE_CHECKING:
+    from jaxviz.steps.run import DryRun
+    from jaxviz.steps.search.results import Sweep
+    from jaxviz.widgets.forecast import Forecast
 
 
-def _beside(name: str) -> str:
-    return Path(__file__).with_name(name).read_text(encoding="utf-8")
-
-
-_STYLE = f"{cards.STYLE}<style>{_beside('explorer.css')}</style>"
-_TREE_TABS = (
-    *(MapView, Inspector, FindingsTab, StepTab, CompareTab),
-    *(RulesTab, LogicalAxesTab, CodeTab, FileTab),
-)
-_ARRAY_TABS = (Inspector, FindingsTab, CodeTab, FileTab)
+_HERE = Path(__file__).parent
+_CSS = (_HERE / "explorer.css").read_text(encoding="utf-8")
+_STALE = (_HERE / "stale.html").read_text(encoding="utf-8")  # For a notebook without its kernel.
 
 
 class Gestures(anywidget.AnyWidget):
     """Invisible. It adds the mouse and keyboard handling that ipywidgets lacks."""
 
-    _esm = _beside("gestures.js")
+    _esm = (_HERE / "gestures.js").read_text(encoding="utf-8")
 
 
 class Explorer:
@@ -60,13 +53,22 @@ class Explorer:
         (2, 8)
     """
 
-    def __init__(self, session: Session, forecast: Forecast) -> None:
-        self._session, self._forecast = session, forecast
+    def __init__(self, session: Session, compiler: str | None) -> None:
+        self._session = session
+        self._forecast: Forecast | None = None
+        self._why_no_steps = ""
+        try:
+            with limits.needing_internals("Compiling a step"):
+                from jaxviz.widgets import forecast, step_tabs  # noqa: F401 (`_pages` needs it.)
+        except ImportError as error:
+            self._why_no_steps = str(error)
+        else:
+            self._forecast = forecast.Forecast(compiler)
         self._open()
 
     def _open(self) -> None:
         self._controller = controller = Controller(self._session, self._forecast)
-        self._box = box = _assemble(controller)
+        self._box = box = _assemble(controller, self._why_no_steps)
 
         def close() -> None:
             with controller.lock:
@@ -124,7 +126,7 @@ class Explorer:
             self._session.place()
         return self.result
 
-    def dry_run(self) -> DryRun:
+    def dry_run(self) -> "DryRun":
         """Do what the Dry run button does, and wait for it.
 
         Returns:
@@ -137,11 +139,11 @@ class Explorer:
             'all-reduce'
         """
         with self._controller.acting():
-            run = self._forecast.dry_run(self._session.with_step())
+            run = self._require_steps().dry_run(self._session.with_step())
             self._open_tab(STEP)
         return run
 
-    def sweep(self) -> Sweep:
+    def sweep(self) -> "Sweep":
         """Do what the Compare meshes button does, and wait for it.
 
         Returns:
@@ -153,7 +155,7 @@ class Explorer:
             {'data': 1, 'model': 4}
         """
         with self._controller.acting():
-            found = self._forecast.sweep(self._session.state, progress_bar)
+            found = self._require_steps().sweep(self._session.state)
             self._open_tab(COMPARE)
         return found
 
@@ -164,6 +166,11 @@ class Explorer:
             >>> jv.explore((8, 16)).close()
         """
         self._close()
+
+    def _require_steps(self) -> "Forecast":
+        if self._forecast is None:
+            raise ImportError(self._why_no_steps)
+        return self._forecast
 
     def _open_tab(self, tab: str) -> None:
         if any(panel.tab == tab for panel in self._controller.panels):
@@ -176,13 +183,13 @@ class Explorer:
         controls.until_cell_reruns(self._close)
         display({**self._box._repr_mimebundle_(), "text/plain": repr(self)}, raw=True)
         # An output of its own, since it must show when no widget can.
-        display_in_kernel({"text/html": _beside("stale.html"), "text/plain": ""}, raw=True)
+        display_in_kernel({"text/html": _STALE, "text/plain": ""}, raw=True)
 
     def __repr__(self) -> str:
         return f"Explorer (interactive in JupyterLab)\n{self.placement}"
 
 
-def _assemble(controller: Controller) -> w.VBox:
+def _assemble(controller: Controller, why_no_steps: str) -> w.VBox:
     session = controller.session
     is_playground = session.subject.is_one_array
 
@@ -197,11 +204,34 @@ def _assemble(controller: Controller) -> w.VBox:
     gestures.on_msg(lambda _, message, buffers: on_gesture(message))
     with controller.acting():
         bars = [kind(controller).box for kind in (ModelBar, Toolbar, AxesPanel, OptionsPanel)]
-        pages: list[Panel] = [x(controller) for x in (_ARRAY_TABS if is_playground else _TREE_TABS)]
-        # Made last, so that it can report what went wrong in drawing the others.
+        pages = _pages(controller, why_no_steps)
         tabs = list(dict.fromkeys(str(page.tab) for page in pages))
-        status = StatusLine(controller, tabs, *(x.find for x in pages if isinstance(x, CompareTab)))
+        # Made last, so that it can report what went wrong in drawing the others.
+        status = StatusLine(controller, tabs, *(x for page in pages for x in page.beside_tabs))
     body = row(*(page.box for page in pages), name="body")
-    style = named(w.HTML(_STYLE), "unseen")
+    style = named(w.HTML(f"{cards.STYLE}<style>{_CSS}</style>"), "unseen")
     box = column(style, *bars, status.box, body, gestures, name="explorer")
     return named(box, "playground") if is_playground else box
+
+
+def _pages(controller: Controller, why_no_steps: str) -> list[Panel]:
+    """The panels of the tabs, in the tabs' order."""
+    if controller.session.subject.is_one_array:
+        return [kind(controller) for kind in (Inspector, FindingsTab, CodeTab, FileTab)]
+    pages: list[Panel] = [kind(controller) for kind in (MapView, Inspector, FindingsTab)]
+    if forecast := controller.forecast:
+        from jaxviz.widgets.step_tabs import CompareTab, StepTab
+
+        pages += [StepTab(controller, forecast), CompareTab(controller, forecast)]
+    else:
+        pages += [_UnavailableTab(controller, tab, why_no_steps) for tab in (STEP, COMPARE)]
+    return pages + [kind(controller) for kind in (RulesTab, LogicalAxesTab, CodeTab, FileTab)]
+
+
+class _UnavailableTab(Panel):
+    """Stands in for a tab that cannot work, and says why."""
+
+    def __init__(self, controller: Controller, tab: str, reason: str) -> None:
+        super().__init__(controller)
+        self.tab = tab
+        self.box = named(w.HTML(cards.notice(reason, "warning")), "unavailable")

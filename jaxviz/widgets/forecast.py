@@ -3,16 +3,19 @@
 import threading
 from collections.abc import Callable, Iterable
 
+from jaxviz.figures.step import timing_line
 from jaxviz.steps.dry_run import as_compiler, compile_step
 from jaxviz.steps.run import DryRun
 from jaxviz.steps.search import search
-from jaxviz.steps.search.results import Candidate, Search, Sweep
-from jaxviz.steps.search.search import run_search
+from jaxviz.steps.search.results import Candidate, Search, Sweep, to_code
+from jaxviz.steps.search.search import progress_bar, run_search
 from jaxviz.steps.step import AnyStep
 from jaxviz.widgets.session import State
 
 
 class Forecast:
+    """Compiles the session's step, and keeps each result with the state that it was made for."""
+
     def __init__(self, compiler: str | None) -> None:
         self._compiler = as_compiler(compiler)
         # Each is kept with its state in one assignment, since another thread may be drawing.
@@ -24,10 +27,12 @@ class Forecast:
         last = self.last_sweep
         if last is None or last[0].hardware != state.hardware:
             return None
-        same = (c for c in offered(last[1]) if c.plan == state.plan)
-        return next(
-            (c for c in same if (c.step or last[0].subject.step) is state.subject.step), None
-        )
+        swept, found = last
+        for candidate in offered(found):
+            step = candidate.step or swept.subject.step
+            if candidate.plan == state.plan and step is state.subject.step:
+                return candidate
+        return None
 
     def run_for(self, state: State) -> DryRun | None:
         """The dry run of this very step and plan on this hardware, if one has been made."""
@@ -38,6 +43,28 @@ class Forecast:
                 return run
         candidate = self.candidate_for(state)
         return candidate.run if candidate else None
+
+    def estimate_for(self, state: State) -> str:
+        """A sentence on the step's time, or "" if no dry run tells it."""
+        run = self.run_for(state)
+        if run is None or (timing := run.timing) is None:
+            return ""
+        text = timing_line(timing)
+        if run.workload and run.workload.microbatches > 1:
+            text += f" In {run.workload.microbatches:,} microbatches."
+        return f"{text} Compiled, not run."
+
+    def code_for(self, state: State) -> str | None:
+        """The plan's code with the step's options, if there is a dry run of it."""
+        run = self.run_for(state)
+        return to_code(state.plan, run) if run else None
+
+    def untaken_best(self, state: State) -> Candidate | None:
+        """The best of a comparison that still holds, unless that is the present plan."""
+        if self.last_sweep is None or not self.sweep_holds(state):
+            return None
+        best = self.last_sweep[1].best
+        return None if best is self.candidate_for(state) else best
 
     def sweep_holds(self, state: State) -> bool:
         """Taking one of its rows does not outdate a comparison."""
@@ -74,7 +101,7 @@ class Forecast:
     def sweep(
         self,
         state: State,
-        progress: Callable[[list[Candidate]], Iterable[Candidate]],
+        progress: Callable[[list[Candidate]], Iterable[Candidate]] = progress_bar,
         stop: threading.Event | None = None,
     ) -> Sweep:
         tree = state.subject.step or state.subject.placement

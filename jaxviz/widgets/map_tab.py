@@ -15,6 +15,7 @@ from jaxviz.planning import parsing
 from jaxviz.text import count, listed
 from jaxviz.widgets import edits
 from jaxviz.widgets.controls import (
+    MAP,
     Controller,
     Panel,
     Plot,
@@ -32,11 +33,14 @@ _VIEWS = {
     NOW: "Where the arrays are",
     MOVES: "What would move",
 }
-_MOST_UNFOLDED_ROWS = 1_200
+_PICTURES = ("Shards", "Devices", "Mesh")
+_MOST_UNFOLDED_ROWS = 1_200  # Chosen. All rows are sent to the browser after every edit.
 
 
 class MapView(Panel):
-    tab = "Map"
+    """The table of leaves by devices. A click on a row selects it."""
+
+    tab = MAP
 
     def __init__(self, controller: Controller) -> None:
         super().__init__(controller)
@@ -53,7 +57,7 @@ class MapView(Panel):
         self.box = column(controls, self.grid, self.key, name="map")
 
     def refresh(self) -> None:
-        session, options = self.session, self.session.options
+        session, options = self.session, self.session.row_options
         self.view.value = session.state.view
         self.show_text(self.filter, options.only)
         self.by_size.value, self.unfold.value = options.by_size, options.unfold
@@ -63,8 +67,14 @@ class MapView(Panel):
             drawn = diff_table(session.now.placement, session.preview.placement, terse=True)
         else:
             most = _MOST_UNFOLDED_ROWS if options.unfold else table.MOST_FOLDED_ROWS
-            arranged = (most, options.only, options.by_size)
-            drawn = device_table(session.shown.placement, session.rows, *arranged, terse=True)
+            drawn = device_table(
+                session.shown.placement,
+                session.rows,
+                most,
+                options.only,
+                options.by_size,
+                terse=True,
+            )
         self.grid.value = table_html(drawn, session.subject.numbers, set(session.reach.paths))
         self.key.value = key_html(drawn)
 
@@ -83,11 +93,10 @@ class MapView(Panel):
         return self.choice(option.replace("_", "-"), label, tick, w.Checkbox, indent=False)
 
 
-_PICTURES = ("Shards", "Devices", "Mesh")
-
-
 class Inspector(Panel):
-    tab = "Map"
+    """The selected row's spec, to edit, and a picture of its shards. One array has only this."""
+
+    tab = MAP
 
     def __init__(self, controller: Controller) -> None:
         super().__init__(controller)

@@ -1,4 +1,4 @@
-"""The tabs that show a plan as text: its rules to edit, and its code and file to take away."""
+"""The tabs that show a plan as text: its findings, its rules to edit, its code and its file."""
 
 from collections import Counter
 from pathlib import Path
@@ -14,9 +14,9 @@ from jaxviz.placement.patterns import first_matches
 from jaxviz.placement.specs import Entry, axes_of, entry_of, format_spec, used_axes
 from jaxviz.planning import parsing, rules
 from jaxviz.planning.plan import Plan
-from jaxviz.steps.search import results
 from jaxviz.text import count, listed
 from jaxviz.widgets.controls import (
+    FINDINGS,
     Controller,
     Panel,
     column,
@@ -27,36 +27,55 @@ from jaxviz.widgets.controls import (
     show_if,
 )
 
-_PAGE = 12
+_PAGE = 12  # Rows of a list on show at once. Each is several widgets, so a long list is paged.
 
-Pairs = list[tuple[str, Any]]
+_Pairs = list[tuple[str, Any]]
+
+
+class FindingsTab(Panel):
+    """Every finding, of which the status line shows the count."""
+
+    tab = FINDINGS
+
+    def __init__(self, controller: Controller) -> None:
+        super().__init__(controller)
+        self.box = named(w.HTML(), "findings")
+
+    def refresh(self) -> None:
+        parts = []
+        for heading, report in self.controller.reports().items():
+            parts.append(f"<h4>{heading}</h4>{cards.report_card(report)}")
+        if changes := self.session.plan.changes:
+            parts.append(cards.notice("\n".join(changes)))
+        if self.controller.run is None:
+            parts.append(cards.notice("Not checked: what your step does. A dry run does that."))
+        self.box.value = "".join(parts)
 
 
 class _ListEditor(Panel):
     """A list of names and values, in which the first match wins."""
 
-    kind: str
-    labels: tuple[str, str]
-    examples: tuple[str, str]
+    kind: str  # Names the field for a new name.
+    labels: tuple[str, str]  # Of the name's field and the value's.
+    examples: tuple[str, str]  # Their placeholders.
 
     def __init__(self, controller: Controller) -> None:
         super().__init__(controller)
         self._page = 0
-        self.new = [
-            named(w.Text(description=label, placeholder=example, continuous_update=False), name)
-            for label, example, name in zip(
-                self.labels, self.examples, (f"new-{self.kind}", "new-value"), strict=True
-            )
-        ]
+        self.new = []
+        names = (f"new-{self.kind}", "new-value")
+        for name, label, example in zip(names, self.labels, self.examples, strict=True):
+            field = w.Text(description=label, placeholder=example, continuous_update=False)
+            self.new.append(named(field, name))
         self.pages = self.choice("page", "Page", self._turn)
         self.list, self.hint = column(), named(w.HTML(), "hint")
         adding = row(*self.new, self.button("add", "Add", self._add), name="adding")
         self.box = column(adding, self.hint, self.list, self.pages, name="list")
 
-    def pairs(self) -> Pairs:
+    def pairs(self) -> _Pairs:
         raise NotImplementedError
 
-    def commit(self, pairs: Pairs) -> None:
+    def commit(self, pairs: _Pairs) -> None:
         raise NotImplementedError
 
     def parse(self, text: str) -> Any:
@@ -68,7 +87,9 @@ class _ListEditor(Panel):
 
     @property
     def _first(self) -> int:
-        return min(self._page, max(len(self.pairs()) - 1, 0) // _PAGE) * _PAGE
+        """The index of the first pair on show."""
+        last_page = max(len(self.pairs()) - 1, 0) // _PAGE
+        return min(self._page, last_page) * _PAGE
 
     def refresh(self) -> None:
         pairs, first = self.pairs(), self._first
@@ -134,10 +155,10 @@ class RulesTab(_ListEditor):
     tab, kind = "Rules", "rule"
     labels, examples = ("Pattern", "Spec"), ("pattern, such as attn/*/kernel", "spec: data, None")
 
-    def pairs(self) -> Pairs:
+    def pairs(self) -> _Pairs:
         return list(self.session.plan.rule_list)
 
-    def commit(self, pairs: Pairs) -> None:
+    def commit(self, pairs: _Pairs) -> None:
         self.session.edit(self.session.plan.replace(rules=pairs))
 
     def parse(self, text: str) -> Any:
@@ -155,10 +176,10 @@ class LogicalAxesTab(_ListEditor):
     tab, kind = "Logical axes", "name"
     labels, examples = ("Name", "Mesh axes"), ("name, such as embed", "mesh axes, or None")
 
-    def pairs(self) -> Pairs:
+    def pairs(self) -> _Pairs:
         return list(self.session.plan.logical_axes)
 
-    def commit(self, pairs: Pairs) -> None:
+    def commit(self, pairs: _Pairs) -> None:
         if not all(name for name, _ in pairs):
             raise ValueError("A logical axis needs a name, such as embed.")
         self.session.edit(self.session.plan.replace(logical_axes=pairs))
@@ -187,6 +208,8 @@ class LogicalAxesTab(_ListEditor):
 
 
 class CodeView(anywidget.AnyWidget):
+    """Code with a button that copies it."""
+
     _esm = Path(__file__).with_name("code_view.js").read_text(encoding="utf-8")
     code = traitlets.Unicode().tag(sync=True)
 
@@ -201,13 +224,10 @@ class CodeTab(Panel):
 
     def refresh(self) -> None:
         state, forecast = self.session.state, self.controller.forecast
-        if run := forecast.run_for(state):
-            self.view.code = results.to_code(state.plan, run)
-        else:
-            self.view.code = state.plan.to_code(state.subject.placement)
-        best = forecast.last_sweep[1].best if forecast.last_sweep else None
+        code = forecast.code_for(state) if forecast else None
+        self.view.code = code or state.plan.to_code(state.subject.placement)
         self.hint.value = ""
-        if best and forecast.sweep_holds(state) and best is not forecast.candidate_for(state):
+        if forecast and (best := forecast.untaken_best(state)):
             words = f"This is your present plan. For the best, take {best.label} in Compare."
             self.hint.value = cards.notice(words)
 

@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jaxviz import limits
 from jaxviz.checks.report import Report
 from jaxviz.checks.tree import check
 from jaxviz.figures.device_map import faults_by_path
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.models.config import CONFIGS
-from jaxviz.models.training_step import training_step
 from jaxviz.placement import patterns
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import inspect
@@ -26,23 +26,30 @@ from jaxviz.placement.trees import LONE_LEAF
 from jaxviz.planning import parsing, presets, rules
 from jaxviz.planning.assignment import state_findings
 from jaxviz.planning.plan import Plan, require_plan
-from jaxviz.steps.step import AnyStep
-from jaxviz.steps.workload import Workload
 from jaxviz.widgets import edits
 from jaxviz.widgets.edits import ROW, Reach
 
+if TYPE_CHECKING:
+    from jaxviz.steps.step import AnyStep
+    from jaxviz.steps.workload import Workload
+
+# The map's views: the plan's preview, the arrays as they are, and what would move between them.
+PLAN, NOW, MOVES = "Plan", "Now", "Moves"
 NO_STEP = "A dry run needs your step: jv.explore(jv.Step(step, state, batch))."
 
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """Equal only to itself, so that what is computed from it can be cached cheaply."""
+    """What is being explored: a tree, or a step and its arguments.
+
+    It is equal only to itself, so that what is computed from it can be cached cheaply.
+    """
 
     tree: Any = field(repr=False)
     placement: Placement
     model: str = ""  # The name of an example, or of a training step's model.
-    step: AnyStep | None = None
-    built_on: DeviceMesh | None = None
+    step: "AnyStep | None" = None
+    built_on: DeviceMesh | None = None  # The mesh that the step's arguments were made for.
     roles: Mapping[str, str] = field(default_factory=dict)  # The user's corrections, by glob.
 
     @classmethod
@@ -59,12 +66,12 @@ class Subject:
         return cls(tree, inspect(tree), model)
 
     @classmethod
-    def of_step(cls, step: AnyStep, mesh: DeviceMesh | None) -> "Subject":
+    def of_step(cls, step: "AnyStep", mesh: DeviceMesh | None) -> "Subject":
         built, model = step.on(mesh), step.workload.model if step.workload else ""
         return cls(built.arguments, built.placement, model, step, built_on=mesh)
 
     @property
-    def workload(self) -> Workload | None:
+    def workload(self) -> "Workload | None":
         return self.step.workload if self.step else None
 
     @property
@@ -98,6 +105,7 @@ class Subject:
 
     @cached_property
     def numbers(self) -> dict[str, int]:
+        """Each path's index among the leaves, which is what a click on its row sends."""
         return {path: number for number, path in enumerate(self.placement.paths)}
 
     def largest_path(self) -> str:
@@ -107,9 +115,6 @@ class Subject:
             cause = f" {self.placement.leaves[0]}" if self.placement.leaves else ""
             raise ValueError(f"There is no array in this tree to explore.{cause}")
         return max(arrays, key=lambda leaf: (leaf.nbytes, -len(leaf.path))).path
-
-
-PLAN, NOW, MOVES = "Plan", "Now", "Moves"
 
 
 class SpecEdit(NamedTuple):
@@ -127,29 +132,33 @@ class State:
     subject: Subject
     plan: Plan
     hardware: Hardware | None
-    selected: str
+    selected: str  # A path in the selected row.
     view: str = PLAN
-    reach: str = ROW
+    reach: str = ROW  # The name of the `Reach` that the next edit of a spec has.
     spec_edit: SpecEdit | None = None
     preset: str = ""
-    preset_rules: object = None
+    preset_rules: object = None  # The preset is in force while the plan still has these rules.
 
 
 @dataclass(frozen=True)
 class RowOptions:
+    """The map's filter and checkboxes, which Undo leaves alone."""
+
     only: str = ""
     unfold: bool = False
     by_size: bool = False
 
 
 class Session:
+    """The present `State`, its history for Undo and Redo, and what is computed from it."""
+
     def __init__(self, subject: Subject, plan: Plan | None, hardware: Hardware | None) -> None:
         selected = subject.largest_path()
         is_placed = len(subject.placement.devices) > (1 if subject.is_one_array else 0)
         view = NOW if plan is None and is_placed else PLAN
         plan = _starting_plan(subject, hardware) if plan is None else require_plan(plan)
         self.state = State(subject, plan, hardware, selected, view)
-        self.options = RowOptions()
+        self.row_options = RowOptions()
         self.past: list[State] = []
         self.future: list[State] = []
         # The tree that was placed, and the result. Undo keeps no old results on the devices.
@@ -168,14 +177,20 @@ class Session:
 
     @property
     def placed(self) -> Subject | None:
-        return self._placed[1] if self._placed and self._placed[0] is self.subject.tree else None
+        """The copy that Place made of the present tree, if any."""
+        if self._placed is None:
+            return None
+        original, copy = self._placed
+        return copy if original is self.subject.tree else None
 
     @property
     def now(self) -> Subject:
+        """The arrays as they are."""
         return self.placed or self.subject
 
     @property
     def preview(self) -> Subject:
+        """The arrays as the plan would place them."""
         return self._preview(self.subject, self.plan)
 
     @property
@@ -192,7 +207,7 @@ class Session:
 
     @property
     def rows(self) -> list[LeafRow]:
-        options = RowOptions() if self.state.view == MOVES else self.options
+        options = RowOptions() if self.state.view == MOVES else self.row_options
         edit = self.state.spec_edit
         return self._rows(self.shown, options, edit.row.all_paths if edit else ())
 
@@ -224,7 +239,7 @@ class Session:
         self.state = replace(self.state, selected=path, reach=ROW, spec_edit=None)
 
     def arrange(self, **options: Any) -> None:
-        self.options = replace(self.options, **options)
+        self.row_options = replace(self.row_options, **options)
         self.select(self.state.selected)
 
     def commit(self, **changes: Any) -> None:
@@ -247,6 +262,7 @@ class Session:
             self.state = self.future.pop()
 
     def edit(self, plan: Plan, **changes: Any) -> None:
+        """Take another plan and show it. `changes` are further fields of the state."""
         view = MOVES if self.state.view == MOVES else PLAN
         subject = changes.pop("subject", self.subject).on(require_plan(plan).device_mesh)
         usual = {"plan": plan, "subject": subject, "view": view, "spec_edit": None}
@@ -256,11 +272,11 @@ class Session:
         self.edit(edits.with_device_count(self.plan, parsing.parse_count(text)))
 
     def set_spec(self, spec: Entries) -> None:
-        if self.row:
-            last = self.state.spec_edit
-            self._redo_edit(
-                SpecEdit(self.row, last.before if last else self.plan, spec), self.reach
-            )
+        if self.row is None:
+            return
+        last = self.state.spec_edit
+        before = last.before if last else self.plan
+        self._redo_edit(SpecEdit(self.row, before, spec), self.reach)
 
     def set_reach(self, name: str) -> None:
         """An edit that was just made narrows or widens with it."""
@@ -309,6 +325,8 @@ class Session:
             subject = Subject.of_step(step.replace(**options), None).with_roles(self.subject.roles)
             self.edit(self.plan, subject=subject)
         else:
+            with limits.needing_internals("A training step"):
+                from jaxviz.models.training_step import training_step
             self.open(Subject.of_step(training_step(self.subject.model, **options), None))
 
     def set_role(self, role: str) -> None:

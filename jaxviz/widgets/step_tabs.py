@@ -26,6 +26,8 @@ from jaxviz.steps.run import DryRun
 from jaxviz.steps.search.results import Candidate, Search, Sweep
 from jaxviz.steps.stopping import Stopped
 from jaxviz.widgets.controls import (
+    COMPARE,
+    STEP,
     Controller,
     Panel,
     Plot,
@@ -37,14 +39,27 @@ from jaxviz.widgets.controls import (
     show_choices,
     show_if,
 )
-from jaxviz.widgets.forecast import offered
+from jaxviz.widgets.forecast import Forecast, offered
 from jaxviz.widgets.session import NO_STEP, Subject
 
+_SOURCE, _SUMMARY = "Source", "Summary"
+_ABOVE_SOURCE = 200  # The pixels that the timeline, or a value's shards, take.
+_VIEWS: dict[str, Callable[[DryRun], theme.Drawing]] = {
+    _SOURCE: partial(draw_timeline, height=_ABOVE_SOURCE),
+    "Peak": partial(draw_peak, height=460),
+    "Traffic": draw_traffic,
+    _SUMMARY: draw_run_memory,
+}
+_MOST_VALUES = 50  # Of one line, in the dropdown. Chosen.
+_CANDIDATES_HEIGHT = 440  # Pixels.
 
-class CompileTab(Panel):
-    def __init__(self, controller: Controller) -> None:
+
+class _CompilingTab(Panel):
+    """A tab with a background thread, a line of progress and a Stop button."""
+
+    def __init__(self, controller: Controller, forecast: Forecast) -> None:
         super().__init__(controller)
-        self.forecast = controller.forecast
+        self.forecast = forecast
         self.worker: threading.Thread | None = None
         self.stopping = threading.Event()
         self.stop = self.button("stop", "Stop", self.stopping.set)
@@ -88,23 +103,13 @@ class CompileTab(Panel):
             self.worker.start()
 
 
-STEP = "Step"
-_SOURCE, _SUMMARY = "Source", "Summary"
-_ABOVE_SOURCE = 200  # The pixels that the timeline, or a value's shards, take.
-_VIEWS: dict[str, Callable[[DryRun], theme.Drawing]] = {
-    _SOURCE: partial(draw_timeline, height=_ABOVE_SOURCE),
-    "Peak": partial(draw_peak, height=460),
-    "Traffic": draw_traffic,
-    _SUMMARY: draw_run_memory,
-}
-_MOST_VALUES = 50
+class StepTab(_CompilingTab):
+    """The dry run of the present plan: its source, peak, traffic and summary."""
 
-
-class StepTab(CompileTab):
     tab = STEP
 
-    def __init__(self, controller: Controller) -> None:
-        super().__init__(controller)
+    def __init__(self, controller: Controller, forecast: Forecast) -> None:
+        super().__init__(controller, forecast)
         self._listed: tuple[DryRun, Listing] | None = None
         self._values: tuple[Value, ...] = ()  # Those of the line that was last opened.
         self._value: int | None = None
@@ -129,7 +134,7 @@ class StepTab(CompileTab):
         run = current or (self.forecast.last_run[1] if self.forecast.last_run else None)
         view = self.view.value if run else None
         if run and view == _SOURCE:
-            self._list(run)
+            self._show_source(run)
         has_values = view == _SOURCE and bool(self._values)
         is_settled = run is current and self.worker is None
         self.show_progress(self.start, run is not current, self._hint(view))
@@ -149,7 +154,7 @@ class StepTab(CompileTab):
         self.facts.value = cards.facts_card(dry_run_facts(run)) if run and view == _SUMMARY else ""
         mark_if(self.result, "outdated", run is not current)
 
-    def _list(self, run: DryRun) -> None:
+    def _show_source(self, run: DryRun) -> None:
         """Once for each run, so that the lines that the user has opened stay open."""
         if self._listed is None or self._listed[0] is not run:
             self._listed = (run, run.listing())
@@ -185,18 +190,15 @@ def _draw_value(value: Value) -> theme.Drawing:
     return drawing
 
 
-COMPARE = "Compare"
-_FIGURE_HEIGHT = 440
-
-
-class CompareTab(CompileTab):
-    """`find` is on show beside the tabs, whichever is open."""
+class CompareTab(_CompilingTab):
+    """The candidates of a sweep or a search. A click on one takes its plan."""
 
     tab = COMPARE
 
-    def __init__(self, controller: Controller) -> None:
-        super().__init__(controller)
+    def __init__(self, controller: Controller, forecast: Forecast) -> None:
+        super().__init__(controller, forecast)
         self.find = self.button("find", "Find the best plan", self._find)
+        self.beside_tabs = [self.find]
         self.start = self.button("compare", "Compare meshes", self._compare)
         self.take = self.choice("take", "Take", self._adopt)
         self.plot, self.facts = Plot(controller.callback(self._adopt)), w.HTML()
@@ -227,7 +229,7 @@ class CompareTab(CompileTab):
         labels = [(candidate.label, candidate.label) for candidate in offered(found)]
         show_choices(self.take, [("A plan…", ""), *labels], present.label if present else "")
         if found.candidates:
-            drawing, shown = draw_candidates(found, present, _FIGURE_HEIGHT)
+            drawing, shown = draw_candidates(found, present, _CANDIDATES_HEIGHT)
             self.plot.draw(drawing, [candidate.label for candidate in shown])
 
     def _adopt(self, label: str) -> None:
@@ -267,9 +269,11 @@ class CompareTab(CompileTab):
         if state.subject.step is None:  # Instant without a step.
             self.forecast.sweep(state, iter)
         else:
-            self.in_background(lambda: self.forecast.sweep(state, self._counted, self.stopping))
+            self.in_background(
+                lambda: self.forecast.sweep(state, self._with_progress, self.stopping)
+            )
 
-    def _counted(self, candidates: list[Candidate]) -> Iterator[Candidate]:
+    def _with_progress(self, candidates: list[Candidate]) -> Iterator[Candidate]:
         for number, candidate in enumerate(candidates, 1):
             self.report(f"Compiling {number} of {len(candidates)}: {candidate.label}")
             yield candidate

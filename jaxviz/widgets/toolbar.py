@@ -1,96 +1,36 @@
-"""The toolbar, with the details of the mesh and the row that describes a training run."""
+"""The bars above the tabs: the model's, the mesh's, their two popups, and the status line."""
 
+from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 
 import ipywidgets as w
 
+from jaxviz import limits
+from jaxviz.checks.report import Report
 from jaxviz.figures import cards
+from jaxviz.figures.device_map import fullest
 from jaxviz.hardware import links
 from jaxviz.hardware.accelerators import ATTACHED, PRESETS, Hardware
 from jaxviz.models import families
 from jaxviz.models.config import DTYPES, REMATS, Options
-from jaxviz.models.training_step import training_step
 from jaxviz.planning import parsing, presets
 from jaxviz.planning.parsing import AXIS_TYPES
-from jaxviz.text import count, shape_text
+from jaxviz.text import count, shape_text, size
 from jaxviz.widgets import edits
 from jaxviz.widgets.controls import (
+    FINDINGS,
     Controller,
     Panel,
     column,
     mark_if,
     named,
+    reveal_if,
     row,
     show_choices,
     show_if,
 )
-from jaxviz.widgets.session import Subject
-
-
-class AxesPanel(Panel):
-    def __init__(self, controller: Controller) -> None:
-        super().__init__(controller)
-        self.devices = self.text("devices", "Devices", self.session.type_device_count)
-        self.shapes = self.choice("shapes", "Shape", self._reshape)
-        add = self.button("add-axis", "Add axis", self._add)
-        self.axes, self.hosts = column(), named(w.HTML(), "hint")
-        self.box = column(row(self.devices, self.shapes, add), self.hosts, self.axes, name="popup")
-
-    @property
-    def is_visible(self) -> bool:
-        return self.controller.popup == "axes"
-
-    def refresh(self) -> None:
-        plan, hardware = self.session.plan, self.session.state.hardware
-        mesh = plan.device_mesh
-        self.show_text(self.devices, str(mesh.size))
-        shapes = [(shape_text(shape), shape) for shape in edits.mesh_shapes(plan)]
-        show_choices(self.shapes, shapes, edits.shape_on_show(plan))
-        self.hosts.value = cards.html_text(links.describe_hosts(mesh, hardware)) if hardware else ""
-        missing = range(len(self.axes.children), len(plan.mesh))
-        self.axes.children += tuple(map(self._axis_controls, missing))
-        for index, controls in enumerate(self.axes.children):
-            show_if(controls, index < len(plan.mesh))
-            if index < len(plan.mesh):
-                name, size, kind, _ = controls.children
-                self.show_text(name, mesh.axis_names[index])
-                self.show_text(size, str(mesh.axis_sizes[index]))
-                kind.value = mesh.axis_types[index]
-
-    def _axis_controls(self, index: int) -> w.HBox:
-        session = self.session
-
-        def axis() -> str:
-            return list(session.plan.mesh)[index]
-
-        def rename(text: str) -> None:
-            name, placement = parsing.parse_name(text), session.subject.placement
-            session.edit(edits.rename_axis(session.plan, axis(), name, placement))
-
-        def resize(text: str) -> None:
-            sizes = {**session.plan.mesh, axis(): parsing.parse_count(text)}
-            session.edit(session.plan.replace(mesh=sizes))
-
-        def retype(kind: str) -> None:
-            session.edit(session.plan.replace(axis_types={**session.plan.axis_types, axis(): kind}))
-
-        def remove() -> None:
-            session.edit(edits.remove_axis(session.plan, axis(), session.subject.placement))
-
-        return row(
-            self.text("axis-name", "Name", rename),
-            self.text("axis-size", "Size", resize),
-            self.choice("axis-type", "Type", retype, options=AXIS_TYPES),
-            named(self.button("remove-axis", "Remove this axis", remove, icon="times"), "once"),
-            name="axis",
-        )
-
-    def _reshape(self, shape: tuple[int, ...]) -> None:
-        self.session.edit(edits.with_shape(self.session.plan, shape))
-
-    def _add(self) -> None:
-        self.session.edit(edits.add_axis(self.session.plan))
-
+from jaxviz.widgets.session import NOW, Subject
 
 _SIZES = ("batch", "length")
 _CHOICES = {
@@ -98,9 +38,15 @@ _CHOICES = {
     "param_dtype": ("Weights", tuple(DTYPES)),
     "moment_dtype": ("AdamW's moments", tuple(DTYPES)),
 }
+_PRESETS = [("Preset…", ""), *((name.replace("fsdp", "FSDP"), name) for name in presets.PRESETS)]
+_HARDWARE = [("Hardware…", ""), *((x.name, key) for key, x in PRESETS.items())]
+_OWN = "own"  # The key of hardware that is no preset.
+_SIGNS = {"error": "▲", "warning": "●", "note": "✓"}
 
 
 class ModelBar(Panel):
+    """Chooses an example or a published model, and the size of its training step."""
+
     def __init__(self, controller: Controller) -> None:
         super().__init__(controller)
         self.example = self.choice("example", "Model", self._open_example)
@@ -147,6 +93,8 @@ class ModelBar(Panel):
         if is_real:
             subject = Subject.of(families.example(name), name)
         else:
+            with limits.needing_internals("A training step"):
+                from jaxviz.models.training_step import training_step
             step = training_step(name)
             if last := self.session.subject.options:
                 batch, length = (last[name] for name in _SIZES)
@@ -193,12 +141,9 @@ class OptionsPanel(Panel):
         self._use("accumulation", parsing.parse_count(text))
 
 
-_PRESETS = [("Preset…", ""), *((name.replace("fsdp", "FSDP"), name) for name in presets.PRESETS)]
-_HARDWARE = [("Hardware…", ""), *((x.name, key) for key, x in PRESETS.items())]
-_OWN = "own"
-
-
 class Toolbar(Panel):
+    """The mesh, preset and hardware, with Undo, Redo and Place."""
+
     def __init__(self, controller: Controller) -> None:
         super().__init__(controller)
         subject = self.session.subject
@@ -230,15 +175,19 @@ class Toolbar(Panel):
         is_valid = all(info.status != "invalid" for info in session.preview.placement.alike)
         in_force = is_valid and session.state.preset_rules == plan.rule_list
         show_choices(self.preset, _PRESETS, session.state.preset if in_force else "")
-        known, hardware = self._known_hardware(), session.state.hardware
+        self._show_hardware()
+        self.undo.disabled = not (session.past or self.controller.rejection)
+        self.redo.disabled = not session.future
+
+    def _show_hardware(self) -> None:
+        known = self._known_hardware()
         choices = [*_HARDWARE, ("This machine", ATTACHED)]
         if own := known.get(_OWN):
             name = f"{own.name} {shape_text(own.slice_shape or ())}".strip()
             # An altered preset has the preset's name. Two labels must not be alike.
             choices.append((f"Your {name}" if name in dict(choices) else name, _OWN))
-        show_choices(self.hardware, choices, next(k for k, x in known.items() if x == hardware))
-        self.undo.disabled = not (session.past or self.controller.rejection)
-        self.redo.disabled = not session.future
+        chosen = next(key for key, x in known.items() if x == self.session.state.hardware)
+        show_choices(self.hardware, choices, chosen)
 
     def _known_hardware(self) -> dict[str, Hardware | None]:
         """The user's own latest hardware stays on offer after another is chosen."""
@@ -288,3 +237,146 @@ class Toolbar(Panel):
         placed = count(sum(leaf.status == "placed" for leaf in now), "leaf")
         done = f"Placed {placed} on {now.roster}. The explorer's .result holds the tree."
         self.controller.say(done, "ok")
+
+
+class AxesPanel(Panel):
+    """It drops down from the toolbar, with the name, size and type of each mesh axis."""
+
+    def __init__(self, controller: Controller) -> None:
+        super().__init__(controller)
+        self.devices = self.text("devices", "Devices", self.session.type_device_count)
+        self.shapes = self.choice("shapes", "Shape", self._reshape)
+        add = self.button("add-axis", "Add axis", self._add)
+        self.axes, self.hosts = column(), named(w.HTML(), "hint")
+        self.box = column(row(self.devices, self.shapes, add), self.hosts, self.axes, name="popup")
+
+    @property
+    def is_visible(self) -> bool:
+        return self.controller.popup == "axes"
+
+    def refresh(self) -> None:
+        plan, hardware = self.session.plan, self.session.state.hardware
+        mesh = plan.device_mesh
+        self.show_text(self.devices, str(mesh.size))
+        shapes = [(shape_text(shape), shape) for shape in edits.mesh_shapes(plan)]
+        show_choices(self.shapes, shapes, edits.shape_on_show(plan))
+        self.hosts.value = cards.html_text(links.describe_hosts(mesh, hardware)) if hardware else ""
+        missing = range(len(self.axes.children), len(plan.mesh))
+        self.axes.children += tuple(map(self._axis_controls, missing))
+        for index, controls in enumerate(self.axes.children):
+            show_if(controls, index < len(plan.mesh))
+            if index < len(plan.mesh):
+                name, length, kind, _ = controls.children
+                self.show_text(name, mesh.axis_names[index])
+                self.show_text(length, str(mesh.axis_sizes[index]))
+                kind.value = mesh.axis_types[index]
+
+    def _axis_controls(self, index: int) -> w.HBox:
+        session = self.session
+
+        def axis() -> str:
+            return list(session.plan.mesh)[index]
+
+        def rename(text: str) -> None:
+            name, placement = parsing.parse_name(text), session.subject.placement
+            session.edit(edits.rename_axis(session.plan, axis(), name, placement))
+
+        def resize(text: str) -> None:
+            sizes = {**session.plan.mesh, axis(): parsing.parse_count(text)}
+            session.edit(session.plan.replace(mesh=sizes))
+
+        def retype(kind: str) -> None:
+            session.edit(session.plan.replace(axis_types={**session.plan.axis_types, axis(): kind}))
+
+        def remove() -> None:
+            session.edit(edits.remove_axis(session.plan, axis(), session.subject.placement))
+
+        return row(
+            self.text("axis-name", "Name", rename),
+            self.text("axis-size", "Size", resize),
+            self.choice("axis-type", "Type", retype, options=AXIS_TYPES),
+            named(self.button("remove-axis", "Remove this axis", remove, icon="times"), "once"),
+            name="axis",
+        )
+
+    def _reshape(self, shape: tuple[int, ...]) -> None:
+        self.session.edit(edits.with_shape(self.session.plan, shape))
+
+    def _add(self) -> None:
+        self.session.edit(edits.add_axis(self.session.plan))
+
+
+class StatusLine(Panel):
+    """The count of findings, the memory meter, the last message, and the tabs' buttons."""
+
+    def __init__(self, controller: Controller, tabs: Sequence[str], *beside: w.Widget) -> None:
+        super().__init__(controller)
+        self.verdict = self.button("verdict", "", lambda: self._open(FINDINGS))
+        self.verdict.tooltip = "List the findings"
+        self.memory = named(w.HTML(), "memory")
+        self.repair = self.button("repair", "Repair", self._repair)
+        self.repair.tooltip = "Take the nearest plan that passes its check"
+        self.tabs = self.choice("tabs", "", self._open, w.ToggleButtons, options=tabs)
+        line = row(self.verdict, self.memory, controller.message, self.repair, name="status")
+        self.box = column(line, row(self.tabs, *beside, name="tab-line"))
+
+    def refresh(self) -> None:
+        found = Report(
+            [f for report in self.controller.reports().values() for f in report.findings]
+        )
+        numbers = Counter[str](finding.severity for finding in found.findings)
+        worst = next(iter(numbers), "note")  # A report has its errors first.
+        words = count(numbers[worst], worst) if numbers else "No findings"
+        if others := numbers.total() - numbers[worst]:
+            words += f" +{others}"
+        self.verdict.description = f"{_SIGNS[worst]} {words}"
+        for severity in _SIGNS:
+            mark_if(self.verdict, f"is-{severity}", severity == worst)
+        self.memory.value = self._memory()
+        reveal_if(self.repair, not self.session.plan_report.ok)
+        self.tabs.value = self.controller.tab
+        self.controller.show_message(self._what_is_shown())
+
+    @property
+    def _shows_plan(self) -> bool:
+        """A dry run is of the plan, so it says nothing of the arrays as they are."""
+        return self.session.state.view != NOW
+
+    def _memory(self) -> str:
+        placement, hardware = self.session.shown.placement, self.session.state.hardware
+        run = self.controller.run if self._shows_plan else None
+        held = run.total_bytes if run else fullest(placement)
+        counted = "estimate with the step" if run else "arrays only, no activations"
+        if run and run.fit_unknown:
+            counted = "fit unknown: see Step, Summary"
+        if any(info.status == "invalid" for info in placement.alike):
+            counted = "without the invalid leaves"
+        if hardware is None:
+            return f"<b>{size(held)}</b> a device<br><small>{counted}</small>"
+        share = held / hardware.memory_bytes
+        tone = "jv-fits" if run and run.fits else "jv-undecided"
+        if held > hardware.usable_bytes:
+            tone = "jv-over" if share > 1 else "jv-tight"
+        meter = f'<u class="{tone}"><u style="width: {min(share, 1):.1%}"></u></u>'
+        amount = f"<b>{size(held)}</b> of {size(hardware.memory_bytes)} a device"
+        return f"{amount}{meter}<small>{counted}</small>"
+
+    def _what_is_shown(self) -> str:
+        forecast = self.controller.forecast
+        if forecast and self._shows_plan and (text := forecast.estimate_for(self.session.state)):
+            return text
+        placement = self.session.shown.placement
+        where = f"{count(len(placement), 'leaf')} on {placement.roster}"
+        is_abstract = any(info.abstract for info in self.session.subject.placement.alike)
+        if self._shows_plan:
+            return f"A preview of {where}." + ("" if is_abstract else " Place copies them there.")
+        if is_abstract:
+            return f"{where}. They are abstract: sizes are computed, not allocated."
+        return f"{where}, as they are now."
+
+    def _open(self, tab: str) -> None:
+        self.controller.tab = tab
+
+    def _repair(self) -> None:
+        self.session.edit(self.session.plan.repair(self.session.subject.placement))
+        self.controller.say(" ".join(self.session.plan.changes), "ok")
