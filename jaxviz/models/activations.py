@@ -10,7 +10,6 @@ from flax import linen
 from jax.sharding import PartitionSpec
 
 from jaxviz.placement.specs import axes_of
-from jaxviz.steps.workload import LOGICAL_NAMES
 
 Axes = tuple[str, ...]
 
@@ -29,6 +28,9 @@ class Activations:
     @classmethod
     def in_force(cls) -> "Activations":
         """From Flax's logical axis rules, which a dry run sets from its plan."""
+        # Imported here, so that the example models can be built and mapped without steps.
+        from jaxviz.steps.workload import LOGICAL_NAMES
+
         sizes = dict(jax.sharding.get_abstract_mesh().shape)
         rules: dict[str, Axes] = {}
         for name, entry in linen.get_logical_axis_rules() if sizes else ():

@@ -15,7 +15,6 @@ from jax import Array, lax
 
 from jaxviz.models.activations import Activations, Axes, spec
 from jaxviz.models.config import ATTENTION_TILE, Rope
-from jaxviz.steps.hlo.work import FUSED_SCOPE
 
 _HIDDEN = -1e30  # Not infinite, so that a row with nothing visible makes no NaN.
 
@@ -129,10 +128,18 @@ def _tiled(q: Array, k: Array, v: Array, offset: Array, window: int) -> Array:
     return _forward(q, k, v, offset, window)[0]
 
 
+def _fused(add_tile: Any) -> Any:
+    """Mark a loop's body as standing for one fused kernel."""
+    # Imported here, so that the example models can be built and mapped without steps.
+    from jaxviz.steps.hlo.work import FUSED_SCOPE
+
+    return jax.named_scope(FUSED_SCOPE)(add_tile)
+
+
 def _forward(q: Array, k: Array, v: Array, offset: Array, window: int) -> tuple[Array, Any]:
     side, starts = _tiles(q, k, window)
 
-    @jax.named_scope(FUSED_SCOPE)
+    @_fused
     def add_tile(sums: Any, start: Any) -> tuple[Any, None]:
         tile = _Tile(q, k, start, side, offset, window)
         output, total, largest = map(tile.rows, sums)
@@ -156,7 +163,7 @@ def _backward(window: int, saved: Any, d_output: Array) -> tuple[Array | None, .
     side, starts = _tiles(q, k, window)
     expected = (output.astype(jnp.float32) * d_output).sum(-1, keepdims=True)
 
-    @jax.named_scope(FUSED_SCOPE)
+    @_fused
     def add_tile(sums: Any, start: Any) -> tuple[Any, None]:
         tile = _Tile(q, k, start, side, offset, window)
         weights, d_rows = tile.exponentials(tile.rows(log_total)), tile.rows(d_output)
