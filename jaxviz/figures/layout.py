@@ -187,7 +187,7 @@ def _draw_devices(
     return {"data": [outlines], "layout": frame | axes | {"shapes": shapes, "annotations": labels}}
 
 
-class Panel(NamedTuple):
+class ArrayPanel(NamedTuple):
     """One array and its heading. The shards at the `marked` mesh positions get a cross."""
 
     leaf: Leaf
@@ -196,7 +196,7 @@ class Panel(NamedTuple):
     marked: Sequence[int] = ()
 
 
-def draw_side_by_side(panels: Sequence[Panel], caption: str, title: str = "") -> theme.Drawing:
+def draw_side_by_side(panels: Sequence[ArrayPanel], caption: str, title: str = "") -> theme.Drawing:
     """The shards of a few arrays in a row, each under a heading of the caller's choice.
 
     It writes no spec or size of its own, so that a picture can pose a question.

@@ -14,7 +14,6 @@ import jax
 import numpy as np
 import psutil
 
-from jaxviz._jax_internals import xla
 from jaxviz.display import Shown
 from jaxviz.hardware.torus import CUBES, SHEET, Torus
 from jaxviz.text import size
@@ -272,8 +271,18 @@ def _find_device(name: str) -> _Description | None:
     return _CATALOG.get(key) or _CATALOG.get(f"tpu-{key}")
 
 
+def start_jax() -> None:
+    """Start JAX's backends. Our internals only quieten the CUDA plugin, so they may be broken."""
+    try:
+        from jaxviz._jax_internals import xla
+    except (ImportError, AttributeError):
+        jax.devices()
+    else:
+        xla.start_backends()
+
+
 def _describe_attached() -> _Description:
-    xla.start_backends()
+    start_jax()
     local = jax.local_devices()
     platform, kind = local[0].platform, local[0].device_kind
     if platform == "cpu":

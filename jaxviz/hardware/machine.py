@@ -13,8 +13,8 @@ import psutil
 from jax.sharding import AxisType, Mesh
 
 from jaxviz import limits
-from jaxviz._jax_internals import xla
 from jaxviz.display import Shown
+from jaxviz.hardware.accelerators import start_jax
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.text import count, size
 
@@ -107,7 +107,7 @@ def setup(cpu_devices: int | None = None) -> Machine:
 
 def attached() -> Machine:
     """The devices that JAX has. This starts JAX if it has not started."""
-    xla.start_backends()
+    start_jax()
     accelerators = tuple(d for d in jax.devices() if d.platform != "cpu")
     platforms = jax.config.values["jax_platforms"] or "cpu"
     return Machine(accelerators, tuple(jax.devices("cpu")) if "cpu" in platforms else ())

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxviz._jax_internals.meshes import tpu_coordinates
 from jaxviz.placement.devices import Shape, factorings
 
 
@@ -66,6 +65,8 @@ def seats(sizes: Mapping[str, int], torus: Torus, slice_shape: Shape | None) -> 
 
 @lru_cache(maxsize=256)
 def _seats(names: tuple[str, ...], sizes: Shape, torus: Torus, given: Shape | None) -> Seats:
+    from jaxviz._jax_internals.meshes import tpu_coordinates  # Only TPUs need it.
+
     devices, most = math.prod(sizes), math.prod(given) if given else torus.pod
     slices = next(n for n in itertools.count(math.ceil(devices / most)) if devices % n == 0)
     chips = devices // slices

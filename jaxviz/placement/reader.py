@@ -11,7 +11,6 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from msgspec.structs import replace
 
-from jaxviz._jax_internals import jit
 from jaxviz.display import Shown
 from jaxviz.placement import trees
 from jaxviz.placement.devices import DeviceMesh, as_device
@@ -113,6 +112,8 @@ class _Reader:
             try:
                 sharding = value.sharding
             except TypeError:  # A bare spec outside a mesh context.
+                from jaxviz._jax_internals import jit  # No other leaf needs it.
+
                 sharding = None
                 context = context._replace(annotation=trees.plain_entries(jit.bare_spec(value)))
             return self._array(value.shape, value.dtype, sharding, context, abstract=True)

@@ -1,6 +1,6 @@
 """The picture of notebook 06: a product's three layouts, and what XLA sent to get there."""
 
-from jaxviz.figures.layout import Panel, draw_side_by_side
+from jaxviz.figures.layout import ArrayPanel, draw_side_by_side
 from jaxviz.figures.step import traffic
 from jaxviz.figures.theme import Figure
 from jaxviz.placement.records import Placement
@@ -28,7 +28,7 @@ def layouts(arrays: Placement, run: DryRun) -> Figure:
     panels, sent = [], []
     for leaf in arrays:
         fact = f"{leaf.info.type_text}, {size(leaf.shard_bytes)} each"
-        panels.append(Panel(leaf, f"{leaf.path.upper()}  {leaf.info.place_text}", fact))
+        panels.append(ArrayPanel(leaf, f"{leaf.path.upper()}  {leaf.info.place_text}", fact))
     for collective in run.collectives:
         axes = ", ".join(map(repr, collective.axes))
         sent.append(f"{collective.kind} over {axes} ({traffic(run, [collective])})")

@@ -10,7 +10,7 @@ from jaxviz.checks.report import Finding
 from jaxviz.display import RENDERERS, Illustrated, Renderer
 from jaxviz.figures import cards
 from jaxviz.figures.device_map import draw_device_map, fullest
-from jaxviz.figures.layout import Panel, draw_side_by_side
+from jaxviz.figures.layout import ArrayPanel, draw_side_by_side
 from jaxviz.figures.theme import Figure
 from jaxviz.hardware import machine
 from jaxviz.placement.records import Leaf, Placement
@@ -166,15 +166,15 @@ def device_map(placement: Placement, only: str | None = None) -> Figure:
     return Figure(draw_device_map(placement, only=only))
 
 
-def side_by_side(*panels: Panel) -> Figure:
+def side_by_side(*panels: ArrayPanel) -> Figure:
     caption = "A preview on planned devices. Each shard lists the devices that hold it."
     if any(panel.marked for panel in panels):
         caption += " ✗ marks a shard that differs from the target."
     return Figure(draw_side_by_side(panels, caption))
 
 
-def described(leaf: Leaf) -> Panel:
-    return Panel(leaf, leaf.path, f"{leaf.info.type_text} {leaf.spec}")
+def described(leaf: Leaf) -> ArrayPanel:
+    return ArrayPanel(leaf, leaf.path, f"{leaf.info.type_text} {leaf.spec}")
 
 
 def dry_run(fn: Any, *args: Any, **options: Any) -> DryRun:

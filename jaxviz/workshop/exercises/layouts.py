@@ -20,7 +20,7 @@ from jaxviz.cluster.environment import IDS_VARIABLE
 from jaxviz.cluster.launch import LaunchReport, check_launch
 from jaxviz.cluster.shell import Budget, Shell
 from jaxviz.figures.cards import SpecTable
-from jaxviz.figures.layout import Panel
+from jaxviz.figures.layout import ArrayPanel
 from jaxviz.placement import patterns
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Leaf, Placement
@@ -59,15 +59,15 @@ def on_the_usual_mesh(wanted: P) -> Exercise:
     )
 
 
-def _target(mesh: Mapping[str, int], spec: P) -> Panel:
+def _target(mesh: Mapping[str, int], spec: P) -> ArrayPanel:
     [leaf] = Plan(mesh, {"*": spec}).preview(_ARRAY)
-    return Panel(leaf, "Target", leaf.info.type_text)
+    return ArrayPanel(leaf, "Target", leaf.info.type_text)
 
 
-def _judge_layout(target: Panel, mesh: Any, spec: Any) -> Verdict:
+def _judge_layout(target: ArrayPanel, mesh: Any, spec: Any) -> Verdict:
     require(spec, P, "a PartitionSpec, such as P(None, 'model')")
     [leaf] = exercise.plan_on(exercise.DEVICES, mesh, {"*": spec}).preview(_ARRAY)
-    mine = Panel(leaf, "Yours", f"{spec} on {dict(mesh)}")
+    mine = ArrayPanel(leaf, "Yours", f"{spec} on {dict(mesh)}")
     if leaf.status != "placed":
         return Verdict(False, leaf.note, exercise.side_by_side(target, mine))
     wanted, got = _shards(target.leaf), _shards(leaf)
