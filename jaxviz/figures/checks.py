@@ -2,18 +2,15 @@
 
 import math
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxviz.checks.function.comparison import FunctionReport, is_update
 from jaxviz.checks.transfers import SIZES, TransferReport
 from jaxviz.cluster.launch import LaunchReport
 from jaxviz.figures import charts, theme
 from jaxviz.placement.devices import Roster
 from jaxviz.text import count, ranges, size
-
-if TYPE_CHECKING:
-    from jaxviz.checks.function import FunctionReport
 
 # Neighbouring processes alternate between two cool colours, which leaves the warm ones to faults.
 _LAUNCH_COLOURS = (theme.BLUE, theme.TEAL, theme.ALERT, theme.YELLOW)
@@ -101,11 +98,8 @@ def draw_transfers(report: TransferReport) -> theme.Drawing:
     return charts.draw_grid(lines, down, across, cell, compact=False)
 
 
-def draw_mismatches(report: "FunctionReport") -> theme.Drawing:
+def draw_mismatches(report: FunctionReport) -> theme.Drawing:
     """The first result that differs from the reference, and where in it."""
-    # Imported here, since check_function alone needs JAX's internals.
-    from jaxviz.checks.function.calls import is_update
-
     first, *others = report.mismatches
     shape = first.wrong.shape
     flat = (math.prod(shape[:-1]), math.prod(shape[-1:]))

@@ -10,8 +10,8 @@ import jax
 from jax.extend.core import Jaxpr
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from jaxviz._jax_internals.jaxprs import equations
 from jaxviz._jax_internals.jit import donated_inside
-from jaxviz.checks.function.replay import equations
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.reader import read_mesh

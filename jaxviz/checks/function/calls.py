@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxviz._jax_internals import outside_state
+from jaxviz._jax_internals import jaxprs, outside_state
+from jaxviz.checks.function.comparison import Values
 from jaxviz.checks.replicas import on_host
 from jaxviz.hardware import machine
 from jaxviz.placement import trees
 
 Function = Callable[..., Any]
-Values = dict[str, np.ndarray]
 _NUMBERS = jax.Array | np.ndarray | np.generic | int | float | complex
 
 
@@ -37,11 +37,6 @@ def _numbers(name: str, tree: Any) -> dict[str, Any]:
     items, _ = trees.flatten({name: tree})
     values = {item.path: _read(item.value) for item in items}
     return {path: value for path, value in values.items() if _holds_numbers(value)}
-
-
-def is_update(path: str) -> bool:
-    """Whether a path names an argument that was updated in place, and not a result."""
-    return path.startswith("args")
 
 
 def to_host(values: dict[str, Any]) -> Values:
@@ -117,8 +112,7 @@ class _ClosingOverRefs:
             return [x for x in leaves if isinstance(x, jax.core.Tracer)]
 
         traced = jax.make_jaxpr(flat)(arrays)
-        consts = [self._copy(x) if isinstance(x, jax.Ref) else x for x in traced.consts]
-        values = iter(jax.core.eval_jaxpr(traced.jaxpr, consts, *jax.tree.leaves(arrays)))
+        values = iter(jaxprs.run_with_refs(traced, jax.tree.leaves(arrays), self._copy))
         return structures[0].unflatten(
             next(values) if isinstance(x, jax.core.Tracer) else x for x in leaves
         )
@@ -189,6 +183,12 @@ def trace(call: Call) -> Trace:
         return Trace(jax.make_jaxpr(flat)(call.arguments.arrays), paths, constants)
 
 
+def trace_whole(call: Call) -> Trace:
+    """Trace a function as if each of its `shard_map`s had a single shard."""
+    with jaxprs.single_shards():
+        return trace(call)
+
+
 def with_trace(call: Call) -> Call:
     """The call with its trace, or without one if it updates state outside its arguments."""
     flax_errors = sys.modules.get("flax.errors")
@@ -198,7 +198,7 @@ def with_trace(call: Call) -> Call:
         if flax_errors and isinstance(error, flax_errors.TraceContextError):
             return call
         raise
-    if refs := [const for const in traced.jaxpr.consts if isinstance(const, jax.Ref)]:
+    if refs := jaxprs.outside_refs(traced.jaxpr):
         return replace(call, fn=_ClosingOverRefs(call.fn, refs))
     return replace(call, trace=traced)
 

@@ -1,84 +1,36 @@
-"""Running a jaxpr on one device, whichever meshes it names."""
+"""Running a function again on one device, with rounding that differs a little on each run.
+
+Sharding splits a sum into partial sums, and lets the compiler fuse operations another way. So the
+terms of each sum are moved, and so is the result of each operation that rounds. The moves are a few
+times larger than real ones, so that a comparison that real rounding can flip is flipped here too.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import partial
+import random
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
-from jax.sharding import Mesh, Sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxviz.checks.function.rounding import Noise, Rounding, is_half
+from jaxviz._jax_internals import jaxprs
+from jaxviz.checks.function import calls
+from jaxviz.checks.function.calls import Call, Trace
+from jaxviz.checks.function.comparison import Values, epsilon
+from jaxviz.checks.function.shard_counts import Scaling, scaling
+from jaxviz.hardware import machine
+from jaxviz.placement import trees
 
-# These only say where a value lives, or how its type treats mesh axes.
-_PLACEMENTS = {
-    *("sharding_constraint", "layout_constraint", "device_put", "reshard", "relayout"),
-    *("pvary", "preduced", "vary_unreduced_cast", "reduced_vary_cast"),
-}
-# These mean what their inner jaxpr means. Derivatives have been taken by now.
-_CALLS = {
-    *("jit", "call", "closed_call", "eval_jaxpr", "remat2", "checkpoint", "compute_on"),
-    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "custom_partitioning"),
-}
-SHARD_SUMS = {"psum", "psum_invariant", "reduce_scatter"}
-_CALLBACKS = {"debug_print", "debug_callback", "io_callback", "inspect_sharding"}
+# One run's random numbers. Each sum reads its own part, and a longer one repeats them.
+_TABLE_LENGTH = 2**16
+# How many neighbouring terms share a partial sum. Chosen to span vector widths and shard lengths.
+_STRETCHES = (4, 32, 256, 2048)
 # The bits of a uniform 0.25, in each width. Dropout keeps everything at the usual rates.
 _FIXED_BITS = 0.25
-
-
-def inner_jaxprs(eqn: Any) -> Iterator[Any]:
-    """The jaxprs among an equation's parameters."""
-    for value in eqn.params.values():
-        for part in value if isinstance(value, tuple) else (value,):
-            if isinstance(part, Jaxpr | ClosedJaxpr):
-                yield part
-
-
-def has_half_precision(jaxpr: Any) -> bool:
-    """Whether any operation gives bfloat16 or float16."""
-    results = (result for eqn in equations(jaxpr) for result in eqn.outvars)
-    return any(is_half(getattr(result.aval, "dtype", None)) for result in results)
-
-
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every equation, at any depth."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in inner_jaxprs(eqn):
-            yield from equations(inner)
-
-
-def shard_maps(jaxpr: Any) -> list[Any]:
-    """The `shard_map` equations, at any depth."""
-    return [eqn for eqn in equations(jaxpr) if eqn.primitive.name == "shard_map"]
-
-
-class Scaling(NamedTuple):
-    """A multiplication or division by a constant. Its derivative has the same source."""
-
-    source: str
-    divisor: float
-
-
-def source_of(eqn: Any) -> str:
-    """The file and line of the user's code that made an equation."""
-    return source_info_util.summarize(eqn.source_info).rpartition(" (")[0]
-
-
-def scaling(eqn: Any) -> Scaling | None:
-    """How an equation scales a variable, if it does so by a real constant."""
-    name, constants = eqn.primitive.name, [x for x in eqn.invars if isinstance(x, Literal)]
-    if name not in ("mul", "div") or len(constants) != 1 or np.ndim(constants[0].val):
-        return None
-    value = complex(constants[0].val).real
-    if name == "mul" and value:
-        return Scaling(source_of(eqn), float(f"{1 / value:.6g}"))
-    return Scaling(source_of(eqn), value) if constants[0] is eqn.invars[1] else None
 
 
 class Changes(NamedTuple):
@@ -95,140 +47,214 @@ class Changes(NamedTuple):
     skipped_divisions: frozenset[Scaling] = frozenset()
 
 
-def _without_mesh(const: Any) -> Any:
-    """A constant's type names the mesh that it was traced under."""
-    return jax.device_get(const) if isinstance(const, jax.Array) else np.asarray(const)
+class Replayed:
+    """Runs a function's jaxpr, so the function itself never meets another mesh.
+
+    `values` has the results without noise.
+    """
+
+    def __init__(self, call: Call, trace: Trace, changes: Changes) -> None:
+        place, devices = call.device, []
+        if changes.keeps_shards and (maps := jaxprs.shard_maps(trace.jaxpr)):
+            devices = jax.local_devices(backend=place.platform)[: maps[0].params["mesh"].size]
+            place = NamedSharding(Mesh(devices, ("all",)), PartitionSpec())
+
+        def replay(consts: list[Any], arrays: list[Any], noise: _Noise) -> list[Any]:
+            return _Replay(devices, noise, changes).run(trace.jaxpr, *arrays, consts=consts)
+
+        self._trace, self._compiled = trace, jax.jit(replay)
+        with machine.under_mesh(None):
+            inputs = (trace.jaxpr.consts, list(call.arguments.arrays.values()))
+            # Through the host, or each array would keep its mesh in its type.
+            self._inputs = jax.device_put(jax.device_get(inputs), place)
+        self.values = self.noisy(0)
+
+    def noisy(self, run: int) -> Values:
+        """The results with other rounding. Runs count from 1."""
+        with machine.under_mesh(None):
+            results = self._compiled(*self._inputs, _noise_of(run))
+        by_path = dict(zip(self._trace.paths, results, strict=True))
+        return calls.to_host(by_path | self._trace.constants)
 
 
-def _first_copy(value: Any, shape: tuple[int, ...]) -> Any:
-    return value if np.shape(value) == shape else lax.slice(value, [0] * len(shape), shape)
+class Called:
+    """Calls a function that cannot be traced, under a mesh of one device with the same axis names.
+
+    Bare specs keep their meaning there, while JAX refuses any use of a larger mesh. So a run
+    that succeeds cannot have been the sharded run over again.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self.fn, self._arguments, mesh = call.fn, call.arguments, call.mesh
+        names, types = (mesh.axis_names, mesh.axis_types) if mesh else (("one",), None)
+        self._mesh = Mesh(np.full((1,) * len(names), call.device), names, axis_types=types)
+        self.values = self.noisy(0)
+
+    def noisy(self, run: int) -> Values:
+        """Only the inputs can be reached here, so each moves by about one rounding step."""
+        generator = np.random.default_rng(run) if run else None
+        with machine.under_mesh(None):
+            arrays = jax.tree.map(lambda x: self._moved(x, generator), self._arguments.arrays)
+        with machine.under_mesh(self._mesh):
+            values = calls.by_path(*self._arguments.pass_to(self.fn, arrays))
+        for path, value in values.items():
+            if isinstance(value, jax.Array) and len(value.devices()) > 1:
+                raise ValueError(f"{path} is on several devices")
+        return calls.to_host(values)
+
+    def _moved(self, array: Any, generator: np.random.Generator | None) -> Any:
+        is_on_mesh = [mesh.axis_names for mesh in calls.meshes(array)] == [self._mesh.axis_names]
+        spec = trees.plain_entries(array.sharding.spec) if is_on_mesh else ()
+        if generator and (step := epsilon(array.dtype)):
+            factors = 1 + step * generator.choice([-1, 1], array.shape)
+            array = (np.asarray(array) * factors).astype(array.dtype)
+        return calls.copy(jax.device_put(array, NamedSharding(self._mesh, PartitionSpec(*spec))))
 
 
-def _all_copies(value: Any, shape: tuple[int, ...]) -> Any:
-    if np.shape(value) == shape:
-        return value
-    return jnp.tile(value, tuple(np.floor_divide(shape, value.shape)))
+class _Replay(jaxprs.Interpreter):
+    """Evaluates a jaxpr with one run's noise, and with the given changes."""
 
+    def __init__(self, devices: Sequence[Any], noise: "_Noise", changes: Changes) -> None:
+        super().__init__(devices)
+        self._rounding, self._changes = _Rounding(noise), changes
 
-class Replay:
-    """Evaluates jaxprs with noise while JAX traces it, leaving every sharding out."""
-
-    def __init__(self, devices: Sequence[Any], noise: Noise, changes: Changes) -> None:
-        self._devices, self._rounding, self._changes = devices, Rounding(noise), changes
-        self._sizes: dict[str, int] = {}
-
-    def run(self, jaxpr: Any, *args: Any, consts: Sequence[Any] | None = None) -> list[Any]:
-        """The results of `jaxpr` on `args`. `consts` replaces the constants that it holds."""
-        if consts is None:
-            consts = [_without_mesh(const) for const in getattr(jaxpr, "consts", ())]
-        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-
-        def read(atom: Any) -> Any:
-            return _without_mesh(atom.val) if isinstance(atom, Literal) else values[atom]
-
-        for eqn in jaxpr.eqns:
-            results = self._apply(eqn, [read(atom) for atom in eqn.invars])
-            values.update(zip(eqn.outvars, results, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
-
-    def _apply(self, eqn: Any, operands: list[Any]) -> Sequence[Any]:
-        name, params = eqn.primitive.name, eqn.params
-        if name in _PLACEMENTS:
-            return operands
-        if name in _CALLBACKS and not eqn.outvars:
-            return []  # The run as placed has printed or logged already.
-        if name in _CALLS:
-            return self.run(next(inner_jaxprs(eqn)), *operands)
-        if name == "scan":
-            return self._scan(params, operands)
-        if name == "while":
-            return self._while(params, operands)
-        if name == "cond":
-            return self._cond(params, operands)
-        if name == "custom_linear_solve":
-            return self._solve(params, operands)
-        if name == "shard_map":
-            return self._shard_map(params, operands)
-        if name in SHARD_SUMS:
-            return self._sum_over_shards(eqn, operands)
-        if self._changes.skipped_divisions and scaling(eqn) in self._changes.skipped_divisions:
-            return [operands[1] if isinstance(eqn.invars[0], Literal) else operands[0]]
-        if name == "random_bits" and self._changes.fixed_draws:
+    def compute(self, eqn: Any, bind: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        skipped = self._changes.skipped_divisions
+        if skipped and scaling(eqn) in skipped:
+            return operands[1] if isinstance(eqn.invars[0], jaxprs.Literal) else operands[0]
+        if eqn.primitive.name == "random_bits" and self._changes.fixed_draws:
             kind = eqn.outvars[0].aval
-            return [lax.full(kind.shape, int(_FIXED_BITS * 2 ** params["bit_width"]), kind.dtype)]
-        plain = {key: None if isinstance(x, Sharding) else x for key, x in params.items()}
-        result = self._rounding.apply(eqn, partial(eqn.primitive.bind, **plain), operands)
-        return result if eqn.primitive.multiple_results else [result]
+            bits = int(_FIXED_BITS * 2 ** (8 * kind.dtype.itemsize))
+            return lax.full(kind.shape, bits, kind.dtype)
+        return self._rounding.apply(eqn, bind, operands)
 
-    def _shard_map(self, params: Any, operands: list[Any]) -> Sequence[Any]:
-        mesh = params["mesh"]
-        if not self._changes.keeps_shards:
-            self._sizes |= mesh.shape
-            # A derivative's residuals are stacked, with a like copy for each shard.
-            shapes = [variable.aval.shape for variable in params["jaxpr"].invars]
-            return self.run(params["jaxpr"], *map(_first_copy, operands, shapes))
-        return jax.shard_map(
-            lambda *shards: tuple(self.run(params["jaxpr"], *shards)),
-            mesh=Mesh(np.reshape(self._devices, mesh.axis_sizes), mesh.axis_names),
-            in_specs=tuple(params["in_specs"]),
-            out_specs=tuple(params["out_specs"]),
-            check_vma=False,
-        )(*operands)
+    def before_shard_sum(self, terms: Any) -> Any:
+        return self._rounding.rounded(terms, terms.dtype)
 
-    def _sum_over_shards(self, eqn: Any, operands: list[Any]) -> list[Any]:
-        [terms] = operands
-        if eqn.primitive.name == "reduce_scatter":
-            return [eqn.primitive.bind(self._rounding.rounded(terms, terms.dtype), **eqn.params)]
-        axes = tuple(axis for axis in eqn.params["axes"] if isinstance(axis, str))
-        dims = [axis for axis in eqn.params["axes"] if axis not in axes]  # These come from a vmap.
-        if dims:
-            add_up = jax.make_jaxpr(lambda x: lax.reduce_sum(x, dims))(terms)
-            [terms] = self.run(add_up, terms)
-        if not self._changes.keeps_shards:  # A shard_map's derivative adds up like copies.
-            return [terms * math.prod(self._sizes[axis] for axis in axes)]
-        terms = self._rounding.rounded(terms, terms.dtype)
-        return [lax.psum(terms, axes, axis_index_groups=eqn.params.get("axis_index_groups"))]
 
-    def _scan(self, params: Any, operands: list[Any]) -> list[Any]:
-        if "ft_in" in params:  # Newer JAX describes the three groups of operands as a tree.
-            shared, carried, _ = map(len, params["ft_in"].unpack())
+def has_half_precision(jaxpr: Any) -> bool:
+    """Whether any operation gives bfloat16 or float16."""
+    results = (result for eqn in jaxprs.equations(jaxpr) for result in eqn.outvars)
+    return any(_is_half(getattr(result.aval, "dtype", None)) for result in results)
+
+
+def _is_half(dtype: Any) -> bool:
+    """Whether a type is one of the two floats of 16 bits."""
+    return dtype in (jnp.bfloat16, jnp.float16)
+
+
+def _rounds(dtype: Any) -> bool:
+    """Types of 8 bits or fewer only store values. Compilers never skip or repeat their rounding."""
+    return bool(epsilon(dtype)) and dtype.itemsize > 1
+
+
+class _Noise(NamedTuple):
+    """The random numbers of one run. They are arguments, so that all runs share one compilation."""
+
+    table: Any
+    multiplier: Any
+    sign: Any
+
+
+@cache
+def _noise_of(run: int) -> _Noise:
+    """Run 0 has none. Later runs come in opposite pairs, to push a near tie both ways."""
+    generator = np.random.default_rng((run + 1) // 2)
+    # The weights give unit variance: 0.7² for a term's own part, and 0.35² for each stretch.
+    table = 0.7 * generator.standard_normal(_TABLE_LENGTH)
+    # Neighbouring terms share a partial sum, and with it an error.
+    for stretch in _STRETCHES:
+        table += 0.35 * generator.standard_normal(_TABLE_LENGTH // stretch).repeat(stretch)
+    sign = np.float32((-1) ** run if run else 0)
+    multiplier = generator.integers(2**31, dtype=np.int32) | np.int32(1)
+    return _Noise(sign * table.astype(np.float32), multiplier, sign)
+
+
+class _Rounding:
+    """Applies operations with one run's noise."""
+
+    def __init__(self, noise: _Noise) -> None:
+        self._noise = noise
+        self._offsets = random.Random(0)
+
+    def apply(self, eqn: Any, bind: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        """`bind(*operands)`, moved as far as the operation in `eqn` could be by rounding."""
+        name = eqn.primitive.name
+        dtype = getattr(eqn.outvars[0].aval, "dtype", None) if eqn.outvars else None
+        if dtype is None or not _rounds(dtype):
+            return bind(*operands)
+        if name in jaxprs.PRODUCTS or name in jaxprs.REDUCTIONS:
+            terms = self._terms(eqn, operands, dtype)
+            result = bind(*terms)
+            if _is_half(dtype) and name in jaxprs.RUNNING_SUMS:
+                # A total in 16 bits drifts the same way whatever the noise, so some runs use 32.
+                wide = bind(*map(_unrounded, terms)).astype(dtype)
+                result = jnp.where(self._noise.sign > 0, wide, result)
+            return jax.tree.map(lambda x: self.rounded(x, x.dtype), result)
+        if name == "convert_element_type" and _is_half(dtype):
+            is_narrowed = 0 < epsilon(eqn.invars[0].aval.dtype) < epsilon(dtype)
+            return self.rounded(operands[0], dtype) if is_narrowed else bind(*operands)
+        if name in jaxprs.ELEMENTWISE_MATH:
+            return self.rounded(bind(*map(_unrounded, operands)), dtype)
+        return bind(*operands)
+
+    def rounded(self, value: Any, dtype: Any) -> Any:
+        """`value` in `dtype`, about one rounding step from where it should be."""
+        if not _rounds(dtype):
+            return value
+        return _rounded(value, self._noise.multiplier, self._noise.sign, dtype)
+
+    def _terms(self, eqn: Any, operands: Sequence[Any], dtype: Any) -> list[Any]:
+        is_product = eqn.primitive.name in jaxprs.PRODUCTS
+        moved = []
+        for position, operand in enumerate(operands):
+            kind = eqn.invars[position].aval
+            if not _rounds(kind.dtype):
+                moved.append(operand)
+                continue
+            dims = jaxprs.summed_dims(eqn, position)
+            if _is_half(dtype):  # Products add up in float32, so only their partial sums round.
+                steps = 0.5 if is_product else 1.0
+            else:
+                # Errors of a sum grow as the root of its length. The floor and cap are chosen.
+                steps = 8 + min(math.sqrt(math.prod(kind.shape[dim] for dim in dims)), 128)
+            offsets = tuple(self._offsets.randrange(_TABLE_LENGTH // 2) for _ in dims)
+            factors = _factors(self._noise.table, kind.shape, dims, offsets)
+            terms = _moved(_unrounded(operand), factors, steps * epsilon(dtype), kind.dtype)
+            moved.append(terms.astype(dtype if is_product else kind.dtype))
+        return moved
+
+
+def _factors(table: Any, shape: Sequence[int], dims: Sequence[int], offsets: Sequence[int]) -> Any:
+    """Random numbers of unit size, which vary along `dims`."""
+    total = None
+    for dim, offset in zip(dims, offsets, strict=True):
+        if offset + shape[dim] <= _TABLE_LENGTH:
+            line = lax.slice(table, (offset,), (offset + shape[dim],))
         else:
-            shared, carried = params["num_consts"], params["num_carry"]
+            line = jnp.resize(table, (shape[dim],))
+        spread = lax.broadcast_in_dim(line, shape, (dim,))
+        total = spread if total is None else total + spread
+    return np.float32(0) if total is None else total / math.sqrt(len(dims))
 
-        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = self.run(params["jaxpr"], *operands[:shared], *carry, *slices)
-            return results[:carried], results[carried:]
 
-        first, stacked = operands[shared : shared + carried], operands[shared + carried :]
-        last, results = lax.scan(step, first, stacked, params["length"], params["reverse"])
-        return [*last, *results]
+def _unrounded(value: Any) -> Any:
+    return value.astype(np.float32) if _is_half(jax.typeof(value).dtype) else value
 
-    def _while(self, params: Any, operands: list[Any]) -> list[Any]:
-        middle = params["cond_nconsts"]
-        end = middle + params["body_nconsts"]
-        return lax.while_loop(
-            lambda carry: self.run(params["cond_jaxpr"], *operands[:middle], *carry)[0],
-            lambda carry: self.run(params["body_jaxpr"], *operands[middle:end], *carry),
-            operands[end:],
-        )
 
-    def _cond(self, params: Any, operands: list[Any]) -> list[Any]:
-        index, *rest = operands
+@partial(jax.jit, static_argnums=3)
+def _moved(value: Any, factors: Any, size: Any, dtype: Any) -> Any:
+    """Small whole numbers stay. They are masks, counts and positions, which add up exactly."""
+    largest = float(round(epsilon(dtype) ** (-2 / 3)))
+    whole = jnp.clip(jnp.floor(value.real), -largest, largest)
+    moved = value + value * (factors * size).astype(value.dtype)
+    return jnp.where((value == whole) | jnp.isinf(value), value, moved)
 
-        def run(branch: Any) -> list[Any]:
-            shapes = [kind.shape for kind in branch.out_avals]
-            return list(map(_all_copies, self.run(branch, *rest), shapes))
 
-        branches = [partial(run, branch) for branch in params["branches"]]
-        if platforms := params.get("branches_platforms"):  # Other platforms' would not compile.
-            by_platform = zip(platforms, branches, strict=True)
-            named = {name: branch for names, branch in by_platform for name in names or ["default"]}
-            return lax.platform_dependent(**named)
-        return lax.switch(index, branches)
-
-    def _solve(self, params: Any, operands: list[Any]) -> list[Any]:
-        lengths = params["const_lengths"]
-        start = lengths.matvec + lengths.vecmat
-        consts = operands[start : start + lengths.solve]
-        return self.run(params["jaxprs"].solve, *consts, *operands[sum(lengths) :])
+@partial(jax.jit, static_argnums=3)
+def _rounded(value: Any, multiplier: Any, sign: Any, dtype: Any) -> Any:
+    # A hash of the value, since equal values round alike and a tie must stay a tie.
+    bits = lax.bitcast_convert_type(value.real.astype(np.float32), np.int32)
+    size = sign * (0.75 if _is_half(dtype) else 2.0) * epsilon(dtype) / 2.0**31
+    factors = (bits * multiplier).astype(np.float32)
+    return _moved(_unrounded(value), factors, size, dtype).astype(dtype)
