@@ -167,7 +167,9 @@ class TrainingStep(Shown, Step):
                     label += f", {accumulation:,} microbatches"
                 variants.append(Variant(options, label, accumulation))
                 if can_split_length:
-                    variants.append(Variant(options, label, accumulation, True))
+                    variants.append(
+                        Variant(options, label, accumulation, is_sequence_parallel=True)
+                    )
         return variants
 
     def demands(self, variant: Variant) -> Demands:

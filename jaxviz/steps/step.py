@@ -111,10 +111,11 @@ class Step(AnyStep):
         self.arguments = {k: v for k, v in self._all.items() if k not in self.jit.static}
         self.out_specs: Any = None
         self.donated: Sequence[str] | None = None
-        self.keeps_specs = False
+        self.keeps_specs = False  # Whether an argument that no rule matches keeps its own spec.
         self._override(out_specs, donate_argnums)
         self.items, self._rebuild = trees.flatten(self.arguments)
         self._as_given = read_items(self.items)
+        # The places in `items` of the arrays. All else is closed over.
         self.slots = [i for i, leaf in enumerate(self._as_given) if leaf.info.placeable]
         if deleted := [leaf.path for leaf in self._as_given if leaf.status == "deleted"]:
             raise ValueError(

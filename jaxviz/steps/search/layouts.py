@@ -1,4 +1,7 @@
-"""The meshes and plans that a search chooses among, and what each does to a step's arguments."""
+"""What there is to choose among: the shapes of a mesh, the plans on each, and the trials of each.
+
+A `Layout` is a plan on one shape. A `Trial` is a layout with one of the step's own variants.
+"""
 
 import itertools
 import math
@@ -27,7 +30,11 @@ from jaxviz.steps.step import AnyStep
 from jaxviz.steps.workload import Variant
 from jaxviz.text import closest
 
-_MANY_AXES = 8
+_MANY_AXES = 8  # Chosen. With more, sweeping them all gives too many shapes.
+_UNNAMED = "unnamed axis"
+# How JAX, and a look-up in `mesh.shape`, say that the mesh lacks an axis.
+_MISSING = re.compile(r"(?:Resource axis|[Uu]nbound axis name): ([^\s.]+)|\A'(\w+)'\Z")
+_BOTH, _FSDP, _TENSOR = "fsdp + tensor parallel", "fsdp", "tensor parallel"
 
 
 def as_devices(given: Any) -> int:
@@ -64,7 +71,7 @@ def swept_shapes(
     unused = []
     if len(free) > _MANY_AXES:
         unused = [axis for axis in free if sizes[axis] == 1 and axis not in used]
-    if unused == free:
+    if unused == free:  # One axis must take the devices.
         unused = free[1:]
     return pinned_shapes(devices, list(sizes), {**dict.fromkeys(unused, 1), **fixed})
 
@@ -86,12 +93,7 @@ def pinned_shapes(
     return [tuple(sizes[axis] for axis in axes) for sizes in chosen]
 
 
-_UNNAMED = "unnamed axis"
-# How JAX, and a look-up in `mesh.shape`, say that the mesh lacks an axis.
-_MISSING = re.compile(r"(?:Resource axis|[Uu]nbound axis name): ([^\s.]+)|\A'(\w+)'\Z")
-
-
-def named_by(step: AnyStep, hardware: Hardware, stop: threading.Event | None) -> list[str]:
+def axes_named_by(step: AnyStep, hardware: Hardware, stop: threading.Event | None) -> list[str]:
     """The axes that the step's code names. It is traced with none, and given each it misses."""
     if step.named_axes is not None:
         return list(step.named_axes)
@@ -116,10 +118,7 @@ def _lower(step: AnyStep, plan: Plan, hardware: Hardware) -> None:
     lower(built, where, hardware, CPU, hardware.platform == "gpu")
 
 
-_BOTH, _FSDP, _TENSOR = "fsdp + tensor parallel", "fsdp", "tensor parallel"
-
-
-class Route(NamedTuple):
+class WeightRoute(NamedTuple):
     """The axes that a weight is gathered along for use, and those along which it has copies."""
 
     gathered: tuple[str, ...]
@@ -128,7 +127,7 @@ class Route(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A plan, with the figures that arithmetic needs. Bytes and elements are for one device.
+    """A plan, with what the analytic estimate needs. Bytes and elements are for one device.
 
     Attributes:
         remark: What tells it from another plan on the same mesh.
@@ -143,7 +142,7 @@ class Layout:
     remark: str
     argument_bytes: int
     batch_axes: tuple[str, ...]
-    weights: Mapping[Route, int]
+    weights: Mapping[WeightRoute, int]
     tensor_share: float
     is_constrained: bool
 
@@ -155,6 +154,14 @@ class Layout:
     def is_gathered(self) -> bool:
         """Whether any weight is gathered for use, as under FSDP."""
         return any(route.gathered for route in self.weights)
+
+    @property
+    def batch_ways(self) -> int:
+        return self.ways(*self.batch_axes)
+
+    @property
+    def tensor_ways(self) -> int:
+        return self.ways(self.axes.tensor)
 
     def ways(self, *axes: str) -> int:
         sizes = self.plan.device_mesh.sizes
@@ -182,12 +189,13 @@ def layouts_on(
             splits = tuple((x.info.shard_shape, x.info.replica_axes) for x in preview)
             if splits not in seen:
                 seen.add(splits)
-                yield _measured(plan, preview, placement.roles, axes, remark, is_constrained)
+                yield _layout(plan, preview, placement.roles, axes, remark, is_constrained)
 
 
 def _plans(
     mesh: dict[str, int], placement: Placement, axes: SearchAxes, is_constrained: bool
 ) -> Iterator[tuple[str, Plan]]:
+    """The plans worth trying on one mesh, each after the remark that tells it from the others."""
     sharded = ""  # With both axes, the shape says how far the weights are sharded.
     if not (axes.data and axes.fsdp):
         sharded = "with FSDP"
@@ -202,7 +210,7 @@ def _plans(
         yield "its own specs", Plan(mesh)
 
 
-def _measured(
+def _layout(
     plan: Plan,
     preview: Placement,
     roles: tuple[str, ...],
@@ -217,16 +225,18 @@ def _measured(
     if inputs:
         batch = axes_of(max(inputs, key=lambda info: info.nbytes).entries[0])
     batch = tuple(axis for axis in batch if sizes[axis] > 1)
-    weights: Counter[Route] = Counter()
+    weights: Counter[WeightRoute] = Counter()
     total = split = 0
     for (info, role), number in counts.items():
         if role != PARAMETER or not info.holder:
             continue
         used = used_axes(info.entries)
-        kept = [axes.tensor, *([axes.expert] if axes.expert in info.entries else [])]
+        kept = [axes.tensor]  # The axes along which it stays split while it is used.
+        if axes.expert in info.entries:
+            kept.append(axes.expert)
         gathered = tuple(a for a in sizes if a in used and a not in kept and sizes[a] > 1)
         copied = tuple(axis for axis in batch if axis not in used)
-        weights[Route(gathered, copied)] += number * math.prod(info.shard_shape)
+        weights[WeightRoute(gathered, copied)] += number * math.prod(info.shard_shape)
         elements = number * math.prod(info.shard_shape) * ways(tuple(used), sizes)
         total += elements
         split += elements if axes.tensor in used else 0
@@ -260,10 +270,7 @@ def trials_of(step: AnyStep, layouts: Sequence[Layout], fixed: Collection[str]) 
     trials = []
     for may_repeat_work in (False, True):
         for layout in layouts:
-            batch_ways, tensor_ways = (
-                layout.ways(*layout.batch_axes),
-                layout.ways(layout.axes.tensor),
-            )
+            batch_ways, tensor_ways = layout.batch_ways, layout.tensor_ways
             for variant in step.variants(batch_ways, tensor_ways, fixed, may_repeat_work):
                 trials.append(Trial(layout, variant))
         if trials:

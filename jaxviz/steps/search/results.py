@@ -16,6 +16,8 @@ from jaxviz.steps.run import DryRun
 from jaxviz.steps.step import AnyStep
 from jaxviz.text import duration, size
 
+_AS_FAST = 0.0005  # A share of the step that would be shown as 0.0%.
+_CLEARLY_MORE_FLOPS = 1.1  # Chosen: a smaller ratio is not blamed on repeated work.
 _OPTIONS_CODE = """\
 # Compiled for {model!r}, with {batch} a step.
 # The plan may not fit with other options of jv.{job}_step than these.
@@ -23,26 +25,6 @@ _OPTIONS_CODE = """\
 # Activations follow LOGICAL_AXES, so call the step inside
 #     with jax.set_mesh(mesh), flax.linen.logical_axis_rules(LOGICAL_AXES):
 """
-
-
-def to_code(plan: Plan, run: DryRun) -> str:
-    """What the user must act on comes first."""
-    parts = []
-    for finding in run.findings:
-        if finding.code in ("memory-fraction", "over-memory"):
-            words = f"{finding.message} Fix: {finding.fix}"
-            lines = textwrap.wrap(words, 98, break_long_words=False, break_on_hyphens=False)
-            parts.append("".join(f"# {line}\n" for line in lines))
-    if workload := run.workload:
-        options = _OPTIONS_CODE.format(
-            model=workload.model,
-            batch=workload.batch_text,
-            job=workload.job,
-            constant=f"{workload.job.upper()}_OPTIONS",
-            chosen={name: workload.options[name] for name in workload.searched},
-        )
-        parts.append(options)
-    return "\n".join([*parts, plan.to_code(run.placement)])
 
 
 @dataclass(frozen=True, repr=False)
@@ -189,27 +171,46 @@ class Search(Sweep):
     shortfall: str = ""
 
 
-_AS_FAST = 0.0005  # A share of the step that would be shown as 0.0%.
-_MOSTLY_REPEATED = 1.1
+def to_code(plan: Plan, run: DryRun) -> str:
+    """The plan as Python source, after comments on what the user must act on."""
+    parts = []
+    for finding in run.findings:
+        if finding.code in ("memory-fraction", "over-memory"):
+            words = f"{finding.message} Fix: {finding.fix}"
+            lines = textwrap.wrap(words, 98, break_long_words=False, break_on_hyphens=False)
+            parts.append("".join(f"# {line}\n" for line in lines))
+    if workload := run.workload:
+        options = _OPTIONS_CODE.format(
+            model=workload.model,
+            batch=workload.batch_text,
+            job=workload.job,
+            constant=f"{workload.job.upper()}_OPTIONS",
+            chosen={name: workload.options[name] for name in workload.searched},
+        )
+        parts.append(options)
+    return "\n".join([*parts, plan.to_code(run.placement)])
 
 
 def ranked(candidates: Collection[Candidate]) -> tuple[Candidate, ...]:
     """Compiled ones that fit, by time. Then those not compiled, and then those too large."""
     runs = [candidate.run for candidate in candidates if candidate.run]
-    is_timed, has_links = all_timed(candidates), all(run.seconds is not None for run in runs)
+    is_timed = all_timed(candidates)
+    has_link_speeds = all(run.seconds is not None for run in runs)
     fewest_flops = min((run.flops for run in runs if run.flops is not None), default=0) or 1
 
-    def rank(candidate: Candidate) -> tuple[float, ...]:
-        run, is_over = candidate.run, candidate.fits is False
-        cost: tuple[float, ...] = ()
-        if run and not is_over and is_timed:
-            cost = (run.step_seconds or 0,)
-        elif run and not is_over:  # Within a tenth, arithmetic counts as equal.
-            # What could not be read must not win as zero.
-            arithmetic = math.inf if run.flops is None else round(run.flops / fewest_flops, 1)
-            sent = sum(collective.total_bytes for collective in run.collectives)
-            cost = (arithmetic, bool(run.unread), (run.seconds or 0) if has_links else sent)
-        return is_over, run is None, candidate.fits is None, *cost, candidate.total_bytes
+    def cost(run: DryRun) -> tuple[float, ...]:
+        if is_timed:
+            return (run.step_seconds or 0,)
+        # FLOPs within a tenth count as equal. What could not be read must not win as zero.
+        flops = math.inf if run.flops is None else round(run.flops / fewest_flops, 1)
+        if has_link_speeds:
+            return flops, bool(run.unread), run.seconds or 0
+        return flops, bool(run.unread), sum(x.total_bytes for x in run.collectives)
+
+    def rank(candidate: Candidate) -> tuple[Any, ...]:
+        run, is_too_large = candidate.run, candidate.fits is False
+        costs = cost(run) if run and not is_too_large else ()
+        return is_too_large, run is None, candidate.fits is None, costs, candidate.total_bytes
 
     order = sorted(candidates, key=rank)
     if not runs:
@@ -219,11 +220,6 @@ def ranked(candidates: Collection[Candidate]) -> tuple[Candidate, ...]:
 
 def all_timed(candidates: Iterable[Candidate]) -> bool:
     return all(c.step_seconds is not None for c in candidates if c.run)
-
-
-def failure(error: Exception) -> str:
-    reason = str(error).strip().partition("\n")[0][:300]
-    return f"The step fails. {type(error).__name__}: {reason}"
 
 
 def _reason(candidate: Candidate, order: list[Candidate], is_timed: bool) -> str:
@@ -236,7 +232,7 @@ def _reason(candidate: Candidate, order: list[Candidate], is_timed: bool) -> str
         return _why_it_wins(run, order, is_timed)
     if candidate.fits is None and first.fits:
         return "The compiler cannot tell whether it fits."
-    return _why_slower(candidate, first) if is_timed else _why_behind(run, first.run)
+    return _why_slower(run, first.run) if is_timed else _why_behind(run, first.run)
 
 
 def _too_large(run: DryRun, first: Candidate, *, is_closest: bool) -> str:
@@ -253,59 +249,59 @@ def _too_large(run: DryRun, first: Candidate, *, is_closest: bool) -> str:
 
 
 def _why_it_wins(run: DryRun, order: list[Candidate], is_timed: bool) -> str:
-    rivals = sum(bool(x.run) and x.fits is not False for x in order)
-    kind = "that fit" if order[0].fits else "compiled"
+    compiled = [candidate for candidate in order if candidate.run]
+    rivals = sum(candidate.fits is not False for candidate in compiled)
+    sentences = []
     if rivals == 1:
-        text = f"The only one compiled{' that fits' if order[0].fits else ''}"
-    elif is_timed:
-        text = f"The fastest of {rivals} {kind}"
+        sentences.append(f"The only one compiled{' that fits' if order[0].fits else ''}.")
     else:
-        traffic = "traffic that could be read" if run.unread else "traffic"
-        text = f"The least arithmetic, and then the least {traffic}, of {rivals} {kind}"
-    clauses = []
+        among = str(rivals) if rivals == len(compiled) else f"the {rivals} that fit"
+        if is_timed:
+            sentences.append(f"Fastest of {among}.")
+        else:
+            traffic = "traffic that could be read" if run.unread else "traffic"
+            sentences.append(f"Fewest FLOPs, and then least {traffic}, of {among}.")
+    if timing := run.timing:
+        if timing.limit == "traffic":
+            sentences.append(f"It is still limited by {_costliest_traffic(run, {})}.")
+        else:
+            sentences.append(f"It is limited by {timing.limit}.")
     if axes := _repeated_along(run):
-        clauses.append(f"devices repeat work along {axes}")
-    elif run.mesh.size > 1 and run.flops:
-        clauses.append("no work is repeated")
-    if (timing := run.timing) and run.mesh.size > 1:
-        exposed = _percent(timing.exposed_seconds / timing.step_seconds)
-        clauses.append(f"it waits on traffic for {exposed} of the step")
-    return f"{text}: {', and '.join(clauses)}." if clauses else f"{text}."
+        sentences.append(f"Devices repeat work along {axes}.")
+    return " ".join(sentences)
 
 
-def _why_slower(loser: Candidate, winner: Candidate) -> str:
-    assert loser.run is not None
-    assert winner.run is not None
-    slow, fast = loser.run.timing, winner.run.timing
+def _why_slower(run: DryRun, winner: DryRun) -> str:
+    slow, fast = run.timing, winner.timing
     assert slow is not None
     assert fast is not None
     ratio = slow.step_seconds / fast.step_seconds
     if ratio - 1 < _AS_FAST:
-        more = loser.total_bytes - winner.total_bytes
+        more = run.total_bytes - winner.total_bytes
         return f"About as fast, with {size(more)} more memory." if more > 0 else "About as fast."
     text = f"{ratio:,.1f} times as long" if ratio >= 2 else f"{_percent(ratio - 1)} slower"
     waits = slow.exposed_seconds - fast.exposed_seconds
     if waits >= slow.compute_seconds - fast.compute_seconds:
-        cause = _most_grown(loser.run, winner.run)
+        cause = _costliest_traffic(run, _waits(winner))
         return f"{text}: it waits {duration(waits)} longer, mainly on {cause}."
-    return f"{text}: {_why_more_compute(loser.run, winner.run)}."
+    return f"{text}: {_why_more_compute(run, winner)}."
 
 
 def _why_behind(run: DryRun, winner: DryRun) -> str:
     if run.flops is None or winner.flops is None:
         return "The arithmetic could not be read."
-    if run.flops > _MOSTLY_REPEATED * winner.flops > 0:
+    if run.flops > _CLEARLY_MORE_FLOPS * winner.flops > 0:
         return f"More arithmetic: {_why_more_compute(run, winner)}."
     if run.unread:
         return "Not all of its traffic could be read."
     if run.traffic_bytes == winner.traffic_bytes and run.seconds == winner.seconds:
         return "As much arithmetic and traffic."
-    return f"More traffic: {_most_grown(run, winner)}."
+    return f"More traffic: {_costliest_traffic(run, _waits(winner))}."
 
 
 def _why_more_compute(run: DryRun, winner: DryRun) -> str:
     extra = (run.flops or 0) / (winner.flops or 1)
-    if extra > _MOSTLY_REPEATED and (axes := _repeated_along(run)):
+    if extra > _CLEARLY_MORE_FLOPS and (axes := _repeated_along(run)):
         return f"devices repeat each other's work along {axes}"
     options, best = (x.workload.options if x.workload else {} for x in (run, winner))
     if extra > 1.005:
@@ -325,18 +321,20 @@ def _why_more_compute(run: DryRun, winner: DryRun) -> str:
 def _repeated_along(run: DryRun) -> str:
     """The axes along which a good part of the arithmetic is done more than once."""
     share = sum(work.flops / work.repeats for work in run.work)
-    if run.flops is None or run.flops <= _MOSTLY_REPEATED * share:
+    if run.flops is None or run.flops <= _CLEARLY_MORE_FLOPS * share:
         return ""
     most = max(run.work, key=lambda work: work.flops - work.flops / work.repeats)
     return " and ".join(most.axes) or "the mesh"
 
 
-def _most_grown(run: DryRun, winner: DryRun) -> str:
-    """The costliest kind of collective, over the axes that cost most beyond the winner's."""
-    own, best = _waits(run), _waits(winner)
-    axes = max(own, key=lambda axes: own[axes] - best.get(axes, 0), default=None)
-    kinds = [kind for kind, over in run.grouped(lambda x: (x.kind, x.axes)) if over == axes]
-    return f"{kinds[0]}s over {' and '.join(axes)}" if axes and kinds else "traffic"
+def _costliest_traffic(run: DryRun, baseline: Mapping[tuple[str, ...], float]) -> str:
+    """Such as "all-gathers over fsdp", for the axes whose waits are furthest above `baseline`."""
+    waits = _waits(run)
+    worst = max(waits, key=lambda axes: waits[axes] - baseline.get(axes, 0), default=None)
+    for kind, axes in run.grouped(lambda collective: (collective.kind, collective.axes)):
+        if axes and axes == worst:  # The costliest kind comes first.
+            return f"{kind}s over {' and '.join(axes)}"
+    return "traffic"
 
 
 def _waits(run: DryRun) -> dict[tuple[str, ...], float]:

@@ -21,13 +21,20 @@ from jaxviz.planning import assignment
 from jaxviz.planning.plan import Plan, require_plan
 from jaxviz.steps.dry_run import as_compiler, compile_step
 from jaxviz.steps.dump import TemporaryFolderError
-from jaxviz.steps.search import results
+from jaxviz.steps.run import DryRun
 from jaxviz.steps.search.layouts import Trial, as_devices, as_fixed, swept_shapes
-from jaxviz.steps.search.results import Candidate, Search, Sweep, failure, ranked
+from jaxviz.steps.search.results import Candidate, Search, Sweep, ranked
 from jaxviz.steps.search.space import Chooser, Space
 from jaxviz.steps.step import AnyStep, Step
 from jaxviz.steps.stopping import Stopped
 from jaxviz.text import count, size
+
+_COMPILES = 8
+_MOST_FAILURES = 16  # Chosen. A step that fails on this many shapes is taken to fail on all.
+_MOST_GROWTH = 1024  # Times the devices that were asked for.
+_REPEATS = "Not compiled. Its axes do not divide the heads or a microbatch, so work would repeat."
+
+Progress = Callable[[Search, str], object]
 
 
 def sweep(
@@ -85,6 +92,7 @@ def by_memory(
     hardware: Hardware | None,
     fixed: Mapping[str, int] | None = None,
 ) -> Sweep:
+    """Sort the shapes of the plan's mesh by what the arrays take. Nothing is compiled."""
     names = require_plan(plan).device_mesh.axis_names
     devices = as_devices(plan.device_mesh.size if devices is None else devices)
     fixed = as_fixed(fixed, names)
@@ -104,7 +112,7 @@ def by_memory(
             try:
                 alike = assignment.preview_of(lone, source.on(mesh, hardware).arrays).alike
             except Exception as error:
-                rejected[shape] = failure(error)
+                rejected[shape] = _failure_text(error)
                 continue
         for info, paths in alike.items():
             if not info.holder:
@@ -130,34 +138,55 @@ def with_runs(
 
     If `progress` ends early, `stop` is set or the user interrupts, the runs made so far are kept.
     """
-    candidates = {candidate.shape: candidate for candidate in found.candidates}
-    rejected, errors = dict(found.rejections), []
+    ranking = _Ranking(found.hardware, compiler, stop)
     todo = [candidate for candidate in found.candidates if candidate.fits is not False]
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt, Stopped):
         for candidate in progress(todo):
-            try:
-                run = compile_step(step, candidate.plan, found.hardware, compiler, stop)
-                candidates[candidate.shape] = replace(candidate, fits=run.fits, run=run, step=step)
-            except Stopped:
-                break
-            except TemporaryFolderError:  # No fault of this shape, which might be the best.
-                raise
-            except Exception as error:  # A step may suit one shape and not another.
-                errors.append(error)
-                rejected[candidate.shape] = failure(error)
-                del candidates[candidate.shape]
-    if errors and len(errors) == len(todo):
-        raise errors[0]
-    order = ranked(candidates.values())
-    return replace(found, candidates=order, rejections=tuple(rejected.items()))
+            ranking.add(candidate, step)
+    if len(ranking.failures) == len(todo):
+        ranking.raise_first_failure()
+    tried = {candidate.shape for candidate in ranking.compiled} | ranking.failures.keys()
+    untried = [candidate for candidate in found.candidates if candidate.shape not in tried]
+    rejections = (*found.rejections, *ranking.rejections().items())
+    return replace(found, candidates=ranked([*ranking.compiled, *untried]), rejections=rejections)
 
 
-COMPILES = 8
-_MOST_FAILURES = 16
-_MOST_GROWTH = 1024  # Times the devices that were asked for.
-_REPEATS = "Not compiled. Its axes do not divide the heads or a microbatch, so work would repeat."
+class _Ranking:
+    """Compiles the candidates of a sweep or a search, and keeps each run and each failure."""
 
-Progress = Callable[[Search, str], object]
+    def __init__(
+        self, hardware: Hardware | None, compiler: str | None, stop: threading.Event | None
+    ) -> None:
+        self.hardware, self.compiler, self.stop = hardware, compiler, stop
+        self.compiled: list[Candidate] = []
+        self.failures: dict[Shape, Exception] = {}
+
+    def add(self, candidate: Candidate, step: AnyStep) -> DryRun | None:
+        """Its dry run, or None if the step fails on its shape."""
+        try:
+            run = compile_step(step, candidate.plan, self.hardware, self.compiler, self.stop)
+        except (Stopped, TemporaryFolderError):  # No fault of this shape, which might be the best.
+            raise
+        except Exception as error:  # A step may suit one shape and not another.
+            self.failures.setdefault(candidate.shape, error)
+            return None
+        self.compiled.append(
+            replace(candidate, max_bytes=run.argument_bytes, fits=run.fits, run=run, step=step)
+        )
+        return run
+
+    def rejections(self) -> dict[Shape, str]:
+        return {shape: _failure_text(error) for shape, error in self.failures.items()}
+
+    def raise_first_failure(self) -> None:
+        """For a step that compiles on no shape, whose own error says most."""
+        if self.failures:
+            raise next(iter(self.failures.values()))
+
+
+def _failure_text(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0][:300]
+    return f"The step fails. {type(error).__name__}: {first_line}"
 
 
 def search(
@@ -167,7 +196,7 @@ def search(
     hardware: HardwareLike = "h100",
     fixed: Mapping[str, Any] | None = None,
     compiler: str | None = None,
-    compiles: int = COMPILES,
+    compiles: int = _COMPILES,
 ) -> Search:
     """Find the fastest mesh and rules with which a step fits.
 
@@ -211,7 +240,7 @@ def run_search(
     progress: Progress,
     stop: threading.Event | None = None,
     fixed: Mapping[str, Any] | None = None,
-    compiles: int = COMPILES,
+    compiles: int = _COMPILES,
 ) -> Search:
     """As `search`. Between compiles, `progress` gets the result so far and a line of text.
 
@@ -249,11 +278,10 @@ class _Searcher:
         stop: threading.Event | None,
         compiles: int,
     ) -> None:
-        self.devices, self.hardware, self.compiler = devices, hardware, compiler
+        self.devices, self.hardware = devices, hardware
         self.progress, self.stop, self.compiles = progress, stop, compiles
         self.found = Search((), (), hardware, (), devices, (), is_complete=False)
-        self.compiled = 0
-        self.failures: dict[Shape, Exception] = {}
+        self.ranking = _Ranking(hardware, compiler, stop)
 
     def run(self, step: AnyStep, fixed: Mapping[str, Any] | None) -> None:
         self.progress(self.found, "Working out which plans to compile")
@@ -261,46 +289,44 @@ class _Searcher:
         chooser = space.chooser(self.devices)
         self.found = replace(self.found, axes=space.axes.names, considered=len(chooser.untried))
         while self._may_compile() and (trial := chooser.take()):
-            if candidate := self._compile(space, chooser, trial):
-                self.found = replace(
-                    self.found, candidates=results.ranked([*self.found.candidates, candidate])
-                )
+            self._compile(space, chooser, trial)
+            self.found = replace(self.found, candidates=ranked(self.ranking.compiled))
         if not self.found.candidates:
-            raise next(iter(self.failures.values()))
+            self.ranking.raise_first_failure()
         self.found = replace(self.found, rejections=self._rejections(space, chooser))
         if self.found.best is None:
             self._grow(space, chooser)
         self.found = replace(self.found, is_complete=True)
-        self.progress(self.found, f"Compiled {count(self.compiled, 'plan')}.")
+        self.progress(self.found, f"Compiled {count(len(self.ranking.compiled), 'plan')}.")
 
     def _may_compile(self) -> bool:
-        return self.compiled < self.compiles and len(self.failures) < _MOST_FAILURES
+        compiled, failed = len(self.ranking.compiled), len(self.ranking.failures)
+        return compiled < self.compiles and failed < _MOST_FAILURES
 
-    def _compile(self, space: Space, chooser: Chooser, trial: Trial) -> Candidate | None:
-        step = space.step_for(trial)
-        held = trial.layout.argument_bytes
+    def _compile(self, space: Space, chooser: Chooser, trial: Trial) -> DryRun | None:
         candidate = Candidate(
-            trial.plan, held, None, None, step, dict(trial.variant.options), trial.label
+            trial.plan,
+            max_bytes=trial.layout.argument_bytes,
+            fits=None,
+            options=dict(trial.variant.options),
+            choice_label=trial.label,
         )
-        line = f"Compiling {self.compiled + 1} of at most {self.compiles}: {candidate.label}"
+        number = len(self.ranking.compiled) + 1
+        line = f"Compiling {number} of at most {self.compiles}: {candidate.label}"
         self.progress(self.found, line)
-        try:
-            run = compile_step(step, candidate.plan, self.hardware, self.compiler, self.stop)
-        except (Stopped, TemporaryFolderError):  # No fault of this shape, which might be the best.
-            raise
-        except Exception as error:  # A step may suit one shape and not another.
-            self.failures.setdefault(candidate.shape, error)
+        run = self.ranking.add(candidate, space.step_for(trial))
+        if run is None:
             chooser.drop(candidate.shape)
-            return None
-        self.compiled += 1
-        space.learn(chooser, trial, run)
-        return replace(candidate, max_bytes=run.argument_bytes, fits=run.fits, run=run)
+        else:
+            space.learn(chooser, trial, run)
+        return run
 
     def _rejections(self, space: Space, chooser: Chooser) -> tuple[tuple[Shape, str], ...]:
-        reasons = dict.fromkeys(space.shapes(self.devices), _REPEATS) | _passed_over(chooser)
-        reasons |= {shape: results.failure(error) for shape, error in self.failures.items()}
+        reasons = dict.fromkeys(space.shapes(self.devices), _REPEATS)
+        reasons |= _passed_over(chooser)
+        reasons |= self.ranking.rejections()
         compiled = {candidate.shape for candidate in self.found.candidates}
-        return tuple(item for item in reasons.items() if item[0] not in compiled)
+        return tuple((shape, why) for shape, why in reasons.items() if shape not in compiled)
 
     def _grow(self, space: Space, chooser: Chooser) -> None:
         """Find the fewest devices, of those that `_more_devices` lists, that hold the step."""
@@ -314,8 +340,9 @@ class _Searcher:
                     words = f"{most:,} devices may do, by arithmetic alone. Search on that many."
                     self.found = replace(self.found, shortfall=words)
                     return
-                candidate = self._compile(space, larger, trial)
-                if candidate and candidate.fits is not False:
+                run = self._compile(space, larger, trial)
+                if run is not None and run.fits is not False:
+                    candidate = self.ranking.compiled[-1]
                     words = (
                         f"{most:,} devices would do: {candidate.label} was compiled, and takes "
                         f"{size(candidate.total_bytes)} a device."
@@ -352,5 +379,7 @@ def _passed_over(chooser: Chooser) -> dict[Shape, str]:
 def _more_devices(devices: int, multiple: int) -> Iterator[int]:
     """Doublings of the count, and powers of two."""
     most = min(devices * _MOST_GROWTH, limits.DEVICES)
-    counts = {start << n for start in (devices, 1) for n in range(most.bit_length())}
+    counts: set[int] = set()
+    for doublings in range(most.bit_length()):
+        counts |= {devices * 2**doublings, 2**doublings}
     return (n for n in sorted(counts) if devices < n <= most and n % multiple == 0)

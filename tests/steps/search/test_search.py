@@ -102,7 +102,7 @@ def test_every_candidate_was_compiled_and_says_why_it_stands_where_it_does(found
     best, *losers = found.candidates
     assert best is found.best
     assert jv.dry_run(best.step, plan=best.plan, hardware=H100, compiler="cpu") == best.run
-    assert best.reason.startswith(f"The fastest of {len(found.candidates)} that fit")
+    assert best.reason.startswith(f"Fastest of {len(found.candidates)}. It is ")
     times = [candidate.run.step_seconds for candidate in found.candidates]
     assert times == sorted(times)
     for loser in losers:
@@ -186,7 +186,8 @@ def test_a_step_that_names_its_axes_gets_them_and_repeats_no_work():
     found = search(step, 4)
     assert found.axes == ("dp", "mp")
     assert all("FSDP" in candidate.label for candidate in found.candidates)
-    assert "no work is repeated" in found.best.reason
+    assert all(work.repeats == 1 for work in found.best.run.work)
+    assert "repeat" not in found.best.reason
 
 
 def test_a_step_that_is_built_for_each_mesh_may_refuse_some():
@@ -332,3 +333,11 @@ def test_another_kind_of_step_is_searched_shown_and_saved_by_its_own_description
     assert "Chunks: 64" in str(run)
     assert run.timing.tokens_per_second == 4096 / run.step_seconds
     assert search(Chunked(), 1, fixed={"chunks": 2}).best.step.options == {"chunks": 2}
+
+
+def test_the_winner_names_what_still_limits_it():
+    fixed = {"data": 8, "fsdp": 1, "tensor": 1}
+    few, many = (search(mlp(examples), 8, fixed=fixed).best for examples in (8, 2**20))
+    assert {(x.kind, x.axes) for x in few.run.collectives} == {("all-reduce", ("data",))}
+    assert few.reason.endswith("It is still limited by all-reduces over data.")
+    assert many.reason.endswith("It is limited by compute.")
