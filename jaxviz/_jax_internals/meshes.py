@@ -54,7 +54,7 @@ class _TpuChip:
 
 
 def able_to_pose(mesh: Mesh) -> Mesh:
-    """A mesh equal to `mesh`, whose devices follow `posing_as`.
+    """A copy of `mesh` whose devices follow `posing_as`.
 
     Real models read `mesh.devices` to choose between a fused kernel and a fallback for the CPU, and
     must take the branch that they would on the hardware. JAX accepts only its own devices, which

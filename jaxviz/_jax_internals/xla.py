@@ -1,17 +1,19 @@
-"""XLA's compilers and its shardings, below the level of `jax.jit`."""
+"""XLA's compilers and its shardings, below the level of `jax.jit`.
 
+`require_consistent_shardings` runs this file as a script, so JAX is imported only where used.
+"""
+
+import os
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import cache, lru_cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
-
-from jaxviz._jax_internals import hooks
 
 # For a process of our own that must never use a GPU, yet may load the CUDA plugin as a compiler.
 NO_GPU_ENVIRONMENT = {
@@ -40,6 +42,10 @@ def start_backends() -> None:
     node would skip the check on real GPUs. So the check itself is replaced, for this one call, and
     only on a machine with no driver.
     """
+    import jax
+
+    from jaxviz._jax_internals import hooks
+
     plugin = cuda_plugin()
     with ExitStack() as stack:
         if plugin and not any(Path(file).exists() for file in _DRIVER_FILES):
@@ -111,7 +117,7 @@ def memory_analysis(executable: Any) -> Any:
     return executable.get_compiled_memory_stats()
 
 
-def spec_on_mesh(op_sharding: Any, mesh: Mesh | AbstractMesh) -> PartitionSpec | None:
+def spec_on_mesh(op_sharding: Any, mesh: Any) -> Any:
     """The spec of one of `chosen_shardings`, or None if XLA's tiles have none on this mesh.
 
     XLA tells a sharding as tiles of device numbers. `jit` turns those into the specs of its results
@@ -136,3 +142,78 @@ def any_ffi_handler() -> Any:
 
     _name, handler, _api_version = lapack.registrations()["cpu"][0]
     return handler
+
+
+class ShardCoordinates(NamedTuple):
+    """Each device's shard number along each dimension, and among the manual and unreduced ones."""
+
+    dimensions: list[np.ndarray]
+    manual: np.ndarray
+    unreduced: np.ndarray
+
+
+def shard_coordinates(text: str, devices: int) -> ShardCoordinates:
+    """Read one array's sharding. An empty text is replicated, and a bad one a `ValueError`."""
+    same, own = np.zeros(devices, int), np.arange(devices)
+    sharding = _parse_sharding(text or "{replicated}")
+    if sharding.is_manual():
+        return ShardCoordinates([], own, same)
+    if sharding.is_unreduced():
+        return ShardCoordinates([], same, own)
+    if sharding.is_replicated() or sharding.is_maximal():
+        return ShardCoordinates([], same, same)
+    if not sharding.is_tiled() or sharding.num_devices() != devices:
+        raise ValueError(f"it does not cover {devices} devices")
+
+    tile_of_device = np.argsort(sharding.tile_assignment_devices())
+    dimensions = list(np.unravel_index(tile_of_device, sharding.tile_assignment_dimensions()))
+    if sharding.replicate_on_last_tile_dim():
+        return ShardCoordinates(dimensions[:-1], same, same)
+    # The last dimensions of the tile assignment are not the array's, but one for each subgroup.
+    subgroups = {kind.name: dimensions.pop() for kind in reversed(sharding.subgroup_types())}
+    return ShardCoordinates(
+        dimensions, subgroups.get("MANUAL", same), subgroups.get("UNREDUCED", same)
+    )
+
+
+def _parse_sharding(text: str) -> Any:
+    """jaxlib's `HloSharding`, which JAX does not export.
+
+    XLA writes a sharding as a tile assignment, `{devices=[2,4]<=[8]}`, or in newer versions over a
+    named mesh, `{mesh['a'=2,'b'=4], [{'a'}, {'b'}]}`. `HloSharding` reads both, but it checks with
+    C++ assertions: a text that contradicts itself aborts the process. What XLA has just printed is
+    safe. A dump may be corrupt, so it goes through `require_consistent_shardings` first.
+    """
+    from jaxlib.xla_client import HloSharding
+
+    if text.startswith("{{"):
+        raise ValueError("it is a tuple's")
+    try:
+        sharding = HloSharding.from_string(text)
+    except (RuntimeError, MemoryError) as error:
+        raise ValueError("this jaxlib cannot parse it; upgrade JAX if a newer wrote it") from error
+    # Asking a named sharding for its tiles aborts. JAX 0.9.0 has no such shardings to convert.
+    if hasattr(HloSharding, "v3_to_v2_sharding"):
+        return HloSharding.v3_to_v2_sharding(sharding)
+    return sharding
+
+
+@lru_cache(maxsize=16)
+def require_consistent_shardings(texts: frozenset[str], devices: int) -> None:
+    """Raise a `ValueError` if `shard_coordinates` would abort the process on one of these texts."""
+    # As a script, this file imports jaxlib alone, and so starts much faster than jaxviz would.
+    child = subprocess.run(
+        [sys.executable, "-P", __file__, str(devices)],
+        input="\n".join(texts).encode(),
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        check=False,
+    )
+    if child.returncode:
+        raise ValueError("one of its shardings is malformed")
+
+
+if __name__ == "__main__":
+    for line in sys.stdin.buffer.read().decode().split("\n"):
+        with suppress(ValueError):
+            shard_coordinates(line, int(sys.argv[1]))

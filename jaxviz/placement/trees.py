@@ -137,7 +137,9 @@ def _key_text(key: Any) -> str:
 def _loaded(*names: tuple[str, str]) -> tuple[type, ...]:
     """Classes of optional libraries: a tree cannot hold one that was never imported."""
     return tuple(
-        getattr(sys.modules[module], name) for module, name in names if module in sys.modules
+        getattr(sys.modules[module], name)
+        for module, name in names
+        if hasattr(sys.modules.get(module), name)
     )
 
 
@@ -155,6 +157,8 @@ def box_types() -> tuple[type, ...]:
     """The classes in which Flax wraps an array with its metadata."""
     return _loaded(
         ("flax.nnx", "Variable"),
+        # Flax does not export this one. It is named here, since reading a tree must not need
+        # `_jax_internals`. If it moves, only such variables go unread.
         ("flax.nnx.variablelib", "HijaxVariable"),
         ("flax.core.meta", "AxisMetadata"),
     )

@@ -11,7 +11,7 @@ from os import PathLike
 from pathlib import Path
 
 from jaxviz import limits
-from jaxviz._jax_internals import hlo_sharding
+from jaxviz._jax_internals import xla
 from jaxviz.checks.report import Finding
 from jaxviz.hardware.accelerators import Hardware, HardwareLike, as_hardware
 from jaxviz.placement.records import with_step_roles
@@ -226,7 +226,7 @@ def _require_safe_shardings(modules: Sequence[Module], devices: int) -> None:
         for _, instruction in module:
             texts.update(instruction.element_shardings or [instruction.sharding])
     try:
-        hlo_sharding.require_consistent(frozenset(texts), devices)
+        xla.require_consistent_shardings(frozenset(texts), devices)
     except ValueError as error:
         raise UnreadableError(str(error)) from error
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import mlir
 
-from jaxviz._jax_internals import jit, meshes, outside_state
+from jaxviz._jax_internals import flax_state, jit, meshes
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.steps import stopping
@@ -55,13 +55,13 @@ def isolated(
 ) -> Iterator[None]:
     """The setting in which a step is built and traced. All of it holds for this thread alone."""
     with ExitStack() as stack:
-        rules = stack.enter_context(outside_state.logical_axis_rules(logical_axes))
+        rules = stack.enter_context(flax_state.logical_axis_rules(logical_axes))
         # JAX makes a thread wait for a trace with the same key that another has begun. The count
         # keeps a dry run from waiting for one that Stop has abandoned.
         key = (repr(rules), hardware and hardware.name, stopping.times_abandoned())
         stack.enter_context(_TRACED_WITH(key))
         stack.enter_context(meshes.shard_map_following_context())
-        stack.enter_context(outside_state.objects_kept())
+        stack.enter_context(flax_state.objects_kept())
         stack.enter_context(jit.cudnn_assumed())
         platform, device_kind = (hardware.platform, hardware.name) if hardware else (CPU, CPU)
         stack.enter_context(meshes.posing_as(platform, device_kind))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxviz._jax_internals import jaxprs, outside_state
+from jaxviz._jax_internals import flax_state, jaxprs
 from jaxviz.checks.function.comparison import Values
 from jaxviz.checks.replicas import on_host
 from jaxviz.hardware import machine
@@ -77,7 +77,7 @@ class Arguments:
         leaves = list(self._leaves)
         for slot, array in arrays.items():
             leaves[slot] = jax.new_ref(array) if isinstance(leaves[slot], jax.Ref) else array
-        with outside_state.objects_kept(), outside_state.variables_kept():
+        with flax_state.objects_kept(), flax_state.variables_kept():
             args = self._rebuild(leaves)
             before = _numbers("args", args)
             result = fn(*args)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from jaxviz._jax_internals import hlo_sharding
+from jaxviz._jax_internals import xla
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.placement.specs import Entries, LeafInfo, entry_of, padded, used_axes
@@ -291,9 +291,9 @@ def shard_of_each_device(text: str, devices: int) -> np.ndarray:
     return np.stack([np.zeros(devices, int), *_coordinates(text, devices).dimensions], axis=1)
 
 
-def _coordinates(text: str, devices: int) -> hlo_sharding.Coordinates:
+def _coordinates(text: str, devices: int) -> xla.ShardCoordinates:
     try:
-        return hlo_sharding.coordinates(text, devices)
+        return xla.shard_coordinates(text, devices)
     except ValueError as error:
         raise UnreadableError(f"the sharding {text[:80]}: {error}") from error
 

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.sharding import PartitionSpec as P
 
-from jaxviz._jax_internals import jaxprs, outside_state
+from jaxviz._jax_internals import flax_state, jaxprs
 from tests.helpers import mesh_of, output_of, python
 
 X = np.arange(16, dtype="float32").reshape(8, 2)
@@ -103,7 +103,7 @@ def test_a_ref_from_outside_is_a_constant_that_can_be_replaced():
 
 def test_a_write_to_an_nnx_variable_can_be_kept_from_it():
     variable = nnx.Variable(jnp.zeros(()))
-    with outside_state.variables_kept():
+    with flax_state.variables_kept():
         variable[...] += 1
         assert variable[...] == 1
     assert variable[...] == 0
@@ -116,6 +116,6 @@ def test_an_nnx_object_from_outside_a_trace_can_be_kept_whole():
     def shift(model, x):
         model.bias[...] += x[0]
 
-    with outside_state.objects_kept(), pytest.raises(errors.TraceContextError):
+    with flax_state.objects_kept(), pytest.raises(errors.TraceContextError):
         jax.make_jaxpr(lambda x: shift(model, x))(X)
     np.testing.assert_array_equal(model(X), X @ model.kernel[...])
