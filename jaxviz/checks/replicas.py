@@ -20,27 +20,9 @@ from jaxviz.placement.reader import inspect, read_items
 from jaxviz.placement.records import Leaf
 from jaxviz.text import listed
 
-
-def require_values(tree: Any, caller: str) -> None:
-    """Raise ValueError unless every array of the tree has values to read."""
-    items, _ = trees.flatten(tree)
-    for item, leaf in zip(items, read_items(items), strict=True):
-        if leaf.info.abstract or isinstance(item.value, Leaf):
-            raise ValueError(f"{caller} reads values, and this is abstract. Pass real arrays.")
-        if leaf.status == "deleted":
-            raise ValueError(f"{leaf.path} was donated or deleted. Give {caller} a live array.")
-
-
-def on_host(value: Any) -> np.ndarray:
-    """The value as NumPy has it; a PRNG key as its data."""
-    is_key = isinstance(value, jax.Array) and issubdtype(value.dtype, prng_key)
-    with machine.under_mesh(None):  # A single shard does not lie on the caller's mesh.
-        return np.asarray(jax.random.key_data(value) if is_key else value)
-
-
-Checksums = dict[Any, bytes]  # By device.
+_Checksums = dict[Any, bytes]  # By device.
 _CHECKSUM_BYTES = 8
-_FIX = (
+_PSUM_FIX = (
     "look for a missing psum under shard_map(check_vma=False), or for processes that supplied "
     "different data. If there is neither, run jv.check_transfers()."
 )
@@ -74,6 +56,23 @@ def check_replicas(tree: Any, *, across_processes: bool = False) -> Report:
     return Report(findings)
 
 
+def require_values(tree: Any, caller: str) -> None:
+    """Raise ValueError unless every array of the tree has values to read."""
+    items, _ = trees.flatten(tree)
+    for item, leaf in zip(items, read_items(items), strict=True):
+        if leaf.info.abstract or isinstance(item.value, Leaf):
+            raise ValueError(f"{caller} reads values, and this is abstract. Pass real arrays.")
+        if leaf.status == "deleted":
+            raise ValueError(f"{leaf.path} was donated or deleted. Give {caller} a live array.")
+
+
+def on_host(value: Any) -> np.ndarray:
+    """The value as NumPy has it; a PRNG key as its data."""
+    is_key = isinstance(value, jax.Array) and issubdtype(value.dtype, prng_key)
+    with machine.under_mesh(None):  # A single shard does not lie on the caller's mesh.
+        return np.asarray(jax.random.key_data(value) if is_key else value)
+
+
 def replica_findings(tree: Any, across_processes: bool = False) -> list[Finding]:
     arrays = _arrays(tree)
     groups = {path: _replica_groups(array) for path, array in arrays.items()}
@@ -83,7 +82,7 @@ def replica_findings(tree: Any, across_processes: bool = False) -> list[Finding]
         checksums |= _exchanged(shared, checksums)
     findings: list[Finding] = []
     for path, known in checksums.items():
-        findings += _compare(path, groups[path], known)
+        findings += _disagreements(path, groups[path], known)
     return merged(findings)
 
 
@@ -123,12 +122,12 @@ def _checksum(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=_CHECKSUM_BYTES).digest()
 
 
-def _own_checksums(array: jax.Array) -> Checksums:
+def _own_checksums(array: jax.Array) -> _Checksums:
     shards = array.addressable_shards
     return {shard.device: _checksum(on_host(shard.data).tobytes()) for shard in shards}
 
 
-def _exchanged(arrays: dict[str, jax.Array], own: dict[str, Checksums]) -> dict[str, Checksums]:
+def _exchanged(arrays: dict[str, jax.Array], own: dict[str, _Checksums]) -> dict[str, _Checksums]:
     """Every device's checksum of each array, from two all-gathers that all processes join."""
     # Tables of different sizes would hang or abort the second gather, so compare contents first.
     contents = [(path, array.shape, str(array.dtype)) for path, array in arrays.items()]
@@ -148,7 +147,7 @@ def _exchanged(arrays: dict[str, jax.Array], own: dict[str, Checksums]) -> dict[
         row = b"".join(own[path][device] for device in by_process.get(jax.process_index(), ()))
         table += row.ljust(slots * _CHECKSUM_BYTES)
     tables = _from_every_process(bytes(table))
-    checksums: defaultdict[str, Checksums] = defaultdict(dict)
+    checksums: defaultdict[str, _Checksums] = defaultdict(dict)
     for number, (path, by_process) in enumerate(held.items()):
         for process, devices in by_process.items():
             for slot, device in enumerate(devices):
@@ -173,34 +172,34 @@ def _from_every_process(data: bytes) -> list[bytes]:
     return [row[1:].tobytes() for row in sorted(rows, key=lambda row: row[0])]
 
 
-def _compare(path: str, groups: list[list[Any]], checksums: Checksums) -> Iterator[Finding]:
+def _disagreements(path: str, groups: list[list[Any]], checksums: _Checksums) -> Iterator[Finding]:
     outvoted: list[Any] = []
     undecided: list[str] = []
     splits_a_process = has_unseen = False
     for devices in groups:
-        camps = defaultdict(list)
+        by_checksum = defaultdict(list)
         for device in devices:
             if device in checksums:
-                camps[checksums[device]].append(device)
+                by_checksum[checksums[device]].append(device)
             else:
                 has_unseen = True
-        if len(camps) < 2:
+        if len(by_checksum) < 2:
             continue
-        members = [{device.process_index for device in camp} for camp in camps.values()]
+        members = [{device.process_index for device in alike} for alike in by_checksum.values()]
         splits_a_process |= sum(map(len, members)) > len(set().union(*members))
-        largest, *others = sorted(camps.values(), key=len, reverse=True)
+        largest, *others = sorted(by_checksum.values(), key=len, reverse=True)
         if len(largest) > len(others[0]):
             outvoted += chain(*others)
         else:
-            undecided.append(" against ".join(map(_named, list(camps.values())[:8])))
+            undecided.append(" against ".join(map(_devices_text, list(by_checksum.values())[:8])))
     message = ""
     if outvoted:
-        message += f"The copy on {_named(outvoted)} differs from most replicas. "
+        message += f"The copy on {_devices_text(outvoted)} differs from most replicas. "
     if undecided:
         message += f"Replicas disagree, with no majority: {'; '.join(undecided[:4])}. "
     if message:
         message += "Printing the array reads one replica, and hides this."
-        fix = _FIX if splits_a_process else _PROCESSES_FIX
+        fix = _PSUM_FIX if splits_a_process else _PROCESSES_FIX
         yield Finding("replicas-differ", "error", (path,), message, fix)
     if has_unseen:
         message = "Other processes hold replicas, and those were not compared."
@@ -208,7 +207,7 @@ def _compare(path: str, groups: list[list[Any]], checksums: Checksums) -> Iterat
         yield Finding("partly-checked", "note", (path,), message, fix)
 
 
-def _named(devices: list[Any]) -> str:
+def _devices_text(devices: list[Any]) -> str:
     names = listed([str(as_device(device)) for device in devices], 8)
     if jax.process_count() == 1:
         return names

@@ -12,6 +12,13 @@ from jaxviz.text import count, listed, printable
 
 Severity = Literal["error", "warning", "note"]
 
+# The names of the types of leaves that are not arrays.
+_STAGES = {"Compiled", "Lowered", "Traced"}
+# Models keep such leaves beside their arrays, and none of them stands for an array.
+_SETTINGS = {"bool", "int", "float", "complex", "str", "bytes", "type", "_ScalarMeta"}
+_FUNCTIONS = {"function", "method", "partial", "PjitFunction", "custom_jvp", "custom_vjp", "ufunc"}
+_REVEAL_FIX = "pass the arrays that it holds, or register its class as a pytree."
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -150,13 +157,6 @@ class Report(Illustrated):
         return next(iter(pictures(self)), None)
 
 
-_STAGES = {"Compiled", "Lowered", "Traced"}
-# Models keep such leaves beside their arrays, and none of them stands for an array.
-_SETTINGS = {"bool", "int", "float", "complex", "str", "bytes", "type", "_ScalarMeta"}
-_FUNCTIONS = {"function", "method", "partial", "PjitFunction", "custom_jvp", "custom_vjp", "ufunc"}
-_REVEAL = "pass the arrays that it holds, or register its class as a pytree."
-
-
 def coverage_findings(placement: Placement) -> Iterator[Finding]:
     """A warning for a tree with no array, or a note of the objects that may hide some."""
     others = [info for info in placement.alike if info.status == "not-array"]
@@ -165,7 +165,7 @@ def coverage_findings(placement: Placement) -> Iterator[Finding]:
     reasons = " ".join(dict.fromkeys(info.note for info in opaque))
     if len(others) == len(placement.alike):
         held = f"The tree holds only: {listed(kinds)}." if kinds else "The tree is empty."
-        fix = _REVEAL if opaque else "pass the arrays themselves, such as the training state."
+        fix = _REVEAL_FIX if opaque else "pass the arrays themselves, such as the training state."
         if _STAGES.intersection(kinds):
             reasons = "That is a program, not a tree of arrays."
             fix = "pass the arrays that it takes or returns. jv.dry_run examines a program."
@@ -174,4 +174,6 @@ def coverage_findings(placement: Placement) -> Iterator[Finding]:
     elif opaque:
         paths = tuple(path for info in opaque for path in placement.alike[info])
         message = f"Not checked: {listed([info.dtype for info in opaque])}. {reasons}"
-        yield Finding("partly-checked", "note", paths, message, f"if it holds arrays, {_REVEAL}")
+        yield Finding(
+            "partly-checked", "note", paths, message, f"if it holds arrays, {_REVEAL_FIX}"
+        )

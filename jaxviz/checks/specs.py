@@ -28,58 +28,11 @@ from jaxviz.placement.specs import (
 )
 from jaxviz.text import closest, listed
 
-
-def spec_findings(
-    paths: tuple[str, ...], shape: Sequence[int], spec: Entries, sizes: Mapping[str, int]
-) -> list[Finding]:
-    found = problems(shape, spec, sizes)
-    if not found:
-        return []
-    fix = _advice(shape, spec, nearest_spec(shape, spec, sizes))
-    return [
-        Finding(code, "error", paths, message, f"{fix} {other_fix}".rstrip())
-        for code, message, other_fix in found
-    ]
+_ABSENT = object()  # Stands for the side that lacks a key.
+_UNCONSTRAINED_IS_REFUSED = jax.__version_info__ >= (0, 10)
 
 
-def nearest_spec(shape: Sequence[int], spec: Entries, sizes: Mapping[str, int]) -> Entries:
-    """A spec that fits. An axis that does not fit moves to another dimension, or is dropped."""
-    if not problems(shape, spec, sizes):
-        return spec
-    kept: list[list[str]] = [[] for _ in shape]
-
-    def fits(axis: str, dimension: int) -> bool:
-        return shape[dimension] % ways((*kept[dimension], axis), sizes) == 0
-
-    unused = [axis for axis in sizes if axis not in used_axes(spec)]
-    homeless: list[str] = []
-    for dimension, entry in enumerate(spec):
-        for name in axes_of(entry):
-            axis = name if name in sizes else closest(name, unused)
-            if axis is None or any(axis in axes for axes in kept):
-                continue
-            if dimension < len(shape) and fits(axis, dimension):
-                kept[dimension].append(axis)
-                homeless = [other for other in homeless if other != axis]
-            elif axis not in homeless:
-                homeless.append(axis)
-    for axis in homeless:
-        if homes := [dimension for dimension in range(len(shape)) if fits(axis, dimension)]:
-            kept[max(homes, key=lambda d: (not kept[d], shape[d], d))].append(axis)
-    return tuple(map(entry_of, kept)) if any(kept) else ()
-
-
-def _advice(shape: Sequence[int], spec: Entries, nearest: Entries) -> str:
-    if not nearest:
-        return "replicate it: P()."
-    for dimension, (old, new) in enumerate(zip(padded(spec, len(shape)), nearest, strict=False)):
-        if old is None and new is not None:
-            length = shape[dimension]
-            return f"shard dimension {dimension} (size {length}) instead: {format_spec(nearest)}."
-    return f"use {format_spec(nearest)}."
-
-
-class Pair(NamedTuple):
+class SpecRow(NamedTuple):
     """One row of the side-by-side view."""
 
     path: str
@@ -90,7 +43,9 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class SpecsReport(Report):
-    pairs: tuple[Pair, ...]
+    """A `Report` from `jv.check_specs`, with the rows that show the two trees side by side."""
+
+    pairs: tuple[SpecRow, ...]
 
 
 def check_specs(tree: Any, specs: Any, mesh: Any) -> SpecsReport:
@@ -135,7 +90,7 @@ class _Walk:
     def __init__(self, mesh: Any, compares_types: bool) -> None:
         self.mesh, self.compares_types = mesh, compares_types
         self.findings: list[Finding] = []
-        self.pairs: list[Pair] = []
+        self.pairs: list[SpecRow] = []
         self.orders: defaultdict[tuple[Device, ...], list[str]] = defaultdict(list)
         self._paths_on = cache(lambda mesh: self.orders[read_mesh(mesh).devices])
 
@@ -143,16 +98,22 @@ class _Walk:
         if spec is None or isinstance(spec, PartitionSpec | Sharding):
             self._apply(path, node, spec)
             return
-        (kind, children), (spec_kind, specs) = _open(node), _open(spec)
+        (kind, children), (spec_kind, specs) = _children(node), _children(spec)
         if kind is None or spec_kind is None:
             self._structure(path, node, spec, *_not_a_spec(node, spec, kind is None))
             return
         if self.compares_types and type(node) is not type(spec):
-            message = f"The tree has a {_name(node)} here, and the specs have a {_name(spec)}."
-            fix = f"use a {_name(node)}; building the specs with jax.tree.map keeps every type."
+            message = (
+                f"The tree has a {_type_name(node)} here, and the specs have a {_type_name(spec)}."
+            )
+            fix = (
+                f"use a {_type_name(node)}; building the specs with jax.tree.map keeps every type."
+            )
             self._structure(path, node, spec, message, fix)
         elif self.compares_types and kind != spec_kind and children.keys() == specs.keys():
-            message = f"The two {_name(node)}s differ in their keys' types or in static fields."
+            message = (
+                f"The two {_type_name(node)}s differ in their keys' types or in static fields."
+            )
             fix = "build the specs from this very tree, with jax.tree.map."
             self._structure(path, node, spec, message, fix)
         for key, child in children.items():
@@ -176,7 +137,7 @@ class _Walk:
         mesh = getattr(spec, "mesh", self.mesh)
         bare = spec.spec if isinstance(spec, NamedSharding) else spec
         entries = trees.plain_entries(bare) if isinstance(bare, PartitionSpec) else ()
-        text = format_spec(entries) if isinstance(bare, PartitionSpec) else _name(spec)
+        text = format_spec(entries) if isinstance(bare, PartitionSpec) else _type_name(spec)
         if isinstance(bare, PartitionSpec) and isinstance(mesh, Mesh):
             self._paths_on(mesh).append(path)
         elif isinstance(bare, Sharding) and bare.num_devices == 1:
@@ -202,7 +163,7 @@ class _Walk:
                 name = (where or trees.LONE_LEAF) if is_lone else _join(where, leaf.path)
                 found = spec_findings((name,), leaf.shape, entries, sizes)
                 self.findings += found
-                self.pairs.append(Pair(name, leaf.info.type_text, text, bool(found)))
+                self.pairs.append(SpecRow(name, leaf.info.type_text, text, bool(found)))
 
     def _shape_tuple(self, path: str, node: tuple, spec: str, severity: Severity) -> None:
         message = (
@@ -211,18 +172,14 @@ class _Walk:
         )
         fix = "describe the array with jax.ShapeDtypeStruct(shape, dtype)."
         self.findings.append(Finding("shape-tuple", severity, (path,), message, fix))
-        self.pairs.append(Pair(path, f"tuple of {len(node)} scalars", spec, True))
+        self.pairs.append(SpecRow(path, f"tuple of {len(node)} scalars", spec, True))
 
     def _structure(self, path: str, node: Any, spec: Any, message: str, fix: str) -> None:
         self.findings.append(Finding("structure", "error", (path or "(root)",), message, fix))
-        self.pairs.append(Pair(path, _cell(node), _cell(spec), True))
+        self.pairs.append(SpecRow(path, _cell_text(node), _cell_text(spec), True))
 
 
-_ABSENT = object()
-_UNCONSTRAINED_IS_REFUSED = jax.__version_info__ >= (0, 10)
-
-
-def _open(node: Any) -> tuple[Any, dict[str, Any]]:
+def _children(node: Any) -> tuple[Any, dict[str, Any]]:
     """A container's own structure and its children by key; for a leaf, None and nothing."""
     children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
     if children and not children[0][0]:
@@ -231,11 +188,11 @@ def _open(node: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _not_a_spec(node: Any, spec: Any, node_is_leaf: bool) -> tuple[str, str]:
-    message = f"A {_name(spec)} stands where a spec, a sharding or None should."
+    message = f"A {_type_name(spec)} stands where a spec, a sharding or None should."
     names = spec if isinstance(spec, tuple | list) else (spec,)
     if names and all(name is None or isinstance(name, str) for name in names):
         return message, f"write {format_spec(names)}."
-    if node_is_leaf and (keys := list(_open(spec)[1])):
+    if node_is_leaf and (keys := list(_children(spec)[1])):
         message = f"The tree ends here, but the specs go on to {listed(keys)}."
     return message, "give one PartitionSpec here."
 
@@ -258,14 +215,67 @@ def _join(path: str, key: str) -> str:
     return "/".join(filter(None, (path, key)))
 
 
-def _cell(node: Any) -> str:
+def _cell_text(node: Any) -> str:
     if isinstance(node, PartitionSpec):
         return format_spec(trees.plain_entries(node))
     is_array = isinstance(node, jax.Array | jax.ShapeDtypeStruct | Leaf)
-    return inspect(node).leaves[0].info.type_text if is_array else _name(node)
+    return inspect(node).leaves[0].info.type_text if is_array else _type_name(node)
 
 
-def _name(node: Any) -> str:
+def _type_name(node: Any) -> str:
     if node is _ABSENT:
         return "nothing"
     return "None" if node is None else type(node).__name__
+
+
+def spec_findings(
+    paths: tuple[str, ...], shape: Sequence[int], spec: Entries, sizes: Mapping[str, int]
+) -> list[Finding]:
+    """An error, with the nearest spec that fits, for each reason that JAX would refuse `spec`."""
+    found = problems(shape, spec, sizes)
+    if not found:
+        return []
+    fix = _spec_fix(shape, spec, nearest_spec(shape, spec, sizes))
+    return [
+        Finding(code, "error", paths, message, f"{fix} {other_fix}".rstrip())
+        for code, message, other_fix in found
+    ]
+
+
+def nearest_spec(shape: Sequence[int], spec: Entries, sizes: Mapping[str, int]) -> Entries:
+    """A spec that fits. An axis that does not fit moves to another dimension, or is dropped."""
+    if not problems(shape, spec, sizes):
+        return spec
+    kept: list[list[str]] = [[] for _ in shape]
+
+    def fits(axis: str, dimension: int) -> bool:
+        return shape[dimension] % ways((*kept[dimension], axis), sizes) == 0
+
+    unused = [axis for axis in sizes if axis not in used_axes(spec)]
+    homeless: list[str] = []
+    for dimension, entry in enumerate(spec):
+        for name in axes_of(entry):
+            axis = name if name in sizes else closest(name, unused)
+            if axis is None or any(axis in axes for axes in kept):
+                continue
+            if dimension < len(shape) and fits(axis, dimension):
+                kept[dimension].append(axis)
+                homeless = [other for other in homeless if other != axis]
+            elif axis not in homeless:
+                homeless.append(axis)
+    for axis in homeless:
+        homes = [dimension for dimension in range(len(shape)) if fits(axis, dimension)]
+        if homes:  # Prefer a dimension that is still whole, then the longest, then the last.
+            best = max(homes, key=lambda d: (not kept[d], shape[d], d))
+            kept[best].append(axis)
+    return tuple(map(entry_of, kept)) if any(kept) else ()
+
+
+def _spec_fix(shape: Sequence[int], spec: Entries, nearest: Entries) -> str:
+    if not nearest:
+        return "replicate it: P()."
+    for dimension, (old, new) in enumerate(zip(padded(spec, len(shape)), nearest, strict=False)):
+        if old is None and new is not None:
+            length = shape[dimension]
+            return f"shard dimension {dimension} (size {length}) instead: {format_spec(nearest)}."
+    return f"use {format_spec(nearest)}."

@@ -16,6 +16,7 @@ from jaxviz.hardware import machine
 from jaxviz.placement.devices import Device, as_device
 from jaxviz.text import listed, size
 
+# The bytes of each copy, from a scalar's to a weight's, since a fault can depend on the size.
 SIZES = (8, 2**12, 2**18, 2**22)
 _FAULTS = {
     "zeros": "arrive as zeros",
@@ -109,7 +110,7 @@ def check_transfers(
     custom = copy is not jax.device_put
     findings = [*_corruption(transfers, custom), *_mixed_hardware(chosen)]
     if not pairs:
-        findings.append(_no_pair(chosen[0]))
+        findings.append(_no_pair_finding(chosen[0]))
     return TransferReport(
         findings,
         devices=tuple(map(as_device, chosen)),
@@ -137,7 +138,7 @@ def default_devices() -> list[Any]:
     return real or simulated
 
 
-def _no_pair(device: Any) -> Finding:
+def _no_pair_finding(device: Any) -> Finding:
     message = f"{as_device(device)} is the only device to probe, so no copy was tried."
     fix = "pass two or more devices, or leave devices out."
     if len(default_devices()) < 2:

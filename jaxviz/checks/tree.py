@@ -153,8 +153,8 @@ def _mixed_devices(
         else:
             for path in paths:
                 if path not in explained:
-                    is_small = _is_bookkeeping(info, path, moments.factors, matched)
-                    yield _uncommitted_finding(path, real[info], is_small, home)
+                    is_harmless = _is_bookkeeping(info, path, moments.factors, matched)
+                    yield _uncommitted_finding(path, real[info], is_harmless, home)
 
 
 def _side_of_weights(placement: Placement, sides: Mapping[LeafInfo, _Side]) -> _Side:

@@ -16,7 +16,7 @@ from jaxviz.text import count, shape_text
 # What a link sustains, as a share of its peak. The presets' figures, from How to Scale Your Model,
 # are a GPU's peak, but what a TPU sustains: 45 GB/s where Google Cloud lists 50.
 _GPU_LINK_SHARE, _TPU_LINK_SHARE = 370 / 450, 45 / 50
-_TORUS_HOP = 1e-6  # Seconds from one chip to the next.
+_TORUS_HOP = 1e-6  # The seconds that one hop is taken to need at least.
 # The latencies by which NCCL chooses its own algorithms (src/graph/tuning.cc).
 _START, _HOST_HOP, _RING_HOP, _TREE_HOP = 3.6e-6, 0.47e-6, 2.7e-6, 5e-6
 

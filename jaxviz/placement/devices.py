@@ -15,21 +15,7 @@ from jaxviz.text import count, printable
 Shape = tuple[int, ...]
 
 
-def factorings(devices: int, axes: int) -> Iterator[Shape]:
-    """Every shape of that many axes and devices, the largest first axis first."""
-    if axes <= 1:
-        yield (devices,) * axes
-        return
-    for size in reversed(divisors(devices)):
-        for rest in factorings(devices // size, axes - 1):
-            yield (size, *rest)
-
-
-def divisors(number: int) -> list[int]:
-    low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*low, *(number // n for n in low)})
-
-
+# The platforms of devices that are not attached: those of a preview, and those of a checkpoint.
 PLANNED, SAVED = "planned", "saved"
 _NOUNS = {PLANNED: "planned device", SAVED: "saved device", "cpu": "simulated CPU device"}
 
@@ -110,8 +96,8 @@ class Roster:
         return printable((" and ".join(phrases) or "no device") + hosts)
 
 
-@lru_cache(maxsize=4)
-def planned_devices(number: int) -> tuple[Device, ...]:
+@lru_cache(maxsize=4)  # Every edit in the explorer makes a new mesh, as a rule of the same size.
+def _planned_devices(number: int) -> tuple[Device, ...]:
     return tuple(Device(id, PLANNED) for id in range(number))
 
 
@@ -136,7 +122,7 @@ class DeviceMesh(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        return self.real_devices or planned_devices(self.size)
+        return self.real_devices or _planned_devices(self.size)
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -160,3 +146,18 @@ class DeviceMesh(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
 
     def __repr__(self) -> str:
         return f"DeviceMesh({self} on {self.roster})"
+
+
+def factorings(devices: int, axes: int) -> Iterator[Shape]:
+    """Every shape of that many axes and devices, the largest first axis first."""
+    if axes <= 1:
+        yield (devices,) * axes
+        return
+    for size in reversed(divisors(devices)):
+        for rest in factorings(devices // size, axes - 1):
+            yield (size, *rest)
+
+
+def divisors(number: int) -> list[int]:
+    low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*low, *(number // n for n in low)})

@@ -25,7 +25,7 @@ SNAPSHOT, PLAN, RUN = "jaxviz-placement", "jaxviz-plan", "jaxviz-run"
 VERSIONS = {SNAPSHOT: 2, PLAN: 1, RUN: 2}
 
 _T = TypeVar("_T")
-LeafFields = tuple[str, LeafInfo, str | None]  # The arguments of `Leaf`.
+_LeafFields = tuple[str, LeafInfo, str | None]  # The arguments of `Leaf`.
 _Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
@@ -51,11 +51,15 @@ class _SavedInfo(LeafInfo, frozen=True, forbid_unknown_fields=True, omit_default
 
 
 class Layouts(Record):
+    """A list of `LeafInfo`s, which files call layouts, with the meshes that they refer to."""
+
     meshes: list[SavedMesh]
     infos: list[_SavedInfo] = msgspec.field(name="layouts")
 
 
 class Snapshot(Layouts):
+    """Each leaf is its path, the number of its layout, and the path that it is tied to."""
+
     leaves: list[tuple[str, _Natural, str | None]]
 
 
@@ -133,21 +137,21 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def read_snapshot(document: dict[str, Any]) -> list[LeafFields]:
+def read_snapshot(document: dict[str, Any]) -> list[_LeafFields]:
     return unpack_snapshot(msgspec.convert(document, Snapshot))
 
 
-def pack_snapshot(leaves: Sequence[LeafFields]) -> Snapshot:
+def pack_snapshot(leaves: Sequence[_LeafFields]) -> Snapshot:
     infos: dict[LeafInfo, int] = {}
     rows = [(name, infos.setdefault(info, len(infos)), tie) for name, info, tie in leaves]
     layouts = pack_layouts(list(infos))
     return Snapshot(layouts.meshes, layouts.infos, rows)
 
 
-def unpack_snapshot(saved: Snapshot) -> list[LeafFields]:
+def unpack_snapshot(saved: Snapshot) -> list[_LeafFields]:
     limits.require(len(saved.leaves), limits.LEAVES, "leaves", "Save a part of the tree.")
     infos = unpack_layouts(saved)
-    seen: dict[str, LeafFields] = {}
+    seen: dict[str, _LeafFields] = {}
     for path, number, tie in saved.leaves:
         info = numbered(infos, number, "layout")
         require(path not in seen, f"two leaves have the path {path!r}")

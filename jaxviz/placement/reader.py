@@ -55,7 +55,7 @@ def as_tree(given: Any) -> Any:
 
 
 def read_items(items: Sequence[trees.TreeLeaf]) -> Placement:
-    reader = _Reader()
+    reader = _InfoReader()
     first_paths: dict[int, str] = {}
     paths = cache(lambda: {item.path for item in items})
     leaves = []
@@ -96,7 +96,7 @@ def item_bits(dtype: Any) -> int:
     return jax.dtypes.itemsize_bits(dtype)
 
 
-class _Reader:
+class _InfoReader:
     """Reads each distinct mesh and sharding once, however many leaves share it."""
 
     def __init__(self) -> None:

@@ -25,7 +25,8 @@ from jaxviz.placement.roles import (
 from jaxviz.placement.specs import LeafInfo, Spec, Status
 from jaxviz.text import closest, count, printable, size
 
-_PRINTED_ROWS = 60
+_PRINTED_ROWS = 60  # Chosen: about a screenful.
+SEARCHED_PATHS = 2000  # Chosen, so that suggesting a near path stays quick in a huge tree.
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -150,7 +151,7 @@ class Placement(Drawn):
 
     def __getitem__(self, path: str) -> Leaf:
         if path not in self.by_path:
-            near = closest(str(path), self.paths[:2000])
+            near = closest(str(path), self.paths[:SEARCHED_PATHS])
             hint = f"Did you mean {near!r}?" if near else "See .leaves for the paths."
             raise KeyError(f"No leaf has the path {path!r}. {hint}")
         return self.by_path[path]

@@ -1,8 +1,12 @@
-"""A placement folded into rows, and what each device keeps, gains and frees between two."""
+"""The rows of the device map and of a diff.
+
+`leaf_rows` folds repeated layers and their moments into rows. `moves` says what each device keeps,
+gains and frees between two placements.
+"""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
@@ -14,15 +18,21 @@ from jaxviz.placement.devices import Device, DeviceMesh, display_order
 from jaxviz.placement.records import Placement, moments_of
 from jaxviz.placement.specs import LeafInfo
 
-# A row is an exception when another of its family has this many times its leaves.
-_OUTNUMBERED = 3
-_MOST_LISTED_APART = 3
-_MOST_KIN = 16
+# What becomes of a leaf's shard on one device.
+NEITHER, KEPT, CHANGED, GAINED, FREED = range(5)
+
+# These three are chosen, to keep the map short and quick.
+_OUTNUMBERED = 3  # A row is an exception when another of its family has this many times its leaves.
+_MOST_LISTED_APART = 3  # Up to this many exceptions get a row each.
+_MOST_SIBLINGS = 16  # A row's glob is tested against this many rows that share its template.
 
 
 @dataclass(frozen=True)
 class LeafRow:
-    """`label` is a glob for `paths`. `moments` are optimizer leaves that are placed like them."""
+    """`label` is a glob for `paths`. `moments` are optimizer leaves that are placed like them.
+
+    `oddity` says why the row stands out, if it does.
+    """
 
     label: str
     paths: tuple[str, ...]
@@ -60,32 +70,29 @@ def leaf_rows(
     leaves, paths, roles = placement.leaves, placement.paths, placement.roles
     pattern = (only or "").strip().strip("/")
     kept = patterns.matching_subtrees(pattern, paths) if pattern else range(len(paths))
-    places = {info: _place(info) for info in placement.alike}
+    places = {info: _placing(info) for info in placement.alike}
+    # A moment shares its parameter's row only if they agree in all of this.
     states = [
         (places[leaf.info], leaf.tied_to is None, faults.get(leaf.path), leaf.path in apart)
         for leaf in leaves
     ]
-    joined: defaultdict[int, list[tuple[int, str]]] = defaultdict(list)
-    matched = moments_of(placement).matched if join_moments else ()
-    for moment, parameters, name in matched:
-        parameter = parameters[0]
-        if states[moment] == states[parameter] and moment in kept and parameter in kept:
-            joined[parameter].append((moment, name))
+    joined = _joined_moments(placement, states, kept) if join_moments else {}
     absorbed = {moment for moments in joined.values() for moment, _ in moments}
 
-    def row_of(members: list[int], kin: list[list[int]]) -> LeafRow:
+    def row_of(members: list[int], siblings: list[list[int]]) -> LeafRow:
         first, names = leaves[members[0]], tuple(paths[index] for index in members)
         moments = [moment for index in members for moment in joined.get(index, ())]
         counted = [*members, *(moment for moment, _ in moments)]
+        held = 0 if first.tied_to else sum(leaves[index].info.shard_bytes for index in counted)
         return LeafRow(
-            _label(names, [paths[group[0]] for group in kin[:_MOST_KIN]]),
-            names,
-            first.info,
-            roles[members[0]],
-            0 if first.tied_to else sum(leaves[index].info.shard_bytes for index in counted),
-            first.tied_to,
-            tuple(paths[moment] for moment, _ in moments),
-            tuple(dict.fromkeys(name for _, name in moments)),
+            label=_row_glob(names, [paths[group[0]] for group in siblings[:_MOST_SIBLINGS]]),
+            paths=names,
+            info=first.info,
+            role=roles[members[0]],
+            shard_bytes=held,
+            tied_to=first.tied_to,
+            moments=tuple(paths[moment] for moment, _ in moments),
+            moment_names=tuple(dict.fromkeys(name for _, name in moments)),
         )
 
     keys = [
@@ -94,10 +101,11 @@ def leaf_rows(
     ]
     templates = patterns.templates(paths)
     groups = patterns.fold(paths, keys)
-    families, kin = defaultdict(list), defaultdict(list)
+    # Groups that share a template are siblings. Those that also share a shape are a family.
+    families, siblings = defaultdict(list), defaultdict(list)
     for members in groups:
         families[templates[members[0]], leaves[members[0]].shape].append(members)
-        kin[templates[members[0]]].append(members)
+        siblings[templates[members[0]]].append(members)
 
     rows: dict[int, LeafRow] = {}
     for (template, _), family in families.items():
@@ -117,23 +125,32 @@ def leaf_rows(
             else:
                 parts = [shown] if shown else []
             for part in parts:
-                row = row_of(part, kin[template])
+                row = row_of(part, siblings[template])
                 rows[part[0]] = replace(row, oddity=oddity) if oddity else row
     return list(rows.values()) if fold else [rows[index] for index in sorted(rows)]
 
 
-def _label(paths: tuple[str, ...], kin: list[str]) -> str:
-    """Numbers become `*`, unless that would cover another row, whose first path is in `kin`."""
+def _joined_moments(
+    placement: Placement, states: Sequence[object], kept: Collection[int]
+) -> dict[int, list[tuple[int, str]]]:
+    """For each parameter, the index and name of the moments that can share its row."""
+    joined = defaultdict(list)
+    for moment, parameters, name in moments_of(placement).matched:
+        parameter = parameters[0]
+        if states[moment] == states[parameter] and moment in kept and parameter in kept:
+            joined[parameter].append((moment, name))
+    return joined
+
+
+def _row_glob(paths: tuple[str, ...], siblings: list[str]) -> str:
+    """Numbers become `*`, unless that would cover a row whose first path is in `siblings`."""
     starred = patterns.folded_glob(paths)
-    covers_others = any(fnmatchcase(other, starred) and other not in paths for other in kin)
+    covers_others = any(fnmatchcase(other, starred) and other not in paths for other in siblings)
     return patterns.folded_glob(paths, exact=True) if covers_others else starred
 
 
-def _place(info: LeafInfo) -> tuple[object, ...]:
+def _placing(info: LeafInfo) -> tuple[object, ...]:
     return (info.status, info.mesh, info.spec, info.memory, info.unreduced)
-
-
-NEITHER, KEPT, CHANGED, GAINED, FREED = range(5)
 
 
 @dataclass(frozen=True)
@@ -150,14 +167,14 @@ class Move:
 
 def moves(before: Placement, after: Placement) -> tuple[list[Device], list[Move]]:
     """The devices of both placements, and the leaves that differ, matched by path."""
-    stand_ins = _stand_ins(before, after)
-    both = {stand_ins.get(device, device) for device in (*before.devices, *after.devices)}
+    real_for = _real_devices_for(before, after)
+    both = {real_for.get(device, device) for device in (*before.devices, *after.devices)}
     devices = sorted(both, key=display_order)
     numbers = {device: number for number, device in enumerate(devices)}
 
     @cache
     def columns(mesh: DeviceMesh) -> np.ndarray:
-        return np.array([numbers[stand_ins.get(device, device)] for device in mesh.devices])
+        return np.array([numbers[real_for.get(device, device)] for device in mesh.devices])
 
     def boxes(info: LeafInfo | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Whether each device holds a shard, and that shard's first and last corner."""
@@ -172,6 +189,7 @@ def moves(before: Placement, after: Placement) -> tuple[list[Device], list[Move]
 
     @cache
     def compare(old: LeafInfo | None, new: LeafInfo | None) -> tuple[np.ndarray, np.ndarray]:
+        """Each device's outcome, and the bytes of its new shard that it does not hold yet."""
         (had, old_start, old_stop), (has, new_start, new_stop) = boxes(old), boxes(new)
         same = np.zeros(len(devices), dtype=bool)
         missing = has * (math.prod(new.shard_shape) if new else 0)
@@ -182,7 +200,8 @@ def moves(before: Placement, after: Placement) -> tuple[list[Device], list[Move]
         outcomes = np.select(
             [had & has & same, had & has, has, had], [KEPT, CHANGED, GAINED, FREED]
         )
-        return outcomes, -(-missing * (new.item_bits if new else 0) // 8)
+        missing_bits = missing * (new.item_bits if new else 0)
+        return outcomes, (missing_bits + 7) // 8
 
     old = {leaf.path: leaf.info for leaf in before}
     new = {leaf.path: leaf.info for leaf in after}
@@ -193,13 +212,15 @@ def moves(before: Placement, after: Placement) -> tuple[list[Device], list[Move]
     for members in patterns.fold(paths, keys):
         was, now, tied = keys[members[0]]
         outcomes, received = compare(was, now)
-        if outcomes.max(initial=NEITHER) > KEPT or _state(was) != _state(now):
+        if outcomes.max(initial=NEITHER) > KEPT or _visible_state(was) != _visible_state(now):
             found.append(Move(tuple(paths[i] for i in members), was, now, outcomes, received, tied))
     return devices, found
 
 
 def explicit_axes(info: LeafInfo) -> list[str]:
-    types = zip(info.mesh.axis_names, info.mesh.axis_types, strict=True) if info.mesh else ()
+    if info.mesh is None:
+        return []
+    types = zip(info.mesh.axis_names, info.mesh.axis_types, strict=True)
     return [axis for axis, kind in types if kind == "Explicit"]
 
 
@@ -207,11 +228,11 @@ def _contents(info: LeafInfo) -> tuple[object, ...]:
     return (info.shape, info.dtype, info.memory, info.unreduced)
 
 
-def _state(info: LeafInfo | None) -> tuple[object, ...] | None:
+def _visible_state(info: LeafInfo | None) -> tuple[object, ...] | None:
     return (*_contents(info), info.status, info.committed, explicit_axes(info)) if info else None
 
 
-def _stand_ins(before: Placement, after: Placement) -> dict[Device, Device]:
+def _real_devices_for(before: Placement, after: Placement) -> dict[Device, Device]:
     """The real device that each planned one is taken to be, when only one side is a preview."""
     planned, real = (before, after) if before.planned else (after, before)
     if real.planned or not planned.planned or not real.devices:

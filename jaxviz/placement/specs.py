@@ -1,4 +1,4 @@
-"""Partition specs as plain tuples, and how a spec cuts an array into shards over a mesh."""
+"""Partition specs as plain tuples, and `LeafInfo`: how a spec cuts an array into shards."""
 
 import math
 import operator
@@ -13,8 +13,13 @@ import numpy as np
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.text import count
 
-Entry = str | tuple[str, ...] | None
+Entry = str | tuple[str, ...] | None  # The mesh axes that split one dimension.
 Entries = tuple[Entry, ...]
+Status = Literal["placed", "host", "unplaced", "invalid", "deleted", "not-array"]
+Role = Literal["parameter", "optimizer state", "input", "other"]
+
+_NOWHERE = {"host": "on the host", "not-array": "not an array"}
+_SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
 def axes_of(entry: Entry) -> tuple[str, ...]:
@@ -85,6 +90,8 @@ class Spec(tuple[Entry, ...]):
 
 
 class Problem(NamedTuple):
+    """Why a spec does not fit. `other_fix` mends it without changing the spec."""
+
     code: str
     message: str
     other_fix: str = ""
@@ -116,16 +123,10 @@ def problems(shape: Sequence[int], spec: Entries, sizes: Mapping[str, int]) -> l
                 f"Dimension {dimension} has size {length}, which mesh {noun} {entry!r} "
                 f"({shards:,} devices) {verb} not divide."
             )
-            padding = f"Or pad {length} to {length + -length % shards}."
+            next_multiple = (length // shards + 1) * shards
+            padding = f"Or pad {length} to {next_multiple}."
             found.append(Problem("indivisible", message, padding))
     return found
-
-
-Status = Literal["placed", "host", "unplaced", "invalid", "deleted", "not-array"]
-Role = Literal["parameter", "optimizer state", "input", "other"]
-
-_NOWHERE = {"host": "on the host", "not-array": "not an array"}
-_SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
 def type_text(dtype: str, shape: tuple[int, ...]) -> str:
@@ -239,17 +240,30 @@ class LeafInfo(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
     def describe_place(self, *, terse: bool) -> str:
         """`terse` leaves out Python's syntax and the commitment, where room is short."""
         if self.spec is not None:
-            spec = self.spec if trimmed(self.spec) or not self.holder else ()
-            bare = (f"({', '.join(e)})" if isinstance(e, tuple) else e or "–" for e in spec)
-            where = (", ".join(bare) or "replicated") if terse else format_spec(spec)
+            is_replicated = self.holder is not None and not trimmed(self.spec)
+            spec = () if is_replicated else self.spec
+            words = [_terse_spec(spec) if terse else format_spec(spec)]
         elif self.mesh is not None:
-            where = f"{self.mesh.devices[0]} only"
+            words = [f"{self.mesh.devices[0]} only"]
         else:
-            where = _NOWHERE.get(self.status, "unplaced")
-        remarks = {
-            "deleted": self.status == "deleted",
-            "uncommitted": self.status == "placed" and not self.committed and not terse,
-            "unreduced": bool(self.unreduced),
-            self.memory: self.memory != "device",
-        }
-        return ", ".join([where, *(remark for remark, applies in remarks.items() if applies)])
+            words = [_NOWHERE.get(self.status, "unplaced")]
+        if self.status == "deleted":
+            words.append("deleted")
+        if self.status == "placed" and not self.committed and not terse:
+            words.append("uncommitted")
+        if self.unreduced:
+            words.append("unreduced")
+        if self.memory != "device":
+            words.append(self.memory)
+        return ", ".join(words)
+
+
+def _terse_spec(spec: Entries) -> str:
+    """Such as "(data, fsdp), –"."""
+    words = []
+    for entry in spec:
+        if isinstance(entry, tuple):
+            words.append(f"({', '.join(entry)})")
+        else:
+            words.append(entry or "–")
+    return ", ".join(words) or "replicated"

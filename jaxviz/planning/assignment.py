@@ -17,7 +17,7 @@ from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement import patterns
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import item_bits
-from jaxviz.placement.records import Leaf, Placement
+from jaxviz.placement.records import SEARCHED_PATHS, Leaf, Placement
 from jaxviz.placement.roles import ROLES
 from jaxviz.placement.specs import (
     Entries,
@@ -66,12 +66,13 @@ class LeafGroup(NamedTuple):
 
 
 def assign(plan: RuleSet, placement: Placement) -> list[LeafGroup]:
+    """Give each placeable leaf its spec: by the first rule that matches, or by its annotation."""
     winners = patterns.first_matches(plan.patterns, placement.paths)
     members = defaultdict(list)
     for index, (leaf, rule) in enumerate(zip(placement.leaves, winners, strict=True)):
         members[leaf.info, rule].append(index)
     return [
-        LeafGroup(indices, info, rule, _spec(plan, info, rule))
+        LeafGroup(indices, info, rule, _leaf_spec(plan, info, rule))
         for (info, rule), indices in members.items()
         if info.placeable
     ]
@@ -81,7 +82,7 @@ def specs_by_leaf(plan: RuleSet, placement: Placement) -> dict[int, Entries]:
     return {index: group.spec for group in assign(plan, placement) for index in group.members}
 
 
-def _spec(plan: RuleSet, info: LeafInfo, rule: int | None) -> Entries:
+def _leaf_spec(plan: RuleSet, info: LeafInfo, rule: int | None) -> Entries:
     if not info.shape:
         return ()
     if rule is not None:
@@ -134,7 +135,7 @@ def preview_of(plan: RuleSet, placement: Placement) -> Placement:
     leaves = list(placement.leaves)
     distinct: dict[LeafInfo, LeafInfo] = {}  # Equal infos that are one object compare at once.
     for group in assign(plan, placement):
-        planned = _planned(group.info, plan.device_mesh, group.spec)
+        planned = _planned_info(group.info, plan.device_mesh, group.spec)
         if planned.eager and group.rule is not None:
             planned = msgspec.structs.replace(planned, annotation=planned.spec)
         planned = distinct.setdefault(planned, planned)
@@ -143,7 +144,7 @@ def preview_of(plan: RuleSet, placement: Placement) -> Placement:
     return Placement(tuple(leaves), placement.outline)
 
 
-def _planned(info: LeafInfo, mesh: DeviceMesh, spec: Entries) -> LeafInfo:
+def _planned_info(info: LeafInfo, mesh: DeviceMesh, spec: Entries) -> LeafInfo:
     if info.status == "host":  # JAX narrows 64-bit values on their way to a device.
         dtype = jax.dtypes.canonicalize_dtype(np.dtype(info.dtype))
         info = msgspec.structs.replace(info, dtype=str(dtype), item_bits=item_bits(dtype))
@@ -169,20 +170,22 @@ def by_role(preview: Placement) -> dict[str, int]:
 
 
 def state_findings(preview: Placement, hardware: Hardware | None) -> list[Finding]:
-    if hardware is None or (held := sum(preview.bytes_per_mesh.values())) <= hardware.memory_bytes:
+    """An error if the arrays alone do not fit a device."""
+    held = sum(preview.bytes_per_mesh.values())
+    if hardware is None or held <= hardware.memory_bytes:
         return []
     infos = [leaf.info for leaf in preview.leaves]
     groups = patterns.fold(preview.paths, infos)
     largest = max(groups, key=lambda group: len(group) * infos[group[0]].device_bytes)
     whole = preview.whole_bytes
-    fewest = -(-whole // hardware.memory_bytes)
+    fewest = math.ceil(whole / hardware.memory_bytes)
     if fewest > len(preview.roster):
         fix = f"use more devices: split evenly, {size(whole)} takes {count(fewest, 'device')}."
     else:
-        idle = Counter[str]()
+        replicated = Counter[str]()
         for info in infos:
-            idle.update(dict.fromkeys(info.replica_axes, info.device_bytes))
-        axis = max(idle, key=idle.__getitem__, default="another axis")
+            replicated.update(dict.fromkeys(info.replica_axes, info.device_bytes))
+        axis = max(replicated, key=replicated.__getitem__, default="another axis")
         fix = f"shard the largest leaves over {axis!r} too; the 'fsdp' preset does so."
     paths = tuple(preview.paths[index] for index in largest)
     what = f"The arrays alone take {size(held)} a device, before any activation"
@@ -218,6 +221,7 @@ def over_memory(
 
 
 def check_plan(plan: RuleSet, placement: Placement, hardware: Hardware | None = None) -> Report:
+    """Specs that do not fit, annotations that get no axis, unused rules, and lack of memory."""
     groups, paths = assign(plan, placement), placement.paths
     findings = []
     for group in groups:
@@ -225,8 +229,8 @@ def check_plan(plan: RuleSet, placement: Placement, hardware: Hardware | None = 
         for finding in (*faults, *_annotation_findings(plan, group)):
             findings.append(replace(finding, paths=tuple(paths[index] for index in group.members)))
     unused = sorted(set(range(len(plan.rule_list))) - {group.rule for group in groups})
-    idle = [_explain_unused(plan, rule, paths) for rule in unused[:_EXPLAINED_RULES]]
-    idle += [_unused(plan.patterns[rule]) for rule in unused[_EXPLAINED_RULES:]]
+    unused_rules = [_explain_unused(plan, rule, paths) for rule in unused[:_EXPLAINED_RULES]]
+    unused_rules += [_unused_finding(plan.patterns[rule]) for rule in unused[_EXPLAINED_RULES:]]
     excess = []
     if hardware:
         preview = preview_of(plan, placement)
@@ -235,7 +239,7 @@ def check_plan(plan: RuleSet, placement: Placement, hardware: Hardware | None = 
         # A custom capacity may already be JAX's share, unless it comes with a fraction.
         if hardware.memory_fraction:
             excess += fraction_findings("The arrays alone take", held, hardware)
-    return Report([*merged(findings), *excess, *idle])
+    return Report([*merged(findings), *excess, *unused_rules])
 
 
 def require_valid(plan: RuleSet, placement: Placement) -> Report:
@@ -273,7 +277,7 @@ def _annotation_findings(plan: RuleSet, group: LeafGroup) -> Iterator[Finding]:
         yield Finding("repeated-axis", "warning", (), message, fix)
 
 
-def _unused(
+def _unused_finding(
     pattern: str,
     fault: str = "gives no array its spec",
     fix: str = "remove it.",
@@ -286,19 +290,17 @@ def _explain_unused(plan: RuleSet, rule: int, paths: tuple[str, ...]) -> Finding
     pattern = plan.patterns[rule]
     matched = patterns.matching(pattern, paths)
     if not matched:
-        return _unused(pattern, "matches no leaf", _correction(pattern, paths))
+        return _unused_finding(pattern, "matches no leaf", _pattern_fix(pattern, paths))
     winner = plan.patterns[patterns.first_matches(plan.patterns, paths)[matched[0]] or 0]
     if winner == pattern:
-        return _unused(pattern)
-    fault, fix = (
-        f"never applies: {winner!r} matches first",
-        f"move it above {winner!r}, or remove it.",
-    )
-    return _unused(pattern, fault, fix, tuple(paths[index] for index in matched))
+        return _unused_finding(pattern)
+    fault = f"never applies: {winner!r} matches first"
+    fix = f"move it above {winner!r}, or remove it."
+    return _unused_finding(pattern, fault, fix, tuple(paths[index] for index in matched))
 
 
-def _correction(pattern: str, paths: tuple[str, ...]) -> str:
-    labels = patterns.folded_globs(paths[:2000])
+def _pattern_fix(pattern: str, paths: tuple[str, ...]) -> str:
+    labels = patterns.folded_globs(paths[:SEARCHED_PATHS])
     if patterns.matching(f"{pattern.rstrip('/')}/*", tuple(labels)):
         return f"a rule must reach the end of a path: write {pattern.rstrip('/') + '/*'!r}."
     depth = len(pattern.replace(".", "/").split("/"))

@@ -1,4 +1,7 @@
-"""Specs, meshes, shapes and rules, from the forms that people type. Nothing is executed."""
+"""Specs, meshes, shapes and rules, from the forms that people give them in. Nothing is executed.
+
+The `parse_` functions read typed text. The `as_` functions take any argument that `Plan` accepts.
+"""
 
 import ast
 import operator
@@ -18,7 +21,15 @@ _SPEC_TOKEN = re.compile(rf"""{_QUOTED}|[^\s,()\[\]'"][^\s,()\[\]]*|\S""")
 _SPEC_CALL = re.compile(r"\A(?:\w+\.)*(?:P|PS|PartitionSpec)\s*(?=[(\[])", re.IGNORECASE)
 _AXIS = re.compile(rf"""\s*({_QUOTED}|[^\s,;=:'"]+)\s*[=:]\s*(-?\d+)(?:\s*[,;]|\s+[x×*]\s|\s|\Z)""")
 _BRACKETED = re.compile(r"(?:\w*Mesh|dict)?\s*[(\[{](.*)[)\]}]", re.DOTALL)
+# The names of axes that are given by their sizes alone.
 _DEFAULT_AXES = ("data", "model", "fsdp", "expert", "stage", "sequence", "replica", "extra")
+
+Rule = tuple[str, Entries]
+AXIS_TYPES = ("Auto", "Explicit")
+
+
+class Rules(tuple[Rule, ...]):
+    """Rules that have been validated, so that a copy of a plan need not read them again."""
 
 
 def parse_spec(text: str) -> Entries:
@@ -39,24 +50,14 @@ def parse_spec(text: str) -> Entries:
     depths = list(accumulate((token in "([") - (token in ")]") for token in source))
     if len(source) > 1 and all(depths[:-1]) and source[0] + source[-1] in ("()", "[]"):
         source = source[1:-1]
+    unpaired = _bad_spec(text, "its brackets or commas do not pair up")
+    if any(depth < 0 for depth in depths):
+        raise unpaired
     try:
-        if any(depth < 0 for depth in depths):
-            raise SyntaxError
         entries = ast.literal_eval(f"[{''.join(source)}]")
     except (SyntaxError, ValueError) as error:
-        raise _bad_spec(text, "its brackets or commas do not pair up") from error
-    return tuple(map(as_entry, entries))
-
-
-def as_entry(entry: object) -> Entry:
-    if entry is None or isinstance(entry, str):
-        return entry
-    if isinstance(entry, tuple | list) and all(isinstance(axis, str) for axis in entry):
-        return entry_of(entry)
-    raise ValueError(
-        f"{entry!r} cannot stand for a dimension in a plan. "
-        "Use None, a mesh axis's name, or a tuple of names."
-    )
+        raise unpaired from error
+    return tuple(map(_as_entry, entries))
 
 
 def parse_mesh(text: str, names: Sequence[str] = ()) -> dict[str, int]:
@@ -152,14 +153,6 @@ def _bad_spec(text: str, cause: str) -> ValueError:
     )
 
 
-Rule = tuple[str, Entries]
-AXIS_TYPES = ("Auto", "Explicit")
-
-
-class Rules(tuple[Rule, ...]):
-    """Rules that have been validated, so that a copy of a plan need not read them again."""
-
-
 def as_mesh(mesh: Any, axis_types: Any = None) -> DeviceMesh:
     if isinstance(mesh, DeviceMesh):
         if axis_types is None:
@@ -182,13 +175,15 @@ def as_mesh(mesh: Any, axis_types: Any = None) -> DeviceMesh:
         if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
             raise ValueError(f"Axis {name!r} has size {size!r}. Use a whole number from 1.")
     names = tuple(mesh)
-    return DeviceMesh(names, tuple(map(operator.index, mesh.values())), _types(axis_types, names))
+    return DeviceMesh(
+        names, tuple(map(operator.index, mesh.values())), _as_axis_types(axis_types, names)
+    )
 
 
 def as_rules(rules: Any) -> Rules:
     if isinstance(rules, Rules):
         return rules
-    pairs = _pairs(rules, "rules={'kernel': P(None, 'model')}")
+    pairs = _as_pairs(rules, "rules={'kernel': P(None, 'model')}")
     limits.require(len(pairs), limits.RULES, "rules", "Cover repeated layers with a *.")
     specs: dict[str, Entries] = {}
     for text, spec in pairs:
@@ -196,16 +191,16 @@ def as_rules(rules: Any) -> Rules:
             raise ValueError("A rule's pattern is empty. Write a glob such as attn/*/kernel.")
         if pattern in specs:
             raise ValueError(f"There is already a rule for {pattern!r}. Edit that one instead.")
-        specs[pattern] = as_spec(spec)
+        specs[pattern] = _as_spec(spec)
     return Rules(specs.items())
 
 
 def as_logical_axes(logical_axes: Any) -> tuple[tuple[str, Entry], ...]:
-    pairs = _pairs(logical_axes, "logical_axes={'embed': 'model'}")
-    return tuple((name, as_entry(axes)) for name, axes in pairs)
+    pairs = _as_pairs(logical_axes, "logical_axes={'embed': 'model'}")
+    return tuple((name, _as_entry(axes)) for name, axes in pairs)
 
 
-def as_spec(spec: Any) -> Entries:
+def _as_spec(spec: Any) -> Entries:
     if isinstance(spec, str):
         return parse_spec(spec)
     if isinstance(spec, PartitionSpec) and (spec.unreduced or spec.reduced):
@@ -214,10 +209,21 @@ def as_spec(spec: Any) -> Entries:
         )
     if spec is not None and not isinstance(spec, PartitionSpec | tuple | list):
         raise ValueError(f"{spec!r} is not a spec. Write P('data', None).")
-    return () if spec is None else tuple(map(as_entry, partitions(spec)))
+    return () if spec is None else tuple(map(_as_entry, partitions(spec)))
 
 
-def _pairs(given: Any, example: str) -> list[tuple[str, Any]]:
+def _as_entry(entry: object) -> Entry:
+    if entry is None or isinstance(entry, str):
+        return entry
+    if isinstance(entry, tuple | list) and all(isinstance(axis, str) for axis in entry):
+        return entry_of(entry)
+    raise ValueError(
+        f"{entry!r} cannot stand for a dimension in a plan. "
+        "Use None, a mesh axis's name, or a tuple of names."
+    )
+
+
+def _as_pairs(given: Any, example: str) -> list[tuple[str, Any]]:
     if given is None:
         return []
     items = given.items() if isinstance(given, Mapping) else given
@@ -228,7 +234,7 @@ def _pairs(given: Any, example: str) -> list[tuple[str, Any]]:
     return pairs
 
 
-def _types(given: Any, names: tuple[str, ...]) -> tuple[str, ...]:
+def _as_axis_types(given: Any, names: tuple[str, ...]) -> tuple[str, ...]:
     if isinstance(given, Mapping):
         if strays := [name for name in given if name not in names]:
             raise ValueError(f"axis_types names {strays[0]!r}, but the mesh has only {names}.")

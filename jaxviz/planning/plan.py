@@ -90,8 +90,8 @@ class Plan(RuleSet, Shown):
             True
         """
         placement, axes = inspect(tree), as_logical_axes(logical_axes)
-        mesh = rules.mesh_of(placement, axes) if mesh is None else mesh
-        return _with_changes(*rules.recover(cls(mesh, logical_axes=axes), placement))
+        mesh = rules.default_mesh(placement, axes) if mesh is None else mesh
+        return _with_changes(*rules.recover_rules(cls(mesh, logical_axes=axes), placement))
 
     @classmethod
     def preset(

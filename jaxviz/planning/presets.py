@@ -31,15 +31,15 @@ PRESETS = {
     "fsdp + tensor parallel": (True, True),
 }
 
-_LARGE_VECTOR = 2**16
-_DEVICES_PER_HOST = 8
+_LARGE_VECTOR = 2**16  # Elements. Chosen: a shorter vector saves too little to be worth a gather.
+_DEVICES_PER_HOST = 8  # As on most GPU nodes.
 _NO_INPUT = (
     "No leaf is an input, so no batch is split. "
     "Pass a Step, or name the inputs, as in roles={'images': 'input'}."
 )
 
 
-class _Kind(Enum):
+class _WeightKind(Enum):
     """Megatron pairs QKV with OUT, and UP with DOWN. It splits the dimension between the two."""
 
     QKV = auto()
@@ -54,19 +54,21 @@ class _Kind(Enum):
     UNKNOWN = auto()
 
 
-_PAIRED = (_Kind.QKV, _Kind.OUT, _Kind.UP, _Kind.DOWN)
+_PAIRED = (_WeightKind.QKV, _WeightKind.OUT, _WeightKind.UP, _WeightKind.DOWN)
 _WEIGHT_NAMES = {
-    _Kind.VECTOR: r"(.*_)?(bias|scale|gamma|sinks)|.*norm.*|ln(_.*|\d*)",
-    _Kind.CACHE: r"cached_.*",
-    _Kind.NARROW: r"w?(q|kv)_a(_.*)?|k_pe|lora_.*|wpe|(.*_)?pos(itions?)?(_.*)?|token_type_.*",
-    _Kind.ROUTER: r"(.*_)?router(_logits)?|shared_expert_gate",
-    _Kind.VOCABULARY: r"(.*_)?(embed(der|dings?|_tokens)?|wte)|shared|lm_head|logits_dense|unembed",
-    _Kind.QKV: r"(w_?|to_)?(q|k|v|kv|qkv|query|key|value|query_key_value|c_attn|q_attn)"
+    _WeightKind.VECTOR: r"(.*_)?(bias|scale|gamma|sinks)|.*norm.*|ln(_.*|\d*)",
+    _WeightKind.CACHE: r"cached_.*",
+    _WeightKind.NARROW: r"w?(q|kv)_a(_.*)?|k_pe|lora_.*|wpe"
+    r"|(.*_)?pos(itions?)?(_.*)?|token_type_.*",
+    _WeightKind.ROUTER: r"(.*_)?router(_logits)?|shared_expert_gate",
+    _WeightKind.VOCABULARY: r"(.*_)?(embed(der|dings?|_tokens)?|wte)"
+    r"|shared|lm_head|logits_dense|unembed",
+    _WeightKind.QKV: r"(w_?|to_)?(q|k|v|kv|qkv|query|key|value|query_key_value|c_attn|q_attn)"
     r"(_b)?(_proj|_lin|_einsum)?",
-    _Kind.OUT: r"(w_?|to_|attn_)?(o|out|output|proj|c_proj|vec)(_proj|_lin|_einsum)?",
-    _Kind.UP: r"(w[es]?_?)?(up|gate|gate_up|gating)(_proj|_einsum)?"
+    _WeightKind.OUT: r"(w_?|to_|attn_)?(o|out|output|proj|c_proj|vec)(_proj|_lin|_einsum)?",
+    _WeightKind.UP: r"(w[es]?_?)?(up|gate|gate_up|gating)(_proj|_einsum)?"
     r"|wi(_[01])?|w_in|w[13]|c_fc|(fc|lin|linear)_?1|dense_h_to_4h",
-    _Kind.DOWN: r"(w[es]?_?)?down(_proj)?|w2|(fc|lin|linear)_?2|dense_4h_to_h",
+    _WeightKind.DOWN: r"(w[es]?_?)?down(_proj)?|w2|(fc|lin|linear)_?2|dense_4h_to_h",
 }
 _PARTS = re.compile(r"[/.]")
 _ARRAY_NAMES = ("kernel", "weight", "w", "quant", "qvalue")
@@ -74,7 +76,8 @@ _CACHE = re.compile(r"(\w+_)?cache")
 _EXPERTS = re.compile(r"(?<!shared_)expert|moe|(\A|/)we_")
 # BERT, GPT-NeoX, Falcon and Phi call a block's last matrix "dense".
 _CLOSES_WITH_DENSE = re.compile(r"output|(self_)?(attn|attention)")
-_MATRICES_OF_A_BLOCK = 4
+_MATRICES_OF_A_BLOCK = 4  # The fewest that a block has: QKV, OUT, UP and DOWN.
+# GPT-2's names for the matrices that widen, and for all that it stores as Conv1D.
 _WIDENING = ("c_attn", "c_fc")
 _CONV1D = (*_WIDENING, "q_attn", "c_proj")
 # Flax's logical names, as T5X and MaxText use them.
@@ -92,7 +95,7 @@ class _Weight(NamedTuple):
     folder: tuple[str, ...]
     name: str
     shape: tuple[int, ...]
-    kind: _Kind
+    kind: _WeightKind
     transposed: bool
 
 
@@ -119,7 +122,7 @@ def with_preset(plan: AnyPlan, name: str, placement: Placement) -> tuple[AnyPlan
             split.put(axes.batch, [0])
             split.put(axes.sequence, [1])
             return trimmed(split.spec), split.missed
-        if weight.kind is not _Kind.VECTOR or math.prod(info.shape) >= _LARGE_VECTOR:
+        if weight.kind is not _WeightKind.VECTOR or math.prod(info.shape) >= _LARGE_VECTOR:
             _split_weight(split, _dimensions_of(weight, info.annotation, model), axes)
         return split.spec, split.missed
 
@@ -230,22 +233,23 @@ class _Model:
             ending = tuple(leaf.path.replace(".", "/").rsplit("/", 2)[-2:])
             named.append(read(template, ending, leaf.shape))
         shaped = _by_shape(list(dict.fromkeys(named)))
-        self._tables = {x.shape for x in shaped.values() if x.kind is _Kind.VOCABULARY}
+        self._tables = {x.shape for x in shaped.values() if x.kind is _WeightKind.VOCABULARY}
         self._index(shaped.values())
         settled = {weight: self._settled(known) for weight, known in shaped.items()}
         self._index(settled.values())
         self.weights = [settled[weight] for weight in named]
 
     def _index(self, weights: Iterable[_Weight]) -> None:
+        """File the weights by folder, so that each can be judged by those around it."""
         self._under: defaultdict[tuple[str, ...], list[_Weight]] = defaultdict(list)
         self._routers: dict[tuple[str, ...], _Weight] = {}
         self._unnamed: defaultdict[tuple[str, ...], list[_Weight]] = defaultdict(list)
         for weight in weights:
-            if weight.kind is _Kind.UNKNOWN:
+            if weight.kind is _WeightKind.UNKNOWN:
                 self._unnamed[weight.folder].append(weight)
-            if weight.kind is _Kind.ROUTER:
+            if weight.kind is _WeightKind.ROUTER:
                 self._routers[weight.folder] = weight
-            if weight.kind in (*_PAIRED, _Kind.ROUTER):
+            if weight.kind in (*_PAIRED, _WeightKind.ROUTER):
                 for folder in _ancestors(weight):
                     self._under[folder].append(weight)
         self._kinds = cache(lambda folder: {weight.kind for weight in self._under[folder]})
@@ -254,24 +258,24 @@ class _Model:
 
     def _settled(self, weight: _Weight) -> _Weight:
         """Some names mean different things in different models."""
-        if weight.name == "linear" and _Kind.UP in self._kinds(weight.folder):  # Gemma
+        if weight.name == "linear" and _WeightKind.UP in self._kinds(weight.folder):  # Gemma
             names = {other.name for other in self._under[weight.folder]}
-            return weight._replace(kind=_Kind.DOWN) if "gating_einsum" in names else weight
+            return weight._replace(kind=_WeightKind.DOWN) if "gating_einsum" in names else weight
         if weight.kind not in _PAIRED:
             return weight
         others = [other for other in self._under[weight.folder] if other != weight]
         is_table = weight.shape in self._tables or weight.shape[::-1] in self._tables
         if weight.name in ("out", "output") and is_table:  # A head has no query beside it.
             beside = {other.kind for other in others if other.folder == weight.folder}
-            return weight if beside else weight._replace(kind=_Kind.VOCABULARY)
+            return weight if beside else weight._replace(kind=_WeightKind.VOCABULARY)
         if weight.name == "gate" and others:
             has_twin = any(sorted(other.shape) == sorted(weight.shape) for other in others)
-            return weight if has_twin else weight._replace(kind=_Kind.ROUTER)
+            return weight if has_twin else weight._replace(kind=_WeightKind.ROUTER)
         kinds = self._kinds(weight.folder)
-        if weight.kind is _Kind.OUT and _Kind.UP in kinds:
+        if weight.kind is _WeightKind.OUT and _WeightKind.UP in kinds:
             follows_wi = weight.name == "wo" and any(x.name.startswith("wi") for x in others)
-            if follows_wi or _Kind.QKV not in kinds:
-                weight = weight._replace(kind=_Kind.DOWN)
+            if follows_wi or _WeightKind.QKV not in kinds:
+                weight = weight._replace(kind=_WeightKind.DOWN)
         # GPT-2's Conv1D stores (in, out). nanoGPT and StarCoder store (out, in) under the same
         # names, so the matrices that are known to widen decide.
         widening = [x.shape for x in (weight, *others) if x.name in _WIDENING]
@@ -283,7 +287,7 @@ class _Model:
         """The dimension along which a scan has stacked this weight's layers, if one has."""
         if len(weight.shape) < 3:
             return None
-        blocks = [folder for folder in _ancestors(weight) if _Kind.QKV in self._kinds(folder)]
+        blocks = [folder for folder in _ancestors(weight) if _WeightKind.QKV in self._kinds(folder)]
         if not blocks and len(weight.shape) == 3 and self.is_expert(weight):
             return None
         return self._stack(blocks[0] if blocks else weight.folder)
@@ -294,7 +298,7 @@ class _Model:
         if len(weights) < 2 or any(len(weight.shape) < 3 for weight in weights):
             return None
         # Heads can agree by chance. But (heads, head, width) widens, unlike (layers, in, out).
-        outs = [x.shape for x in weights if x.kind is _Kind.OUT and len(x.shape) == 3]
+        outs = [x.shape for x in weights if x.kind is _WeightKind.OUT and len(x.shape) == 3]
         if any(4 * shape[1] <= shape[2] for shape in outs):
             return None
         for axis in (0,) if outs else (0, 1):
@@ -311,9 +315,9 @@ class _Model:
         if router := self._router(weight.folder):
             return max(router.shape)
         if weight.name == "gating_einsum":
-            downs = (x.shape[-1] for x in self._under[weight.folder] if x.kind is _Kind.DOWN)
+            downs = (x.shape[-1] for x in self._under[weight.folder] if x.kind is _WeightKind.DOWN)
             return next(downs, None)
-        return self._shared_side(weight.folder) if weight.kind is _Kind.UNKNOWN else None
+        return self._shared_side(weight.folder) if weight.kind is _WeightKind.UNKNOWN else None
 
     def _router(self, folder: tuple[str, ...]) -> _Weight | None:
         """A router is beside its experts, or beside their folder."""
@@ -326,17 +330,23 @@ def _read_weight(template: str, ending: tuple[str, ...], shape: tuple[int, ...])
     if parts[-1] in _ARRAY_NAMES and len(parts) > 1:
         parts.pop()
     *folder, name = parts
-    kind = next(
-        (kind for kind, names in _WEIGHT_NAMES.items() if re.fullmatch(names, name)), _Kind.UNKNOWN
-    )
+    kind = _WeightKind.UNKNOWN
+    for candidate, names in _WEIGHT_NAMES.items():
+        if re.fullmatch(names, name):
+            kind = candidate
+            break
     if name == "dense" and folder and _CLOSES_WITH_DENSE.fullmatch(folder[-1]):
-        kind = _Kind.OUT
-    if name == "embedding" and folder and re.fullmatch(_WEIGHT_NAMES[_Kind.NARROW], folder[-1]):
-        kind = _Kind.NARROW
+        kind = _WeightKind.OUT
+    if (
+        name == "embedding"
+        and folder
+        and re.fullmatch(_WEIGHT_NAMES[_WeightKind.NARROW], folder[-1])
+    ):
+        kind = _WeightKind.NARROW
     if any(map(_CACHE.fullmatch, parts)):
-        kind = _Kind.CACHE
+        kind = _WeightKind.CACHE
     if len(shape) < 2:
-        kind = _Kind.VECTOR
+        kind = _WeightKind.VECTOR
     return _Weight(tuple(map(patterns.template, folder)), name, shape, kind, transposed)
 
 
@@ -346,7 +356,7 @@ def _by_shape(weights: list[_Weight]) -> dict[_Weight, _Weight]:
     Attention is a (width, heads, head) with a (heads, head, width). A router is a
     (width, experts) beside an (experts, width, hidden).
     """
-    unnamed = [weight for weight in weights if weight.kind is _Kind.UNKNOWN]
+    unnamed = [weight for weight in weights if weight.kind is _WeightKind.UNKNOWN]
     cubes = [weight for weight in unnamed if len(weight.shape) >= 3]
     ends = {weight.shape[-3:] for weight in cubes}
     heads = {(d, h, k) for d, h, k in ends if d > max(h, k) and (h, k, d) in ends}
@@ -363,11 +373,11 @@ def _by_shape(weights: list[_Weight]) -> dict[_Weight, _Weight]:
     for weight in unnamed:
         end = weight.shape[-3:]
         if len(end) == 3 and end[::2] in sides and end[0] > end[1]:
-            found[weight] = weight._replace(kind=_Kind.QKV)
+            found[weight] = weight._replace(kind=_WeightKind.QKV)
         elif (end[-1], *end[:-1]) in heads:
-            found[weight] = weight._replace(kind=_Kind.OUT)
+            found[weight] = weight._replace(kind=_WeightKind.OUT)
         elif (weight.folder, weight.shape) in routers:
-            found[weight] = weight._replace(kind=_Kind.ROUTER)
+            found[weight] = weight._replace(kind=_WeightKind.ROUTER)
     return found
 
 
@@ -387,14 +397,14 @@ def _ancestors(weight: _Weight) -> Iterator[tuple[str, ...]]:
 
 def _dimensions_of(weight: _Weight, annotation: Entries | None, model: _Model) -> _Dimensions:
     """What the weight's annotation says and, where it says nothing, what its name and shape do."""
-    if weight.kind is _Kind.VECTOR:
+    if weight.kind is _WeightKind.VECTOR:
         return _Dimensions()
     stated = {}
     for dimension, name in enumerate((annotation or ())[: len(weight.shape)]):
         for part, names in _LOGICAL_DIMENSIONS.items():
             if isinstance(name, str) and names.fullmatch(name):
                 stated[part] = dimension
-    if weight.kind is _Kind.CACHE:
+    if weight.kind is _WeightKind.CACHE:
         guess = _cache_dimensions(weight.shape)
     else:
         guess = _weight_dimensions(weight, stated.get("layers", model.layer_axis(weight)), model)
@@ -417,30 +427,30 @@ def _cache_dimensions(shape: tuple[int, ...]) -> _Dimensions:
 def _weight_dimensions(weight: _Weight, layers: int | None, model: _Model) -> _Dimensions:
     shape, kind = weight.shape, weight.kind
     own = [dimension for dimension in range(len(shape)) if dimension != layers]
-    if len(own) < 2 or kind in (_Kind.ROUTER, _Kind.NARROW):
+    if len(own) < 2 or kind in (_WeightKind.ROUTER, _WeightKind.NARROW):
         return _Dimensions(layers=layers)
     *outer, inputs, outputs = own
     if weight.transposed:  # A convolution has its smaller window dimensions last.
         outputs, inputs = sorted(sorted(own, key=lambda dimension: -shape[dimension])[:2])
     larger_first = tuple(sorted((outputs, inputs), key=lambda dimension: -shape[dimension]))
 
-    if kind is _Kind.VOCABULARY:
+    if kind is _WeightKind.VOCABULARY:
         return _Dimensions(larger_first[:1], layers=layers)
-    if kind is _Kind.QKV:
+    if kind is _WeightKind.QKV:
         heads = None if weight.transposed else _heads_of_qkv(weight, own)
         return _Dimensions((outputs if heads is None else heads,), layers=layers)
-    if kind is _Kind.OUT:
+    if kind is _WeightKind.OUT:
         has_heads = len(outer) == 1 and not weight.transposed and shape[inputs] < shape[outputs]
         return _Dimensions((outer[-1] if has_heads else inputs,), layers=layers)
-    if kind is _Kind.UNKNOWN:
+    if kind is _WeightKind.UNKNOWN:
         experts = outer[-1] if outer and model.is_expert(weight) else None
         width = model.width(weight)
         width_last = sorted(larger_first, key=lambda dimension: shape[dimension] == width)
         return _Dimensions(tuple(width_last), experts, layers)
 
-    hidden = outputs if kind is _Kind.UP else inputs
+    hidden = outputs if kind is _WeightKind.UP else inputs
     if shape[hidden] == model.width(weight) and shape[inputs] != shape[outputs]:
-        hidden = inputs if kind is _Kind.UP else outputs
+        hidden = inputs if kind is _WeightKind.UP else outputs
     # Gate and up may be one weight: (width, 2, hidden), or Gemma's (2, width, hidden).
     if outer and (shape[inputs] == 2 or weight.name == "gating_einsum"):
         outer.pop()

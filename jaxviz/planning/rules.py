@@ -20,8 +20,11 @@ from jaxviz.text import count, listed
 AnyPlan = TypeVar("AnyPlan", bound=RuleSet)
 
 
-class _Wish(NamedTuple):
-    """Leaves that one glob, kept as its parts between slashes, can stand for."""
+class _Target(NamedTuple):
+    """Leaves that one glob, kept as its parts between slashes, can stand for.
+
+    `wanted` is the spec that they should get, and `present` the one that the plan gives them.
+    """
 
     parts: tuple[str, ...]
     rank: int
@@ -45,14 +48,13 @@ def with_specs(
     wanted = {index: spec for index, spec in wanted.items() if leaves[index].shape}
     present = specs_by_leaf(plan, placement)
     keys = [(len(leaf.shape), wanted.get(i), present.get(i)) for i, leaf in enumerate(leaves)]
-    wishes = []
+    targets = []
     for members in patterns.fold(paths, keys):
         if (first := members[0]) in wanted:
-            parts = tuple(
-                patterns.folded_glob(tuple(paths[member] for member in members)).split("/")
-            )
-            wishes.append(_Wish(parts, len(leaves[first].shape), wanted[first], present[first]))
-    general = (*_rules_for(wishes, 0, None), *plan.rule_list)
+            glob = patterns.folded_glob(tuple(paths[member] for member in members))
+            parts = tuple(glob.split("/"))
+            targets.append(_Target(parts, len(leaves[first].shape), wanted[first], present[first]))
+    general = (*_rules_for(targets, 0, None), *plan.rule_list)
 
     # A * can reach further than meant, so leaves that end up wrong get their own path as a rule.
     # Longer paths go first, since a path also matches any longer one that ends with it.
@@ -67,8 +69,9 @@ def with_specs(
         wrong = []
         for group in groups:
             rank = len(group.info.shape)
-            chosen = filter(wanted.__contains__, group.members)
-            wrong += [index for index in chosen if not _gives(group.spec, wanted[index], rank)]
+            for index in group.members:
+                if index in wanted and not _gives(group.spec, wanted[index], rank):
+                    wrong.append(index)
         if not wrong:
             used = {group.rule for group in groups}
             needed = [
@@ -86,25 +89,25 @@ def _gives(spec: Entries, wanted: Entries, rank: int) -> bool:
     return spec == wanted or (len(spec) <= rank and trimmed(spec) == trimmed(wanted))
 
 
-def _rules_for(wishes: list[_Wish], depth: int, inherited: Entries | None) -> list[Rule]:
-    """Rules for wishes that share their last `depth` parts, the most specific first."""
+def _rules_for(targets: list[_Target], depth: int, inherited: Entries | None) -> list[Rule]:
+    """Rules for targets that share their last `depth` parts, the most specific first."""
 
     def served(spec: Entries | None) -> int:
-        return sum(_gives(w.present if spec is None else spec, w.wanted, w.rank) for w in wishes)
+        return sum(_gives(t.present if spec is None else spec, t.wanted, t.rank) for t in targets)
 
     already = served(inherited)
-    if already == len(wishes):
+    if already == len(targets):
         return []
-    tail = "/".join(wishes[0].parts[-depth:]) if depth else ""
+    tail = "/".join(targets[0].parts[-depth:]) if depth else ""
     own: list[Rule] = []
     if tail and tail == tail.strip():
-        [(commonest, _)] = Counter(wish.wanted for wish in wishes).most_common(1)
+        [(commonest, _)] = Counter(target.wanted for target in targets).most_common(1)
         if served(commonest) > already:
             own, inherited = [(tail, commonest)], commonest
     branches = defaultdict(list)
-    for wish in wishes:
-        if len(wish.parts) > depth:
-            branches[wish.parts[-depth - 1]].append(wish)
+    for target in targets:
+        if len(target.parts) > depth:
+            branches[target.parts[-depth - 1]].append(target)
     # Literal parts go before globs, which may cover them.
     ordered = sorted(branches, key=lambda part: re.search(r"(?<!\[)\*", part) is not None)
     rules = []
@@ -125,7 +128,7 @@ def annotated_axes(placement: Placement) -> list[str]:
     return list(dict.fromkeys(axis for names in annotations for axis in used_axes(names)))
 
 
-def recover(plan: AnyPlan, placement: Placement) -> tuple[AnyPlan, tuple[str, ...]]:
+def recover_rules(plan: AnyPlan, placement: Placement) -> tuple[AnyPlan, tuple[str, ...]]:
     """`plan` with the tree's rules, and a sentence on the leaves that no rule can keep in place."""
     found = main_mesh(placement)
     wanted, strays = {}, []
@@ -146,7 +149,8 @@ def recover(plan: AnyPlan, placement: Placement) -> tuple[AnyPlan, tuple[str, ..
     return with_specs(plan, placement, wanted), (note,) if strays else ()
 
 
-def mesh_of(placement: Placement, logical: tuple[tuple[str, Entry], ...]) -> DeviceMesh:
+def default_mesh(placement: Placement, logical: tuple[tuple[str, Entry], ...]) -> DeviceMesh:
+    """The mesh of `Plan.from_tree` when it is given none."""
     if found := main_mesh(placement):
         return replace(found, real_devices=None)
     # Annotations name axes but give them no size.
@@ -191,4 +195,7 @@ def _rule_changes(before: RuleSet, after: RuleSet) -> list[str]:
             changes.append(
                 f"Changed {pattern!r} from {format_spec(old[pattern])} to {format_spec(spec)}."
             )
-    return changes + [f"Removed {p!r}, which was left with no leaf." for p in old if p not in new]
+    for pattern in old:
+        if pattern not in new:
+            changes.append(f"Removed {pattern!r}, which was left with no leaf.")
+    return changes

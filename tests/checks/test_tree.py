@@ -289,6 +289,19 @@ def test_a_replicated_router_is_a_warning_only_where_its_waste_matters():
     report.ignoring("large-replicated", "router").raise_if_failed()
 
 
+@pytest.mark.parametrize("blocks", [1, 20])
+def test_a_moment_is_matched_to_a_head_that_is_named_like_every_block(blocks):
+    def model(head):
+        body = {f"Block_{n}": {"Dense_0": sharded((64, 64), "data")} for n in range(blocks)}
+        return body | {"Dense_0": head}
+
+    params = model(sharded((64, 64), "data"))
+    assert verdict({"params": params, "opt": {"mu": params}}) == []
+    assert verdict({"params": params, "opt": {"mu": model(sharded((64, 64)))}}) == [
+        ("optimizer-mismatch", "warning", "opt/mu/Dense_0")
+    ]
+
+
 def test_small_wastes_add_up_and_moments_count():
     def state(*widths):
         params = {f"w{width}": sharded((1024, width)) for width in widths}
