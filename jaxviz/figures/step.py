@@ -16,7 +16,7 @@ from jaxviz.placement import roles
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import type_text
 from jaxviz.planning.assignment import by_role
-from jaxviz.steps.comparison import MEASURES, Comparison
+from jaxviz.steps.comparison import METRICS, Comparison
 from jaxviz.steps.cost import Timing
 from jaxviz.steps.dump import CPU, CUDA
 from jaxviz.steps.listing import Holder, holders
@@ -140,7 +140,7 @@ def _traffic_fact(run: DryRun) -> str:
 def _comparison_facts(comparison: Comparison) -> Facts:
     yield "Comparison", "One device's figures against the baseline's, both from the compiler."
     for name, change in comparison.changes.items():
-        yield MEASURES[name].title, MEASURES[name].describe(change)
+        yield METRICS[name].title, METRICS[name].describe(change)
 
 
 def compiler_text(run: DryRun) -> str:

@@ -1,4 +1,8 @@
-"""The time of a step: an estimate, and a floor that no run can beat."""
+"""The time of a step: an estimate, and a roofline floor that no run can beat.
+
+All of it is arithmetic on plain numbers, for one device and one call. `estimate` is the model,
+and `time_of_run` feeds it a run's records.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,11 +13,6 @@ from jaxviz.display import Shown
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.links import Price
 from jaxviz.steps.records import Matmuls, RunRecord
-
-# The time of a step: an estimate, and a floor that no run can beat.
-#
-# All of it is arithmetic on plain numbers, for one device and one call.
-
 
 Limit = Literal["compute", "memory bandwidth", "traffic", "latency"]
 
@@ -105,13 +104,13 @@ def estimate(
     matmuls: Sequence[Matmuls],
     traffic: Sequence[Traffic] = (),
     *,
-    touched_bytes: float = 0,
+    memory_traffic: float = 0,
     argument_bytes: float = 0,
     constants: Constants | None = None,
 ) -> Timing | None:
     """None without the hardware's FLOP/s and memory bandwidth.
 
-    `touched_bytes` is the least that the step moves through memory, as in `DryRun`.
+    `memory_traffic` is the least that the step moves through memory: a run's `touched_bytes`.
     """
     if not hardware.rates or not hardware.memory_bandwidth:
         return None
@@ -128,16 +127,17 @@ def estimate(
         least += at_peak if x.is_sure else 0
     # Matmuls have paid for the arguments that they read. What is left is, say, an optimizer's.
     paid = min(argument_bytes, sum(x.operand_bytes for x in matmuls))
-    memory += max(0, touched_bytes - paid) / bandwidth
+    memory += max(0, memory_traffic - paid) / bandwidth
     latency = max(1, sum(x.calls for x in matmuls)) * _SECONDS_TO_START
     compute = arithmetic + memory + latency
 
-    sent = sum(_expected(x) for x in traffic)
-    exposed_by_axes = _exposed(traffic, overlap, arithmetic, hardware.platform)
+    sent = sum(_expected_seconds(x) for x in traffic)
+    exposed_by_axes = _exposed_seconds(traffic, overlap, arithmetic, hardware.platform)
     exposed = sum(exposed_by_axes.values())
 
-    streamed = max(0, touched_bytes - 2 * hardware.cache_bytes) / hardware.memory_bandwidth
-    floor = max(least, streamed, _least_on_links(traffic))
+    # The cache may hold the first bytes that are read and the last that are written.
+    streamed = max(0, memory_traffic - 2 * hardware.cache_bytes) / hardware.memory_bandwidth
+    floor = max(least, streamed, _floor_on_links(traffic))
     compute = max(compute, floor - exposed)
     causes: dict[Limit, float] = {
         "compute": arithmetic,
@@ -157,11 +157,11 @@ def estimate(
     )
 
 
-def _expected(traffic: Traffic) -> float:
+def _expected_seconds(traffic: Traffic) -> float:
     return traffic.price.expected * (1 if traffic.count is None else traffic.count)
 
 
-def _exposed(
+def _exposed_seconds(
     traffic: Sequence[Traffic], overlap: float, cover: float, platform: str
 ) -> dict[tuple[str, ...], float]:
     """`cover` is the seconds of arithmetic that traffic can run beside."""
@@ -170,15 +170,15 @@ def _exposed(
         # The TPU compiler cuts a collective and its matmul into pieces that run side by side.
         return platform == "tpu" or not x.is_blocking
 
-    hideable = sum(_expected(x) for x in traffic if can_hide(x))
+    hideable = sum(_expected_seconds(x) for x in traffic if can_hide(x))
     hidden = overlap * min(1, cover / hideable) if hideable else 0
     by_axes: defaultdict[tuple[str, ...], float] = defaultdict(float)
     for x in traffic:
-        by_axes[x.axes] += _expected(x) * (1 - hidden if can_hide(x) else 1)
+        by_axes[x.axes] += _expected_seconds(x) * (1 - hidden if can_hide(x) else 1)
     return dict(sorted(by_axes.items(), key=lambda pair: -pair[1]))
 
 
-def _least_on_links(traffic: Sequence[Traffic]) -> float:
+def _floor_on_links(traffic: Sequence[Traffic]) -> float:
     """Collectives over the same axes need the same links. Others may run beside them."""
     by_axes: defaultdict[tuple[str, ...], float] = defaultdict(float)
     for x in traffic:
@@ -197,7 +197,7 @@ def time_of_run(run: RunRecord, constants: Constants | None = None) -> Timing | 
         run.hardware,
         run.work,
         traffic,
-        touched_bytes=run.touched_bytes,
+        memory_traffic=run.touched_bytes,
         argument_bytes=run.argument_bytes + run.constant_bytes,
         constants=constants,
     )

@@ -1,4 +1,8 @@
-"""A run by source line: what each makes and sends, and what holds the memory at the peak."""
+"""A run's records grouped by the user's code.
+
+`list_lines` gives each source line with what it makes, holds and sends. `holders` divides the
+memory at the peak by scope, and each scope by line.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -12,6 +16,18 @@ from jaxviz.steps.source_text import Code, Functions, split
 from jaxviz.text import listed
 
 Record = TypeVar("Record", Buffer, Collective)
+
+
+# Chosen. A scope that holds more of the step's own buffers than this is split into its children.
+_LARGEST_SHARE = 0.4
+_ARGUMENT_HOLDERS = {
+    "parameter": "parameters",
+    "optimizer state": "optimizer state",
+    "input": "inputs",
+    "other": "other arguments",
+}
+_Path = tuple[str, ...]
+_Located = Sequence[tuple[_Path, Buffer]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -106,6 +122,7 @@ class Listing(Shown):
         if not isinstance(key, str):
             return self.lines[key]
         wanted = key.strip()
+        # By the end of its place, then by its whole text, and last by a part of that.
         found = [x for x in self.lines if f"/{x.source}".replace("\\", "/").endswith(f"/{wanted}")]
         found = found or [line for line in self.lines if wanted in (line.source, line.code.strip())]
         found = found or [line for line in self.lines if wanted in line.code]
@@ -138,8 +155,13 @@ def list_lines(run: RunRecord) -> Listing:
         )
         for source in sorted(sources - {""}, key=_reading_order)
     ]
-    unplaced = tuple(buffers[""]), tuple(collectives[""])
-    return Listing(tuple(lines), run.sources, *unplaced, run.functions)
+    return Listing(
+        tuple(lines),
+        run.sources,
+        unplaced_buffers=tuple(buffers[""]),
+        unplaced_collectives=tuple(collectives[""]),
+        functions=run.functions,
+    )
 
 
 def _reading_order(source: str) -> tuple[Sequence[object], int]:
@@ -181,17 +203,6 @@ def _prominence(value: Value) -> tuple[bool, int]:
     return value.phase == "backward", -value.shard_bytes
 
 
-_LARGEST_SHARE = 0.4  # Of what the step makes. A larger scope is cut into those inside it.
-_ARGUMENTS = {
-    "parameter": "parameters",
-    "optimizer state": "optimizer state",
-    "input": "inputs",
-    "other": "other arguments",
-}
-_Path = tuple[str, ...]
-_Located = Sequence[tuple[_Path, Buffer]]
-
-
 @dataclass(frozen=True)
 class Holder:
     """Buffers that belong together. `parts` divides a scope's by line, largest first."""
@@ -219,20 +230,20 @@ def holders(run: RunRecord) -> list[Holder]:
     named, located = defaultdict(list), []
     for buffer in run.peak:
         if buffer.kind == "argument":
-            named[_ARGUMENTS[roles.get(buffer.name, "other")]].append(buffer)
+            named[_ARGUMENT_HOLDERS[roles.get(buffer.name, "other")]].append(buffer)
         elif buffer.kind == "gap":
             named["no array"].append(buffer)
         elif buffer.source or buffer.scope:
-            located.append((_path(buffer, code), buffer))
+            located.append((_scope_path(buffer, code), buffer))
         else:
             named["no line recorded"].append(buffer)
-    found = [Holder(name, tuple(group), _by_name(group)) for name, group in named.items()]
+    found = [Holder(name, tuple(group), _holders_by_name(group)) for name, group in named.items()]
     most = _LARGEST_SHARE * sum(buffer.bytes for _, buffer in located)
-    found += _cut(located, 0, most, code)
+    found += _split_scopes(located, 0, most, code)
     return list(_largest_first(found))
 
 
-def _path(buffer: Buffer, code: Code) -> _Path:
+def _scope_path(buffer: Buffer, code: Code) -> _Path:
     """The parts of its scope. Where the user named none, the functions that it lies in."""
     if buffer.scope:
         return tuple(buffer.scope.split("/"))
@@ -240,7 +251,7 @@ def _path(buffer: Buffer, code: Code) -> _Path:
     return tuple(dict.fromkeys(f"{name}()" for name in names if name))
 
 
-def _cut(located: _Located, depth: int, most: float, code: Code) -> Iterator[Holder]:
+def _split_scopes(located: _Located, depth: int, most: float, code: Code) -> Iterator[Holder]:
     """The scopes at `depth` among buffers whose paths agree up to there."""
     groups = defaultdict(list)
     for path, buffer in located:
@@ -249,15 +260,15 @@ def _cut(located: _Located, depth: int, most: float, code: Code) -> Iterator[Hol
         total = sum(buffer.bytes for _, buffer in group)
         deeper = sum(buffer.bytes for path, buffer in group if len(path) > depth + 1)
         if total > most and deeper > total / 2:
-            yield from _cut(group, depth + 1, most, code)
+            yield from _split_scopes(group, depth + 1, most, code)
         elif name or depth == 0:
-            yield _scope(group, code)
+            yield _scope_holder(group, code)
         else:
-            scope = _scope(group, code)
+            scope = _scope_holder(group, code)
             yield replace(scope, name=f"{scope.name}, its own lines")
 
 
-def _scope(located: _Located, code: Code) -> Holder:
+def _scope_holder(located: _Located, code: Code) -> Holder:
     """Named by what its paths share. Each of its lines is named with the rest of its scope."""
     shared = []
     for parts in map(set, zip(*(path for path, _ in located), strict=False)):
@@ -279,7 +290,7 @@ def _scope(located: _Located, code: Code) -> Holder:
     return Holder(name, tuple(buffer for _, buffer in located), _largest_first(found))
 
 
-def _by_name(buffers: Sequence[Buffer]) -> tuple[Holder, ...]:
+def _holders_by_name(buffers: Sequence[Buffer]) -> tuple[Holder, ...]:
     found = []
     for members in patterns.fold(tuple(x.name for x in buffers), [None] * len(buffers)):
         group = tuple(buffers[member] for member in members)

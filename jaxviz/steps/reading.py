@@ -26,8 +26,10 @@ from jaxviz.steps.run import DryRun
 from jaxviz.steps.source_text import Code, split
 from jaxviz.text import listed
 
-_FINISHED = re.compile(r"(module_\d+\.(.+?)\.)(?:([\w.]*?)_)?after_optimizations\.txt")
+# Its groups are the prefix of all the module's files, the module's name, and the backend.
+_OPTIMIZED_FILE = re.compile(r"(module_\d+\.(.+?)\.)(?:([\w.]*?)_)?after_optimizations\.txt")
 _FLAGS = "XLA_FLAGS='--xla_dump_to=FOLDER --xla_dump_hlo_pass_re=spmd-partitioning'"
+# Chosen: a program of at least this share of the largest one's size might be the step as well.
 _RIVALS_SHARE = 0.25
 
 
@@ -108,16 +110,16 @@ def read_dump(
         >>> jv.read_dump("dump").argument_bytes
         256
     """
-    held = as_hardware(hardware)
+    chosen_hardware = as_hardware(hardware)
     root = None if sources is None else Path(sources).expanduser()
     if root and not root.is_dir():
         raise NotADirectoryError(f"sources is {root}, which is no folder. Give that of the code.")
-    file, notes = _chosen(Path(folder).expanduser(), module)
+    file, notes = _choose_program(Path(folder).expanduser(), module)
     fix = "Scan over the layers, or dump without large constants."
     limits.require(file.stat().st_size, limits.DUMP_BYTES, "bytes of one program", fix)
     try:
         with expecting("its text is not consistent"):
-            texts, context = _opened(file, held)
+            texts, context = _open_program(file, chosen_hardware)
     except UnreadableError as error:
         raise ValueError(
             f"{file} and the files beside it cannot be read as an XLA dump: {error}. If the job "
@@ -133,14 +135,17 @@ def read_dump(
     return replace(run, note=f"{run.note} {cause}: to see the text of each line, {fix}.")
 
 
-def _chosen(folder: Path, module: str | int | None) -> tuple[Path, list[Finding]]:
-    """The file of one finished program, and a note if another might have been meant."""
+def _choose_program(folder: Path, module: str | int | None) -> tuple[Path, list[Finding]]:
+    """The file of one optimized program, and a note if another might have been meant."""
     if not folder.exists():
         raise FileNotFoundError(f"There is no folder {folder}. Pass the one in --xla_dump_to.")
     if not folder.is_dir():
         raise ValueError(f"{folder} is a file. Pass the folder that --xla_dump_to named.")
     candidates = sorted(folder.glob("*after_optimizations.txt"))
-    files = {x: found for x in candidates if (found := _FINISHED.fullmatch(x.name)) and x.is_file()}
+    files = {}
+    for file in candidates:
+        if file.is_file() and (found := _OPTIMIZED_FILE.fullmatch(file.name)):
+            files[file] = found
     if not files:
         raise ValueError(
             f"{folder} holds no finished XLA program (module_*after_optimizations.txt). Run the "
@@ -158,7 +163,7 @@ def _chosen(folder: Path, module: str | int | None) -> tuple[Path, list[Finding]
     pool = by_size if module is None else matches
     least = max(sizes[file] for file in pool) * _RIVALS_SHARE
     large = [file for file in pool if sizes[file] >= least]
-    chosen = max(file for file in matches if file in large)
+    chosen = max(file for file in matches if file in large)  # The last that was compiled.
     rivals = [files[file][1].rstrip(".") for file in large if file != chosen]
     if not rivals:
         return chosen, []
@@ -167,8 +172,9 @@ def _chosen(folder: Path, module: str | int | None) -> tuple[Path, list[Finding]
     return chosen, [Finding("partly-checked", "note", (), message, fix)]
 
 
-def _opened(file: Path, hardware: Hardware | None) -> tuple[dump.Dump, DumpContext]:
-    prefix, _, backend = _FINISHED.findall(file.name)[0]
+def _open_program(file: Path, hardware: Hardware | None) -> tuple[dump.Dump, DumpContext]:
+    """The texts beside an optimized program, and what they tell of the step's arguments."""
+    prefix, _, backend = _OPTIMIZED_FILE.findall(file.name)[0]
     for text in file.parent.glob("*.txt"):
         if text.name.startswith(prefix) and not text.stat().st_size:
             raise UnreadableError(f"{text.name} is cut short")
@@ -176,19 +182,19 @@ def _opened(file: Path, hardware: Hardware | None) -> tuple[dump.Dump, DumpConte
     before = file.with_name(f"{prefix}before_optimizations.txt")
     if not before.is_file():
         raise UnreadableError(f"{before.name} is missing")
-    given = _whole(before.read_text("utf-8", errors="replace"), "before optimisation")
-    finished = _whole(texts.optimized, "after optimisation")
+    given = _parse_complete(before.read_text("utf-8", errors="replace"), "before optimisation")
+    optimized = _parse_complete(texts.optimized, "after optimisation")
     mesh = values.mesh_of(given)
     propagated = None
     if texts.post_spmd:
-        _whole(texts.post_spmd, "after partitioning")
-        propagated = _whole(texts.pre_spmd, "before partitioning")
+        _parse_complete(texts.post_spmd, "after partitioning")
+        propagated = _parse_complete(texts.pre_spmd, "before partitioning")
     elif mesh.size > 1:  # Its values have no shardings yet.
         texts = replace(texts, pre_spmd="")
     _require_safe_shardings(
-        [given, propagated or Module.parse(texts.pre_spmd), finished], mesh.size
+        [given, propagated or Module.parse(texts.pre_spmd), optimized], mesh.size
     )
-    found = values.read_arguments(given, propagated, finished, mesh)
+    found = values.read_arguments(given, propagated, optimized, mesh)
     compiler = {"cpu": CPU, "gpu": CUDA}.get(backend.rpartition("_")[2], "other")
     fit_unknown = ""
     if not texts.buffers:  # Without it, the temporaries would count as zero.
@@ -203,7 +209,7 @@ def _opened(file: Path, hardware: Hardware | None) -> tuple[dump.Dump, DumpConte
         compiler=compiler,
         target=backend.removesuffix("_gpu"),
         note=f"Read from the dump of {prefix.rstrip('.')}.",
-        findings=list(_left_out(fit_unknown, has_values=bool(texts.pre_spmd))),
+        findings=list(_notes_on_gaps(fit_unknown, has_values=bool(texts.pre_spmd))),
         donated=found.donated,
         successors={x: leaf for x, leaf in found.successors.items() if x in found.donated},
         fit_unknown=fit_unknown,
@@ -211,7 +217,7 @@ def _opened(file: Path, hardware: Hardware | None) -> tuple[dump.Dump, DumpConte
     return replace(texts, totals=totals), context
 
 
-def _whole(text: str, when: str) -> Module:
+def _parse_complete(text: str, when: str) -> Module:
     if not text.startswith("HloModule "):
         raise UnreadableError(f"the program {when} is not HLO text")
     if not (module := Module.parse(text)).entry:
@@ -231,7 +237,7 @@ def _require_safe_shardings(modules: Sequence[Module], devices: int) -> None:
         raise UnreadableError(str(error)) from error
 
 
-def _left_out(fit_unknown: str, *, has_values: bool) -> Iterator[Finding]:
+def _notes_on_gaps(fit_unknown: str, *, has_values: bool) -> Iterator[Finding]:
     if not has_values:
         message = (
             "The dump lacks the program around partitioning, so there are no values and repeated "

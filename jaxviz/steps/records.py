@@ -1,4 +1,7 @@
-"""What a dry run finds inside a step. Every record says where in the user's code it comes from."""
+"""The records of a compiled step, and `RunRecord`, which holds them all.
+
+Every record says where in the user's code it comes from. The saved format follows their fields.
+"""
 
 import math
 import re
@@ -141,7 +144,7 @@ class Values(Sequence[Value]):
     rows: tuple[tuple[int, int, int], ...] = ()  # An index into each of the three.
 
     @classmethod
-    def of(cls, values: Iterable[Value]) -> "Values":
+    def interned(cls, values: Iterable[Value]) -> "Values":
         forms: dict[tuple[str, LeafInfo, tuple[str, ...], str], int] = {}
         stacks: dict[tuple[str, ...], int] = {}
         scopes: dict[str, int] = {}

@@ -29,9 +29,9 @@ _Run = TypeVar("_Run", bound=RunRecord)
 _Index = Annotated[int, msgspec.Meta(ge=0)]
 _Stack = tuple[str, ...]
 _PACKAGE = Path(__file__).parents[1]
-_FOLDERS = r"""(?<![^\s'"(=])(?:[A-Za-z]:)?(?:[/\\][^\s/\\'":]+)+[/\\]"""
+_ABSOLUTE_FOLDERS = r"""(?<![^\s'"(=])(?:[A-Za-z]:)?(?:[/\\][^\s/\\'":]+)+[/\\]"""
 # In a finding, only a line number tells a file from a leaf whose path starts with a slash.
-_FOLDERS_OF_A_LINE = re.compile(_FOLDERS + r"(?=[^\s/\\]+:\d)")
+_FOLDERS_OF_A_LINE = re.compile(_ABSOLUTE_FOLDERS + r"(?=[^\s/\\]+:\d)")
 _LARGEST = 1e100  # Past this, adding numbers up or wording them could overflow.
 
 
@@ -189,15 +189,15 @@ def with_relative_names(run: _Run, others: Iterable[str] = ()) -> _Run:
             text = text.replace(f"{file}:", f"{names[file]}:")
         return _FOLDERS_OF_A_LINE.sub("", text)
 
-    def refound(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    def reworded_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
         return tuple(replace(x, message=reworded(x.message), fix=reworded(x.fix)) for x in findings)
 
     return replace(
-        _restacked(run, lambda stack: tuple(map(renamed, stack))),
-        findings=refound(run.findings),
-        ignored=refound(run.ignored),
+        _with_stacks(run, lambda stack: tuple(map(renamed, stack))),
+        findings=reworded_findings(run.findings),
+        ignored=reworded_findings(run.ignored),
         unread=tuple(map(reworded, run.unread)),
-        note=re.sub(_FOLDERS, "", reworded(run.note)),  # It can quote an error of XLA's.
+        note=re.sub(_ABSOLUTE_FOLDERS, "", reworded(run.note)),  # It can quote an error of XLA's.
         sources={names[file]: text for file, text in run.sources.items()},
         functions=run.functions and {names.get(x, x): found for x, found in run.functions.items()},
     )
@@ -229,10 +229,10 @@ def _is_outside(file: str) -> bool:
 def _without_launcher(run: _Run) -> _Run:
     """In a version 1 file, a stack can start with the lines that only called the step."""
     launcher = shared_callers(run.values.stacks or [x.stack for x in (*run.work, *run.peak)])
-    return _restacked(run, lambda stack: tuple(line for line in stack if line not in launcher))
+    return _with_stacks(run, lambda stack: tuple(line for line in stack if line not in launcher))
 
 
-def _restacked(run: _Run, change: Callable[[_Stack], _Stack]) -> _Run:
+def _with_stacks(run: _Run, change: Callable[[_Stack], _Stack]) -> _Run:
     def line(source: str) -> str:
         return "".join(change((source,))) if source else ""
 

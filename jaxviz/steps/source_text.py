@@ -26,6 +26,13 @@ class Function(NamedTuple):
 Functions = Mapping[str, tuple[Function, ...]]  # By file.
 
 
+class _Block(NamedTuple):
+    keyword: str
+    name: str
+    line: int
+    column: int
+
+
 def split(source: str) -> tuple[str, int]:
     """The file and the number of a "file:line"."""
     parts = re.fullmatch(r"(.*):([0-9]{1,9})", source, re.DOTALL)
@@ -54,6 +61,7 @@ def distinct_end(file: str, files: Iterable[str]) -> str:
 def shared_callers(stacks: Iterable[tuple[_Frame, ...]]) -> tuple[_Frame, ...]:
     """The outer frames through which every operation is reached."""
     distinct = set(stacks)
+    # A stack that is only the start of another says nothing of where the callers end.
     outer = {stack[:depth] for stack in distinct for depth in range(len(stack))}
     callers = [stack[:-1] for stack in distinct - outer]
     shared = []
@@ -109,7 +117,7 @@ def _read(path: Path) -> str:
 
 
 class Code:
-    """Nothing is read from disk: a run has the text as it was compiled.
+    """Looks up lines in a run's source text, as it was compiled. Nothing is read from disk.
 
     `functions` is for excerpts, whose `def`s are no longer in their text.
     """
@@ -155,13 +163,6 @@ class Code:
             around = {x for number in kept for x in self.functions(f"{file}:{number}")}
             functions[file] = tuple(sorted(around, key=lambda function: function.line))
         return texts, functions
-
-
-class _Block(NamedTuple):
-    keyword: str
-    name: str
-    line: int
-    column: int
 
 
 @lru_cache(maxsize=64)

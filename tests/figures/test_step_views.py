@@ -94,7 +94,7 @@ def deep(layers):
                 yield from (replace(record, scope=f"layer_{n}") for n in range(layers))
 
     parts = {name: tuple(repeated(getattr(SAVED, name))) for name in ("peak", "collectives")}
-    return replace(SAVED, values=Values.of(repeated(SAVED.values)), **parts)
+    return replace(SAVED, values=Values.interned(repeated(SAVED.values)), **parts)
 
 
 def test_eighty_layers_take_no_more_room_than_two():

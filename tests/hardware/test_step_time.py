@@ -134,7 +134,7 @@ def test_without_rates_there_is_no_estimate(two_ways):
 @given(
     hardware=st.sampled_from(list(PRESETS.values())),
     flops=st.floats(0, 1e16),
-    touched=st.floats(0, 1e11),
+    moved=st.floats(0, 1e11),
     sends=st.lists(
         st.tuples(
             st.sampled_from(KINDS),
@@ -144,15 +144,15 @@ def test_without_rates_there_is_no_estimate(two_ways):
         )
     ),
 )
-def test_the_estimate_is_above_the_floor_and_grows_with_traffic(hardware, flops, touched, sends):
+def test_the_estimate_is_above_the_floor_and_grows_with_traffic(hardware, flops, moved, sends):
     traffic = []
     for kind, nbytes, axes, is_blocking in sends:
         price = links.price(kind, nbytes, axes, {"x": 32, "y": 16}, hardware)
         assert price.least <= price.ideal <= price.expected
         traffic.append(cost.Traffic(price, 3, axes, is_blocking))
     work = [Matmuls(flops)]
-    found = cost.estimate(hardware, work, traffic, touched_bytes=touched)
-    fewer = cost.estimate(hardware, work, traffic[1:], touched_bytes=touched)
+    found = cost.estimate(hardware, work, traffic, memory_traffic=moved)
+    fewer = cost.estimate(hardware, work, traffic[1:], memory_traffic=moved)
     assert found.floor_seconds <= found.step_seconds * (1 + 1e-9)
     assert fewer.step_seconds <= found.step_seconds * (1 + 1e-9)
     assert found.step_seconds == pytest.approx(found.compute_seconds + found.exposed_seconds)

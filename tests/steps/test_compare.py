@@ -125,7 +125,7 @@ def test_the_line_that_grew_is_found_in_any_order_and_beside_a_renamed_one(data,
     new = [(old[0][0], amounts[0] + 1), ("renamed = other( x )", amounts[1]), *old[2:]]
     shuffled = data.draw(st.permutations(new))
     [growth] = growth_by_line(*program("a/f.py", old), *program("b/g.py", shuffled))
-    assert (growth.amount, growth.item.stack) == (1, (f"b/g.py:{shuffled.index(new[0]) + 2}",))
+    assert (growth.amount, growth.charge.stack) == (1, (f"b/g.py:{shuffled.index(new[0]) + 2}",))
 
 
 def test_an_edited_line_is_held_against_its_earlier_form():
@@ -141,7 +141,7 @@ def test_a_shared_line_is_named_with_the_caller_that_grew():
     [growth] = growth_by_line(
         items(90, 10), Code({"m.py": SCRIPT}), items(90, 15), Code({"m.py": SCRIPT})
     )
-    assert (growth.amount, growth.item.stack[0], growth.is_shared) == (5, "m.py:14", True)
+    assert (growth.amount, growth.charge.stack[0], growth.is_shared) == (5, "m.py:14", True)
 
 
 def test_an_edit_of_the_caller_does_not_make_all_that_it_sends_new():
@@ -151,11 +151,11 @@ def test_an_edit_of_the_caller_does_not_make_all_that_it_sends_new():
 
     wider = edited('layer["up"])', 'layer["up"] * 2)')
     [growth] = growth_by_line(items(10), Code({"m.py": SCRIPT}), items(20), Code({"m.py": wider}))
-    assert (growth.amount, growth.item.what, growth.is_all) == (10, "all-gather", True)
+    assert (growth.amount, growth.charge.what, growth.is_all) == (10, "all-gather", True)
 
 
 def test_without_text_lines_are_matched_by_file_name_and_number():
     old, sources = program("/a/f.py", [("a = 1", 50), ("b = 2", 5)])
     new, _ = program("/b/f.py", [("a = 1", 50), ("b = 2", 7)])
     [growth] = growth_by_line(old, sources, new, Code({}))
-    assert (growth.amount, growth.item.stack) == (2, ("/b/f.py:3",))
+    assert (growth.amount, growth.charge.stack) == (2, ("/b/f.py:3",))

@@ -1,9 +1,10 @@
 """Forms of HLO that the installed JAX may not print today, and ones that nobody knows yet."""
 
+import jax
 import pytest
 
 import jaxviz as jv
-from jaxviz.steps.hlo import collectives
+from jaxviz.steps.hlo import collectives, values
 from jaxviz.steps.hlo.module import Module
 from jaxviz.steps.hlo.program import Program
 
@@ -100,3 +101,26 @@ def test_a_module_that_cannot_be_read_is_not_called_silent(monkeypatch):
     run = jv.dry_run(lambda x: x, 1.0, plan=jv.Plan("2"))
     assert [f.code for f in run.findings] == ["partly-checked"]
     assert "No collective that could be read" in str(run)
+
+
+@pytest.mark.parametrize(
+    ("text", "spec", "manual", "unreduced"),
+    [
+        ("", (), (), ()),
+        ("{maximal device=0}", (), (), ()),
+        ("{manual}", (), ("a", "b"), ()),
+        ("{unreduced}", (), (), ("a", "b")),
+        ("{devices=[4,2]0,4,1,5,2,6,3,7}", ("b", "a"), (), ()),
+        ("{devices=[1,2,4]<=[8] last_tile_dim_replicate}", (None, "a"), (), ()),
+        ("{devices=[2,4]<=[8] last_tile_dims={manual}}", ("a",), ("b",), ()),
+        ("{devices=[1,2,4]<=[8] last_tile_dims={unreduced, manual}}", (None,), ("b",), ("a",)),
+        ("{mesh[], replicated}", (), (), ()),
+        ("{mesh['x'=2,'y'=4], [{'y'}, {}], manual={'x'}}", ("b", None), ("a",), ()),
+        ("{mesh['x'=2,'y'=4], [{'y':(1)2}], unreduced={'x'}}", ("b:0",), (), ("a",)),
+        ("{mesh['x'=4,'y'=2], device_ids=([2,4]T(1,0)), [{'y'}]}", ("a",), (), ()),
+    ],
+)
+def test_every_way_of_writing_a_sharding(text, spec, manual, unreduced):
+    if text.startswith("{mesh") and jax.__version_info__ < (0, 10):
+        pytest.skip("needs a jaxlib that knows named shardings")
+    assert values.read_sharding(text, MESH)[1:] == (spec, manual, unreduced)

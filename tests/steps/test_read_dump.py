@@ -213,3 +213,15 @@ def fuzz(folder, seed):
 def test_a_corrupted_dump_gives_a_result_or_a_clear_error(copy):
     for seed in range(200):
         fuzz(copy, seed)
+
+
+@pytest.mark.parametrize("sharding", ["{devices=[4,2]<=[4]}", "{mesh['a'=8], [{'a'},{'a'}]}"])
+def test_a_sharding_that_can_abort_jaxlib_is_refused(copy, sharding):
+    for file in copy.glob("*before_spmd-partitioning.txt"):
+        text = re.sub(
+            r"(parameter\(\d\), sharding=)\{[^{].*?\}(?=, \w+=)", rf"\1{sharding}", file.read_text()
+        )
+        assert sharding in text
+        file.write_text(text)
+    with pytest.raises(ValueError, match=r"cannot be read as an XLA dump.*sharding"):
+        jv.read_dump(copy)

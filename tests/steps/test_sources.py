@@ -35,8 +35,8 @@ def test_the_source_is_in_the_step_and_never_in_what_compiles_it(run):
 
 
 def test_the_folders_are_those_of_the_step_and_the_package():
-    assert Path(step.__file__).is_relative_to(program._COMPILER)
-    assert not Path(networks.__file__).is_relative_to(program._COMPILER)
+    assert Path(step.__file__).is_relative_to(program._STEPS_FOLDER)
+    assert not Path(networks.__file__).is_relative_to(program._STEPS_FOLDER)
     assert Path(jv.__file__).parent == program._PACKAGE
 
 

@@ -27,11 +27,16 @@ from jaxviz.steps.hlo.values import StepResult
 from jaxviz.steps.records import Buffer, RunRecord, Value, Where, at_line
 from jaxviz.text import listed, size
 
-_NAMED = 3
-_SMALLEST_CONSTANT, _LARGE_CONSTANT = 2**20, 32 * 2**20
-_CONSTANTS_SHARE_OF_CAPACITY = 0.01
-_LONG_SEQUENCE = 1024
-_NOTICEABLE = 2**20
+# These thresholds are chosen, so that healthy steps come out ok.
+_MOST_NAMED = 3  # The source lines that `over-memory` names.
+_LEAST_NAMED = 1 / 20  # Each holds at least this share of what the largest does.
+_WORTH_DONATING = 1 / 10  # Donation is advised if it frees this share of the temporaries' size.
+_LONG_SEQUENCE = 1024  # Two equal dimensions of this length are taken for attention scores.
+_SMALLEST_CONSTANT = 2**20  # Closed-over arrays get a note from here,
+_LARGE_CONSTANT = 32 * 2**20  # and a warning from here,
+_CONSTANTS_SHARE_OF_CAPACITY = 0.01  # or from this share of a device's memory.
+_LARGE_DONATION = 2**20  # An unused donation that is smaller gets only a note.
+
 _AS_ARGUMENT = "pass the array to the step as an argument, and shard it"
 _LESS_BATCH = "give each device less of the batch, or accumulate gradients over microbatches"
 
@@ -41,14 +46,35 @@ def over_memory(run: RunRecord, context: DumpContext, evidence: Evidence) -> lis
         return []
     if state := assignment.state_findings(run.placement, run.hardware):
         return state
-    groups = _largest(run.peak)
+    groups = _largest_lines(run.peak)
     what = (
         f"The step takes {size(run.total_bytes)} a device, of which {size(run.temp_bytes)} "
         f"are temporaries and {size(run.output_bytes)} results"
     )
-    excess, fixes = run.total_bytes - run.hardware.memory_bytes, []
+    fix = _fixes(groups, run.total_bytes - run.hardware.memory_bytes, run, context, evidence)
+    # The CPU compiler's temporaries are too rough to rest an error on.
+    held = run.total_bytes - run.temp_bytes
+    is_sure = run.compiler != "cpu" or held > run.hardware.memory_bytes
+    found = assignment.over_memory(what, run.hardware, fix, "error" if is_sure else "warning")
+    message = found.message
+    if groups:
+        message += " The largest at the peak, besides the arguments:"
+        for group in groups:
+            message += f"\n- {_described(group)}"
+    return [replace(found, message=message)]
+
+
+def _fixes(
+    groups: Sequence[Sequence[Buffer]],
+    excess: int,
+    run: RunRecord,
+    context: DumpContext,
+    evidence: Evidence,
+) -> str:
+    """Advice on the largest buffers, until they account for the `excess` bytes."""
+    fixes = []
     spare = _donation_would_free(run, context)
-    donates = spare > 0 and spare >= min(excess, run.temp_bytes / 10)
+    donates = spare > 0 and spare >= min(excess, run.temp_bytes * _WORTH_DONATING)
     if donates:
         fixes.append(
             "let the results reuse the state's memory: pass donate_argnums, here and to jit"
@@ -58,24 +84,17 @@ def over_memory(run: RunRecord, context: DumpContext, evidence: Evidence) -> lis
         if excess > 0 and not (donates and group[0].kind == "result"):
             fixes.append(_advice(group[0], run, evidence))
             excess -= _bytes(group)
-    fix = ". Also ".join(dict.fromkeys(fixes or [_LESS_BATCH])) + "."
-    # The CPU compiler's temporaries are too rough to rest an error on.
-    held = run.total_bytes - run.temp_bytes
-    is_sure = run.compiler != "cpu" or held > run.hardware.memory_bytes
-    found = assignment.over_memory(what, run.hardware, fix, "error" if is_sure else "warning")
-    lines = [f"- {_described(group)}" for group in groups]
-    largest = "\n".join([" The largest at the peak, besides the arguments:", *lines])
-    return [replace(found, message=found.message + largest) if groups else found]
+    return ". Also ".join(dict.fromkeys(fixes or [_LESS_BATCH])) + "."
 
 
-def _largest(peak: Sequence[Buffer]) -> list[list[Buffer]]:
+def _largest_lines(peak: Sequence[Buffer]) -> list[list[Buffer]]:
     """The buffers of the costliest lines, largest first. Layers that are not scanned share one."""
     groups = defaultdict(list)
     for buffer in peak:
         if buffer.kind not in ("argument", "gap"):
             groups[buffer.kind, buffer.source].append(buffer)
-    ordered = sorted(groups.values(), key=_bytes, reverse=True)[:_NAMED]
-    return [group for group in ordered if _bytes(group) * 20 >= _bytes(ordered[0])]
+    ordered = sorted(groups.values(), key=_bytes, reverse=True)[:_MOST_NAMED]
+    return [group for group in ordered if _bytes(group) >= _LEAST_NAMED * _bytes(ordered[0])]
 
 
 def _bytes(buffers: Sequence[Buffer]) -> int:
@@ -122,11 +141,12 @@ def _advice(buffer: Buffer, run: RunRecord, evidence: Evidence) -> str:
             f"shard the {value.info.type_text} of {line} over {axes_text(axes)}: add "
             f"jax.lax.with_sharding_constraint(x, {format_spec(spec)})"
         )
-    if _is_attention(buffer):
+    if _is_attention_scores(buffer):
         return (
             f"keep no matrix of scores at {line}: use a fused kernel, such as "
             "jax.nn.dot_product_attention(..., implementation='cudnn')"
         )
+    # In a float32 step, the CPU compiler shows what remat saves only for layers in a scan.
     drops_barriers = run.compiler == "cpu" and all(x.dtype != "bfloat16" for x in run.work)
     if buffer.kind == "saved" and drops_barriers and not evidence.has_loop:
         return (
@@ -165,7 +185,7 @@ def _idle_axes(value: Value, buffer: Buffer, run: RunRecord) -> tuple[str, ...]:
     return tuple(axis for axis in axes if axis in batch)
 
 
-def _is_attention(buffer: Buffer) -> bool:
+def _is_attention_scores(buffer: Buffer) -> bool:
     lengths = Counter(length for length in buffer.shape if length >= _LONG_SEQUENCE)
     return buffer.kind != "result" and len(buffer.shape) > 3 and 2 in lengths.values()
 
@@ -191,23 +211,25 @@ def large_constants(run: RunRecord, evidence: Evidence) -> Iterator[Finding]:
 
 
 def drifts(context: DumpContext, donations: Donations) -> Iterator[Finding]:
+    """Arguments whose next value comes back with another sharding."""
     for path, after in context.successors.items():
         before = context.placement[path]
         if _has_drifted(before.info, after.info):
             spec = format_spec(trimmed(before.info.entries))
+            where = _where_made(after, donations)
             message = (
                 f"It goes in as {before.info.place_text}. Its next value, made "
-                f"{at_line(_maker(after, donations))}, comes back {_placed(after.info)}. "
+                f"{at_line(where)}, comes back {_placement_text(after.info)}. "
                 "The next call compiles the step again, or with in_shardings is refused."
             )
             fix = (
                 f"ask for {spec} for that result, in out_specs or in the jit's out_shardings. "
-                f"Or place the argument {_placed(after.info)} from the start."
+                f"Or place the argument {_placement_text(after.info)} from the start."
             )
             yield Finding("sharding-drifts", "warning", (path,), message, fix)
 
 
-def _placed(info: LeafInfo) -> str:
+def _placement_text(info: LeafInfo) -> str:
     """Where a dump does not have a result's spec, its note says what is known."""
     return info.note if info.spec is None else f"as {info.place_text}"
 
@@ -220,7 +242,7 @@ def _splits(info: LeafInfo) -> list[list[str]]:
     return splitting_axes(info.entries, info.mesh.sizes if info.mesh else {})
 
 
-def _maker(successor: Leaf, donations: Donations) -> Where:
+def _where_made(successor: Leaf, donations: Donations) -> Where:
     """An update that is more than arithmetic on each element is known only by its type."""
     if updates := donations.updates.get(successor.path):
         return updates[0].where
@@ -234,17 +256,19 @@ def unused_donations(context: DumpContext, donations: Donations) -> Iterator[Fin
     for path in donations.unreused:
         before, after = context.placement[path], context.successors.get(path)
         dtype = before.dtype
-        severity: Severity = "warning" if before.shard_bytes >= _NOTICEABLE else "note"
+        severity: Severity = "warning" if before.shard_bytes >= _LARGE_DONATION else "note"
         if after is not None and after.dtype != dtype:
             severity = "warning"  # The next call compiles again, however small the array is.
-            cause, fix = _dtype_changes(dtype, after.dtype, _maker(after, donations))
+            cause, fix = _dtype_changes(dtype, after.dtype, _where_made(after, donations))
         elif after is not None and _has_drifted(before.info, after.info):
-            where = _maker(after, donations)
-            cause = f"its next value, made {at_line(where)}, comes back {_placed(after.info)}"
+            where = _where_made(after, donations)
+            cause = (
+                f"its next value, made {at_line(where)}, comes back {_placement_text(after.info)}"
+            )
             fix = "return it placed as it went in, as the sharding-drifts finding says."
         elif after is not None:
             continue  # Its next value took the place of another donated argument.
-        elif update := _recast(before, donations):
+        elif update := _recast_update(before, donations):
             cause, fix = _dtype_changes(dtype, update.array.jax_dtype, update.where)
         else:
             severity, cause = "note", "no result of its shape and dtype is left to take its place"
@@ -258,7 +282,7 @@ def _dtype_changes(before: str, after: str, where: Where) -> tuple[str, str]:
     return cause, f"cast that value back with .astype({before!r}), or keep the argument in {after}."
 
 
-def _recast(argument: Leaf, donations: Donations) -> StepResult | None:
+def _recast_update(argument: Leaf, donations: Donations) -> StepResult | None:
     """An update of the argument that has its shape and another dtype."""
     for result in donations.updates.get(argument.path, ()):
         is_recast = result.array.jax_dtype != argument.dtype

@@ -20,16 +20,15 @@ from jaxviz.steps.hlo.collectives import Gather
 from jaxviz.steps.records import RunRecord, Value, Work, at_line
 from jaxviz.text import count, listed, size
 
-_LARGE = 64 * 2**20  # A smaller gather is a warning only if it outweighs all the arguments.
-_LARGE_OPERAND = 256 * 2**20
-_SMALLEST_RESULT = 32 * 2**20
-_HARMLESS_SHARE_OF_CAPACITY = 0.01
+# These thresholds are chosen, so that healthy steps come out ok.
+_LARGE_GATHER = 64 * 2**20  # A smaller gather is a warning only if it outweighs all the arguments.
+_LARGE_OPERAND = 256 * 2**20  # From here, gathering a matmul's batch in place of its weight warns.
+_SMALLEST_RESULT = 32 * 2**20  # A smaller result may be gathered without a finding,
+_HARMLESS_SHARE_OF_CAPACITY = 0.01  # and one below this share of memory gets only a note.
 _MOST_FINDINGS = 5
-
-
 # Tensor parallelism repeats a router or a small head on purpose. These are shares of all FLOPs.
 _NOTED_SHARE, _WASTEFUL_SHARE = 0.2, 1 / 3
-_FEWEST_FLOPS = 10**6
+_FEWEST_FLOPS = 10**6  # Repeating fewer is never reported.
 _MATMULS = ("dot_general", "conv_general_dilated")
 # One change cures the gather and the repeated work of such a scan.
 _SCAN_FIX = (
@@ -40,12 +39,12 @@ _SCAN_FIX = (
 
 
 def large_gathers(run: RunRecord, evidence: Evidence) -> Iterator[Finding]:
-    """The largest at each line."""
-    arguments = _Arguments(run)
+    """A finding for the largest needless all-gather of each source line."""
+    arguments = _ArgumentRoles(run)
     lines = set()
     for gather in sorted(evidence.gathers, key=lambda gather: -gather.collective.bytes):
         collective = gather.collective
-        if collective.source in lines or not (verdict := _verdict(run, gather, arguments)):
+        if collective.source in lines or not (verdict := _gather_verdict(run, gather, arguments)):
             continue
         severity, cause, fix = verdict
         message = (
@@ -59,7 +58,9 @@ def large_gathers(run: RunRecord, evidence: Evidence) -> Iterator[Finding]:
             return
 
 
-class _Arguments:
+class _ArgumentRoles:
+    """Tells a gather of a weight, which is part of FSDP or ZeRO, from one of an activation."""
+
     def __init__(self, run: RunRecord) -> None:
         placement = run.placement
         roles = list(zip(placement, placement.roles, strict=True))
@@ -73,32 +74,37 @@ class _Arguments:
         """A weight that was merged with another, or dequantised, is known only by its shape."""
         if gather.origin:
             return gather.origin in self.weights
-        shape = _lengths(gather.collective.shape)
+        shape = _sorted_lengths(gather.collective.shape)
         for info in self._state:
-            grown = _gathered(info, gather.collective.axes)
-            if grown != list(info.shard_shape) and shape in (_lengths(grown), _lengths(grown[1:])):
+            grown = _gathered_shape(info, gather.collective.axes)
+            if grown != list(info.shard_shape) and shape in (
+                _sorted_lengths(grown),
+                _sorted_lengths(grown[1:]),
+            ):
                 return True
         return False
 
     def restores_state(self, gather: Gather) -> bool:
         """ZeRO updates a part of a replicated weight on each device, and gathers the parts."""
-        axes, shape = set(gather.collective.axes), _lengths(gather.collective.shape)
+        axes, shape = set(gather.collective.axes), _sorted_lengths(gather.collective.shape)
         return any(
-            axes <= set(info.replica_axes) and _lengths(info.shard_shape) == shape
+            axes <= set(info.replica_axes) and _sorted_lengths(info.shard_shape) == shape
             for info in self._state
         )
 
 
-def _verdict(
-    run: RunRecord, gather: Gather, arguments: _Arguments
+def _gather_verdict(
+    run: RunRecord, gather: Gather, arguments: _ArgumentRoles
 ) -> tuple[Severity, str, str] | None:
     """How bad it is, its cause and its fix. None for a gather that is part of a strategy."""
     collective, spec = gather.collective, format_spec(gather.spec)
-    severity: Severity = "warning" if collective.bytes >= min(_LARGE, arguments.held) else "note"
+    severity: Severity = (
+        "warning" if collective.bytes >= min(_LARGE_GATHER, arguments.held) else "note"
+    )
     if gather.is_scanned and gather.spec[0] is not None:
         return severity, "A scan runs over its sharded dimension, one slice at a time.", _SCAN_FIX
     if gather.partner:
-        return None if arguments.is_weight(gather) else _as_operand(gather, arguments)
+        return None if arguments.is_weight(gather) else _operand_verdict(gather, arguments)
     if name := gather.unpartitioned:
         fix = (
             f"if {name} treats each shard on its own, run it as jax.shard_map(f, in_specs={spec}, "
@@ -110,15 +116,14 @@ def _verdict(
         return None
     is_of_batch = not arguments.batch_axes.isdisjoint(collective.axes)
     is_needless = gather.is_used or (gather.is_resharded and is_of_batch)
-    if is_needless and collective.bytes >= _LARGE and not arguments.is_weight(gather):
+    if is_needless and collective.bytes >= _LARGE_GATHER and not arguments.is_weight(gather):
         fix = (
             "keep it sharded there and on the lines that use it, with jax.lax."
             f"with_sharding_constraint(x, {spec}). To change a spec, move one axis at a time."
         )
         return severity, "What uses it is sharded another way, or not at all.", fix
-    if gather.is_returned and collective.bytes >= max(
-        _SMALLEST_RESULT, min(_LARGE, arguments.held)
-    ):
+    large_result = max(_SMALLEST_RESULT, min(_LARGE_GATHER, arguments.held))
+    if gather.is_returned and collective.bytes >= large_result:
         capacity = run.hardware.memory_bytes if run.hardware else 0
         is_harmless = collective.bytes < capacity * _HARMLESS_SHARE_OF_CAPACITY
         fix = f"return it sharded, with {spec} in out_specs or in the jit's out_shardings."
@@ -126,7 +131,7 @@ def _verdict(
     return None
 
 
-def _as_operand(gather: Gather, arguments: _Arguments) -> tuple[Severity, str, str] | None:
+def _operand_verdict(gather: Gather, arguments: _ArgumentRoles) -> tuple[Severity, str, str] | None:
     """Sequence and expert parallelism gather activations too, but not to spare a smaller weight."""
     collective = gather.collective
     if collective.bytes < _LARGE_OPERAND or arguments.batch_axes.isdisjoint(collective.axes):
@@ -140,28 +145,29 @@ def _as_operand(gather: Gather, arguments: _Arguments) -> tuple[Severity, str, s
     return "warning", "It undoes the sharding of the batch, where the weight is smaller.", fix
 
 
-def _gathered(info: LeafInfo, axes: tuple[str, ...]) -> list[int]:
+def _gathered_shape(info: LeafInfo, axes: tuple[str, ...]) -> list[int]:
     sizes = info.holder.sizes if info.holder else {}
     pairs = zip(info.shard_shape, info.entries, strict=True)
     return [n * ways(tuple(set(axes_of(entry)) & set(axes)), sizes) for n, entry in pairs]
 
 
-def _lengths(shape: Sequence[int]) -> list[int]:
+def _sorted_lengths(shape: Sequence[int]) -> list[int]:
+    """A shape, up to the transposes and unit dimensions that XLA brings in."""
     return sorted(length for length in shape if length > 1)
 
 
 def repeated_work(run: RunRecord, evidence: Evidence) -> Iterator[Finding]:
-    wasted = sum(map(_waste, run.work))
+    wasted = sum(map(_repeated_flops, run.work))
     if run.flops is None or wasted < max(_FEWEST_FLOPS, run.flops * _NOTED_SHARE):
         return
     by_axes = defaultdict(list)
     for work in run.work:
         if work.repeats > 1:
             by_axes[work.axes].append(work)
-    places = max(by_axes.values(), key=lambda places: sum(map(_waste, places)))
+    places = max(by_axes.values(), key=lambda places: sum(map(_repeated_flops, places)))
     # The place to mend is the first, and a gradient follows its forward operation.
-    most = max(map(_waste, places))
-    worst = next(work for work in places if _waste(work) >= most / 2)
+    most = max(map(_repeated_flops, places))
+    worst = next(work for work in places if _repeated_flops(work) >= most / 2)
     others = len({work.source for work in places}) - 1
     more = f" and at {count(others, 'other line')}" if others else ""
     message = (
@@ -169,16 +175,16 @@ def repeated_work(run: RunRecord, evidence: Evidence) -> Iterator[Finding]:
         f"{worst.repeats:.3g}x {at_line(worst)}{more}. "
         f"In all, each device does {run.flops / (run.flops - wasted):.3g}x its share of the FLOPs."
     )
-    cause, fix = _cause(run, worst, evidence)
+    cause, fix = _repetition_cause(run, worst, evidence)
     severity: Severity = "warning" if wasted >= run.flops * _WASTEFUL_SHARE else "note"
     yield Finding("repeated-work", severity, (), f"{message} {cause}".rstrip(), fix)
 
 
-def _waste(work: Work) -> float:
+def _repeated_flops(work: Work) -> float:
     return work.flops * (1 - 1 / work.repeats)
 
 
-def _cause(run: RunRecord, work: Work, evidence: Evidence) -> tuple[str, str]:
+def _repetition_cause(run: RunRecord, work: Work, evidence: Evidence) -> tuple[str, str]:
     axes = work.axes
     for axis in axes:
         if scan := evidence.scanned_axes.get(axis):

@@ -1,4 +1,10 @@
-"""A program's collectives: what each sends, why it gathers, and whether matmuls wait for it."""
+"""A program's collectives: what each sends, whether it blocks compute, and why it gathers.
+
+`read_collectives` is the entry point. The optimized program says what runs and how often, since
+XLA has hoisted, merged and removed collectives by then. But only the post-SPMD program still has
+each array's own source line and, for the CPU compiler, its own dtype. So each collective of the
+first is described by its twin in the second.
+"""
 
 import math
 import re
@@ -31,13 +37,36 @@ from jaxviz.steps.records import Array, Collective, Where
 # jaxlib parses shardings but not these.
 _LISTS = r"\{(?:\{[\d,]*\},?)*\}"
 _IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
-_NAME = r"'(?:[^'\\]|\\.)*'"
-_MESH = rf"mesh\[((?:{_NAME}=\d+,?)*)\](?:,? device_ids=\((.*?)\))? \{{((?:{_NAME}|[^}}'])*)\}}"
+_AXIS_NAME = r"'(?:[^'\\]|\\.)*'"
+_MESH_AXES = (
+    rf"mesh\[((?:{_AXIS_NAME}=\d+,?)*)\]"  # The mesh,
+    r"(?:,? device_ids=\((.*?)\))? "  # the order of its devices,
+    rf"\{{((?:{_AXIS_NAME}|[^}}'])*)\}}"  # and the axes along which a group's members differ.
+)
 _GROUPS = re.compile(
-    rf"(replica_groups|source_target_pairs)=({_LISTS}|\[[\d,]+\]<={_IOTA}|{_MESH})(?=,|$)"
+    rf"(replica_groups|source_target_pairs)=({_LISTS}|\[[\d,]+\]<={_IOTA}|{_MESH_AXES})(?=,|$)"
 )
 
 _COMMUNICATES = re.compile(r"\b(replica_groups|source_target_pairs|channel_id)=")
+
+
+_SMALLEST_GATHER = 8 * 2**20  # Chosen: no finding is worth making of a smaller one.
+# The partitioner gathers the operands of these, along the dimensions that they work across.
+_UNPARTITIONABLE = (
+    "fft",
+    "sort",
+    "topk",
+    "cholesky",
+    "triangular-solve",
+    "reduce-window",
+    "custom-call",
+)
+_KERNEL = re.compile(r"pallas_call|tpu_custom_call|ragged_|dot_product_attention")
+_RESHARDING = ("slice", "dynamic-slice", "all-to-all", "collective-permute")
+
+# An instruction's result, or one element of its tuple. A nested tuple counts as one element.
+_Node = tuple[Instruction, int | None]
+_Edge = tuple[_Node, _Node]
 
 
 @dataclass(eq=False)
@@ -90,26 +119,26 @@ class Gather:
 
 
 def read_collectives(
-    whole: Program,
-    partitioned: Program,
-    finished: Program,
+    pre_spmd: Program,
+    post_spmd: Program,
+    optimized: Program,
     mesh: DeviceMesh,
     hardware: Hardware | None,
     *,
     is_cpu: bool,
 ) -> tuple[dict[SentArray, Collective], list[str]]:
     """Each collective by its twin, and a description of each that could not be read."""
-    running, unread = read_sent_arrays(finished or partitioned, mesh.size)
-    early, _ = read_sent_arrays(partitioned, mesh.size)
+    running, unread = read_sent_arrays(optimized or post_spmd, mesh.size)
+    early, _ = read_sent_arrays(post_spmd, mesh.size)
     twins = _pair_with_twins(running, early)
-    blocking = _blocking_instructions(partitioned.module) if twins else set()
-    if any(twin is transfer for transfer, twin in twins.items()):
-        blocking |= _blocking_instructions(finished.module)
-    return _describe(twins, whole, mesh, hardware, blocking, is_cpu=is_cpu), unread
+    blocking = _blocking_instructions(post_spmd.module) if twins else set()
+    if any(twin is sent for sent, twin in twins.items()):
+        blocking |= _blocking_instructions(optimized.module)
+    return _as_collectives(twins, pre_spmd, mesh, hardware, blocking, is_cpu=is_cpu), unread
 
 
 def read_sent_arrays(program: Program, devices: int) -> tuple[list[SentArray], list[str]]:
-    """The transfers, and a description of each operation that could not be read."""
+    """The arrays that are sent, and a description of each operation that could not be read."""
     found: list[SentArray] = []
     unread = [f"the line {line[:60]}…" for line in program.module.unparsed]
     if not program:
@@ -123,7 +152,7 @@ def read_sent_arrays(program: Program, devices: int) -> tuple[list[SentArray], l
                 if kind not in KINDS:
                     raise UnreadableError("a kind that is not modelled")
                 groups = groups_of(instruction, devices)
-                arrays = list(_arrays(computation, instruction, kind))
+                arrays = list(_arrays_sent(computation, instruction, kind))
         except UnreadableError as error:
             source = program.sources.nearest(computation, instruction).source
             unread.append(f"{instruction.opcode} at {source or 'an unknown line'} ({error})")
@@ -142,11 +171,12 @@ def _communicates(instruction: Instruction) -> bool:
         return False
     if opcode.startswith(KINDS):
         return True
+    # Most instructions have none of these, and `attributes` is slow to make.
     might = "channel_id" in rest or "replica_groups" in rest or "source_target_pairs" in rest
     return might and bool(_COMMUNICATES.search(instruction.attributes))
 
 
-def _arrays(computation: Computation, instruction: Instruction, kind: str) -> Iterator[Array]:
+def _arrays_sent(computation: Computation, instruction: Instruction, kind: str) -> Iterator[Array]:
     inputs = [computation[name].arrays[0] for name in instruction.operands]
     if kind == "all-gather":
         yield from instruction.arrays[-len(inputs) :]  # A start lists its inputs first.
@@ -168,7 +198,9 @@ def groups_of(instruction: Instruction, devices: int) -> np.ndarray:
 def _checked_groups(attribute: str, text: str, devices: int) -> np.ndarray:
     groups = _expand_groups(text, devices)
     if attribute == "source_target_pairs":
-        return groups[groups[:, 0] != groups[:, 1]] if text != "{}" else np.empty((0, 2), int)
+        if text == "{}":
+            return np.empty((0, 2), int)
+        return groups[groups[:, 0] != groups[:, 1]]
     if not np.array_equal(np.sort(groups, axis=None), np.arange(devices)):
         raise UnreadableError("groups that do not cover the mesh")
     return groups
@@ -179,7 +211,7 @@ def _expand_groups(text: str, devices: int) -> np.ndarray:
         return np.arange(devices)[None]
     if text.startswith("{"):
         return np.array([integers(group) for group in text.split("},")])
-    if mesh := re.fullmatch(_MESH, text):
+    if mesh := re.fullmatch(_MESH_AXES, text):
         axes, order, varying = mesh.groups("")
         place = _position_along(axes, varying, devices)
         in_order = _device_ids(order, devices) if order else np.arange(devices)
@@ -203,12 +235,12 @@ def _device_ids(text: str, devices: int) -> np.ndarray:
 
 def _position_along(axes: str, names: str, devices: int) -> np.ndarray:
     """Each position's place along some axes. 'a':(2)4 is a's factor 4, after a factor 2."""
-    sizes = {name: int(size) for name, size in re.findall(rf"({_NAME})=(\d+)", axes)}
+    sizes = {name: int(size) for name, size in re.findall(rf"({_AXIS_NAME})=(\d+)", axes)}
     if math.prod(sizes.values()) != devices:
         raise UnreadableError("devices that do not cover the mesh")
     strides = dict(zip(sizes, devices // np.cumprod(list(sizes.values())), strict=True))
     positions, place = np.arange(devices), np.zeros(devices, int)
-    for name, before, length in re.findall(rf"({_NAME})(?::\((\d+)\)(\d+))?", names):
+    for name, before, length in re.findall(rf"({_AXIS_NAME})(?::\((\d+)\)(\d+))?", names):
         length = int(length or sizes[name])
         stride = int(strides[name]) * sizes[name] // (int(before or 1) * length)
         if not stride:
@@ -224,7 +256,7 @@ def axes_spanned(groups: np.ndarray, sizes: dict[str, int]) -> dict[str, int]:
     return {axis: length for axis, length in zip(sizes, lengths, strict=True) if length > 1}
 
 
-def _is_reduce_scatter(reduction: SentArray, whole: Program) -> bool:
+def _is_reduce_scatter(reduction: SentArray, pre_spmd: Program) -> bool:
     """Whether each member of a group keeps a different, equal part of an all-reduce's result.
 
     Right after partitioning, XLA writes a reduce-scatter as such an all-reduce and a slice.
@@ -238,114 +270,45 @@ def _is_reduce_scatter(reduction: SentArray, whole: Program) -> bool:
     computation = uses[0].spot.computation
     try:
         offsets = [program.on_each_device(computation, x, groups.size) for x in cut.operands[1:]]
-        return _differ(np.stack(offsets, axis=1), groups)
+        return _rows_differ(np.stack(offsets, axis=1), groups)
     except UnreadableError:  # A dump leaves out the numbers of a long table of offsets.
-        is_psum = reduction.instruction.op_name.rpartition("/")[2].startswith("psum")
-        if is_psum and cut.op_name.endswith("dynamic_slice"):
-            return False  # The slice is the user's own, and no sharding tells of it.
-        near = (reduction.instruction, cut, *computation.users[cut.name])
-        origins = [whole.by_origin.get((x.op_name, x.frame)) for x in near]
-        for spot, user, _ in flow.uses(module, Spot(computation, cut), flow.MOVES):
-            if user is None and whole:  # The slice for a result has no name.
-                origins.append(flow.results(whole.module)[spot.path[0] if spot.path else 0])
-        texts = [x.sharding for x in origins if x and not x.type.startswith("(")]
-        return any(_differ(values.shard_of_each_device(x, groups.size), groups) for x in texts)
+        return _is_sharded_afterwards(reduction, Spot(computation, cut), pre_spmd)
 
 
-def _differ(starts: np.ndarray, groups: np.ndarray) -> bool:
+def _is_sharded_afterwards(reduction: SentArray, sliced: Spot, pre_spmd: Program) -> bool:
+    """Whether the slice of an all-reduce stands for a value that is sharded within each group."""
+    computation, cut, _ = sliced
+    is_psum = reduction.instruction.op_name.rpartition("/")[2].startswith("psum")
+    if is_psum and cut.op_name.endswith("dynamic_slice"):
+        return False  # The slice is the user's own, and no sharding tells of it.
+    near = (reduction.instruction, cut, *computation.users[cut.name])
+    origins = [pre_spmd.by_origin.get((x.op_name, x.frame)) for x in near]
+    for spot, user, _ in flow.uses(reduction.program.module, sliced, flow.MOVES):
+        if user is None and pre_spmd:  # The slice for a result has no name.
+            origins.append(flow.results(pre_spmd.module)[spot.path[0] if spot.path else 0])
+    for origin in origins:
+        if origin and not origin.type.startswith("("):
+            shards = values.shard_of_each_device(origin.sharding, reduction.groups.size)
+            if _rows_differ(shards, reduction.groups):
+                return True
+    return False
+
+
+def _rows_differ(starts: np.ndarray, groups: np.ndarray) -> bool:
     """Whether no two members of a group have the same row."""
     parts = np.unique(starts, axis=0, return_inverse=True)[1].ravel()
     return bool(np.diff(np.sort(parts[groups])).all())
 
 
-_SMALLEST = 8 * 2**20
-_NEED_ALL = ("fft", "sort", "topk", "cholesky", "triangular-solve", "reduce-window", "custom-call")
-_KERNEL = re.compile(r"pallas_call|tpu_custom_call|ragged_|dot_product_attention")
-_RESHARDING = ("slice", "dynamic-slice", "all-to-all", "collective-permute")
-
-
-def read_gathers(
-    collectives: Mapping[SentArray, Collective],
-    whole: Program,
-    mesh: DeviceMesh,
-    paths: Sequence[str],
-) -> Iterator[Gather]:
-    """The large ones that the user did not write. `paths` names the program's parameters."""
-    for transfer, collective in collectives.items():
-        module, instruction = transfer.program.module, transfer.instruction
-        if collective.kind != "all-gather" or collective.bytes < _SMALLEST:
-            continue
-        if program.operation_of(instruction.op_name).startswith("all_gather"):
-            continue
-        path: tuple[int, ...] = (transfer.operand,) if len(instruction.operands) > 1 else ()
-        if instruction.opcode.endswith("-start"):
-            path = (1, *path)
-        uses = list(flow.uses(module, Spot(transfer.computation, instruction, path)))
-        users = [use.user for use in uses if use.user and not _combines(use)]
-        partner = max((_partner(use) for use in uses if _combines(use)), default=0)
-        number = flow.parameter_behind(module, transfer.input)
-        yield Gather(
-            collective,
-            origin="" if number is None else paths[number],
-            spec=_spec(transfer, collective.axes, whole, mesh),
-            unpartitioned=next((_name(x) for x in users if x.opcode in _NEED_ALL), ""),
-            is_used=any(user.opcode not in _RESHARDING for user in users),
-            is_resharded=any(user.opcode in _RESHARDING for user in users),
-            partner=partner * transfer.groups.shape[1],
-            is_returned=any(use.user is None for use in uses),
-            is_scanned=any(use.sliced for use in uses),
-        )
-
-
-def _combines(use: Use) -> bool:
-    """Whether it meets another array, of which XLA could have gathered the one or the other."""
-    if use.user is None:
-        return False
-    if use.user.opcode == "gather":  # The indices are no alternative to the table.
-        return use.user.operands[0] != use.spot.instruction.name
-    if use.user.opcode == "scatter" or _KERNEL.search(use.user.rest):
-        return True
-    return work.flops_of(use.spot.computation, use.user) > 0
-
-
-def _partner(use: Use) -> int:
-    computation, own, _ = use.spot
-    operands = use.user.operands if use.user else []
-    return max((computation[name].size for name in operands if name != own.name), default=own.size)
-
-
-def _name(instruction: Instruction) -> str:
-    return program.operation_of(instruction.op_name) or instruction.opcode
-
-
-def _spec(transfer: SentArray, axes: tuple[str, ...], whole: Program, mesh: DeviceMesh) -> Entries:
-    """That of the array before partitioning if it can be found, or else the gathered axes."""
-    gather, shard = transfer.instruction, transfer.input.array.shape
-    if origin := whole.by_origin.get((gather.op_name, gather.frame)):
-        for spot in (origin, *map(origin.operand, range(len(origin.instruction.operands)))):
-            if not spot.type.startswith("("):
-                sharding = values.read_sharding(spot.instruction.sharding, mesh)
-                counts = [ways(entry, sharding.mesh.sizes) for entry in sharding.spec]
-                shape = tuple(map(math.prod, zip(shard, counts, strict=False)))
-                if shape == spot.array.shape and set(axes) <= set(used_axes(sharding.spec)):
-                    return trimmed(sharding.spec)
-    return (*[None] * min(gather.numbers("dimensions")[0], len(shard)), entry_of(axes))
-
-
-# The collectives of the finished program, each named after its twin in the partitioned one.
-#
-# The finished program says what runs and how often: it has hoisted, merged and removed collectives.
-# The partitioned one still has each array's own line and, for the CPU compiler, its own dtype.
-
-
 def _pair_with_twins(
-    finished: list[SentArray], partitioned: list[SentArray]
+    optimized: list[SentArray], post_spmd: list[SentArray]
 ) -> dict[SentArray, SentArray]:
-    """Each finished transfer's twin, or itself if it has none, in the partitioned order."""
-    groups = {id(x.groups): x.groups for x in (*finished, *partitioned)}
+    """Each optimized array's twin, or itself if it has none, in the post-SPMD order."""
+    groups = {id(x.groups): x.groups for x in (*optimized, *post_spmd)}
     members = {key: frozenset(map(frozenset, ids.tolist())) for key, ids in groups.items()}
 
     def essence(x: SentArray) -> Hashable:
+        """What twins always share. A reduce-scatter starts as an all-reduce."""
         kind = "all-reduce" if x.kind == "reduce-scatter" else x.kind
         return kind, members[id(x.groups)], x.array.size
 
@@ -359,26 +322,26 @@ def _pair_with_twins(
         lambda x: None,
     ]
     claimed: dict[SentArray, SentArray] = {}
-    single = finished
+    single = optimized
     for sign in signs:
         free: defaultdict[Hashable, deque[SentArray]] = defaultdict(deque)
-        for twin in partitioned:
+        for twin in post_spmd:
             if single and twin not in claimed:
                 free[essence(twin), sign(twin)].append(twin)
         unmatched = []
-        for transfer in single:
-            if candidates := free[essence(transfer), sign(transfer)]:
-                claimed[candidates.popleft()] = transfer
+        for sent in single:
+            if candidates := free[essence(sent), sign(sent)]:
+                claimed[candidates.popleft()] = sent
             else:
-                unmatched.append(transfer)
+                unmatched.append(sent)
         single = unmatched
-    twins = {claimed[twin]: twin for twin in partitioned if twin in claimed}
-    return twins | {transfer: transfer for transfer in single}
+    twins = {claimed[twin]: twin for twin in post_spmd if twin in claimed}
+    return twins | {sent: sent for sent in single}
 
 
-def _describe(
+def _as_collectives(
     twins: Mapping[SentArray, SentArray],
-    whole: Program,
+    pre_spmd: Program,
     mesh: DeviceMesh,
     hardware: Hardware | None,
     blocking: Container[Instruction],
@@ -387,23 +350,26 @@ def _describe(
 ) -> dict[SentArray, Collective]:
     """By twin. This undoes the CPU compiler's wider dtypes and its lack of reduce-scatters."""
     arrays = {}
-    merged: Counter[object] = Counter()
-    for transfer, twin in twins.items():
-        arrays[transfer] = Array((twin if is_cpu else transfer).array.dtype, twin.array.shape)
-        merged[transfer.instruction] += arrays[transfer].nbytes
+    merged: Counter[Instruction] = Counter()
+    for sent, twin in twins.items():
+        dtype = twin.array.dtype if is_cpu else sent.array.dtype
+        arrays[sent] = Array(dtype, twin.array.shape)
+        merged[sent.instruction] += arrays[sent].nbytes
+    # Equal groups are one cached array, so its id saves routing them again.
     spans_of: dict[int, dict[str, int]] = {}
     routes: dict[int, links.GroupSpan] = {}
     found = {}
-    for transfer, twin in twins.items():
-        kind, groups, array = transfer.kind, transfer.groups, arrays[transfer]
-        is_early_sum = twin.kind == "all-reduce" and twin is not transfer
-        if is_cpu and is_early_sum and _is_reduce_scatter(twin, whole):
+    for sent, twin in twins.items():
+        kind, groups, array = sent.kind, sent.groups, arrays[sent]
+        is_early_sum = twin.kind == "all-reduce" and twin is not sent
+        if is_cpu and is_early_sum and _is_reduce_scatter(twin, pre_spmd):
             kind = "reduce-scatter"
         if id(groups) not in spans_of:
             spans_of[id(groups)] = axes_spanned(groups, mesh.sizes)
             if hardware:
                 routes[id(groups)] = links.span_of(groups, mesh.sizes, hardware)
-        spans, together = spans_of[id(groups)], merged[transfer.instruction]
+        spans, together = spans_of[id(groups)], merged[sent.instruction]
+        # A merged instruction pays its latency once, so its arrays share one price by size.
         price = links.price_on(routes[id(groups)], kind, together, hardware) if hardware else None
         if price and together:
             price = price.scaled(array.nbytes / together)
@@ -411,25 +377,27 @@ def _describe(
         # Code that permutes by hand does so to overlap it with a matmul, as ring attention does.
         is_blocking = twin.instruction in blocking and kind != links.PERMUTE
         where = twin.where
-        figures = (array.nbytes, transfer.count, seconds, where.source, "", (array,))
         found[twin] = Collective(
-            kind, tuple(spans), *figures, price=price, is_blocking=is_blocking, **where.place()
+            kind=kind,
+            axes=tuple(spans),
+            bytes=array.nbytes,
+            count=sent.count,
+            seconds=seconds,
+            source=where.source,
+            arrays=(array,),
+            price=price,
+            is_blocking=is_blocking,
+            **where.place(),
         )
     return found
 
 
-# Which instructions lie between two matmuls, so that a device's arithmetic waits for them.
-#
-# A weight's gather has no matmul before it, and a gradient's reduction none after it. A scheduler
-# can move those under other work. An activation's collective has both.
-
-
-# An instruction's result, or one element of its tuple. A nested tuple counts as one element.
-_Node = tuple[Instruction, int | None]
-_Edge = tuple[_Node, _Node]
-
-
 def _blocking_instructions(module: Module) -> set[Instruction]:
+    """Those that lie between two matmuls in the dataflow, so that compute waits for them.
+
+    A weight's all-gather has no matmul before it, and a gradient's reduction none after it. A
+    scheduler can overlap those with other work. An activation's collective has both.
+    """
     later: defaultdict[_Node, list[_Node]] = defaultdict(list)
     earlier: defaultdict[_Node, list[_Node]] = defaultdict(list)
     matmuls = []
@@ -473,28 +441,101 @@ def _edges(module: Module, computation: Computation, instruction: Instruction) -
         for index, operand in enumerate(operands):
             yield from ((x, (instruction, index)) for x in _nodes(operand))
     elif opcode in ("opt-barrier", "copy"):
-        yield from _alike(operands[0], instruction)
+        yield from _elementwise_edges(operands[0], instruction)
     elif opcode == "while":
         body = module.computations[instruction.callee("body")]
-        yield from _through(body, operands, instruction)
-        yield from _alike(body[body.root], body.parameters["0"])
+        yield from _call_edges(body, operands, instruction)
+        yield from _elementwise_edges(body[body.root], body.parameters["0"])
     elif opcode in ("call", "fusion"):
-        yield from _through(module.computations[instruction.callees[0]], operands, instruction)
+        yield from _call_edges(module.computations[instruction.callees[0]], operands, instruction)
     elif opcode == "conditional":
         for name, operand in zip(instruction.callees, operands[1:], strict=False):
-            yield from _through(module.computations[name], [operand], instruction)
+            yield from _call_edges(module.computations[name], [operand], instruction)
     else:  # Every result needs every operand.
         yield from ((x, (instruction, None)) for operand in operands for x in _nodes(operand))
         yield from (((instruction, None), x) for x in _nodes(instruction))
 
 
-def _through(
+def _call_edges(
     callee: Computation, operands: list[Instruction], call: Instruction
 ) -> Iterator[_Edge]:
     for number, operand in enumerate(operands):
-        yield from _alike(operand, callee.parameters[str(number)])
-    yield from _alike(callee[callee.root], call)
+        yield from _elementwise_edges(operand, callee.parameters[str(number)])
+    yield from _elementwise_edges(callee[callee.root], call)
 
 
-def _alike(source: Instruction, target: Instruction) -> Iterator[_Edge]:
+def _elementwise_edges(source: Instruction, target: Instruction) -> Iterator[_Edge]:
     return zip(_nodes(source), _nodes(target), strict=False)
+
+
+def read_gathers(
+    collectives: Mapping[SentArray, Collective],
+    pre_spmd: Program,
+    mesh: DeviceMesh,
+    paths: Sequence[str],
+) -> Iterator[Gather]:
+    """The large ones that the user did not write. `paths` names the program's parameters."""
+    for sent, collective in collectives.items():
+        module, instruction = sent.program.module, sent.instruction
+        if collective.kind != "all-gather" or collective.bytes < _SMALLEST_GATHER:
+            continue
+        if program.operation_of(instruction.op_name).startswith("all_gather"):
+            continue
+        path: tuple[int, ...] = (sent.operand,) if len(instruction.operands) > 1 else ()
+        if instruction.opcode.endswith("-start"):
+            path = (1, *path)
+        uses = list(flow.uses(module, Spot(sent.computation, instruction, path)))
+        users = [use.user for use in uses if use.user and not _combines(use)]
+        partner = max((_partner_size(use) for use in uses if _combines(use)), default=0)
+        number = flow.parameter_behind(module, sent.input)
+        yield Gather(
+            collective,
+            origin="" if number is None else paths[number],
+            spec=_spec_before_gather(sent, collective.axes, pre_spmd, mesh),
+            unpartitioned=next(
+                (_operation_name(x) for x in users if x.opcode in _UNPARTITIONABLE), ""
+            ),
+            is_used=any(user.opcode not in _RESHARDING for user in users),
+            is_resharded=any(user.opcode in _RESHARDING for user in users),
+            partner=partner * sent.groups.shape[1],
+            is_returned=any(use.user is None for use in uses),
+            is_scanned=any(use.sliced for use in uses),
+        )
+
+
+def _combines(use: Use) -> bool:
+    """Whether it meets another array, of which XLA could have gathered the one or the other."""
+    if use.user is None:
+        return False
+    if use.user.opcode == "gather":  # The indices are no alternative to the table.
+        return use.user.operands[0] != use.spot.instruction.name
+    if use.user.opcode == "scatter" or _KERNEL.search(use.user.rest):
+        return True
+    return work.flops_of(use.spot.computation, use.user) > 0
+
+
+def _partner_size(use: Use) -> int:
+    computation, own, _ = use.spot
+    operands = use.user.operands if use.user else []
+    return max((computation[name].size for name in operands if name != own.name), default=own.size)
+
+
+def _operation_name(instruction: Instruction) -> str:
+    return program.operation_of(instruction.op_name) or instruction.opcode
+
+
+def _spec_before_gather(
+    sent: SentArray, axes: tuple[str, ...], pre_spmd: Program, mesh: DeviceMesh
+) -> Entries:
+    """That of the array before partitioning if it can be found, or else the gathered axes."""
+    gather, shard = sent.instruction, sent.input.array.shape
+    if origin := pre_spmd.by_origin.get((gather.op_name, gather.frame)):
+        for spot in (origin, *map(origin.operand, range(len(origin.instruction.operands)))):
+            if not spot.type.startswith("("):
+                sharding = values.read_sharding(spot.instruction.sharding, mesh)
+                counts = [ways(entry, sharding.mesh.sizes) for entry in sharding.spec]
+                shape = tuple(map(math.prod, zip(shard, counts, strict=False)))
+                if shape == spot.array.shape and set(axes) <= set(used_axes(sharding.spec)):
+                    return trimmed(sharding.spec)
+    dimension = min(gather.numbers("dimensions")[0], len(shard))
+    return (*[None] * dimension, entry_of(axes))

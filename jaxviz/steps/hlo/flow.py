@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jaxviz.steps.hlo.module import Computation, Instruction, Module, arrays_in, parts_of
 from jaxviz.steps.records import Array
 
+# These change an array's layout, shape or dtype, and compute nothing.
 MOVES = frozenset({"copy", "bitcast", "reshape", "transpose", "convert", "bitcast-convert"})
 REDUCTIONS = frozenset({"all-reduce", "all-reduce-start", "reduce-scatter"})
 MATMULS = frozenset({"dot", "convolution", "ragged-dot", "scaled-dot"})
@@ -20,6 +21,7 @@ _ELEMENTWISE = (
 )
 _PASSES_ON = MOVES | _ELEMENTWISE | {"opt-barrier", "pad", "concatenate", "broadcast", "all-gather"}
 _CALLS = ("fusion", "call", "async-start")
+# Chosen: how many instructions a walk visits, which keeps reading linear in the program's size.
 _FURTHEST = 96
 # How a scan slices its inputs and stacks its outputs. All of that has the scan's own line.
 _SCAN_PLUMBING = re.compile(
@@ -52,7 +54,9 @@ class Spot(NamedTuple):
         text = self.instruction.sharding
         if self.path and not text:
             return self.operand(self.path[0]).sharding
-        return parts_of(text)[self.path[0] if self.path else 0] if text.startswith("{{") else text
+        if text.startswith("{{"):  # A tuple's.
+            return parts_of(text)[self.path[0] if self.path else 0]
+        return text
 
     @property
     def array(self) -> Array:
@@ -68,16 +72,18 @@ class Use(NamedTuple):
 
 
 def is_plumbing(instruction: Instruction) -> bool:
+    """Whether it is a scan's own loop, slicing or stacking, and not a part of its body."""
     return "while" in instruction.rest and _SCAN_PLUMBING.search(instruction.op_name) is not None
 
 
-def is_scans_slice(instruction: Instruction) -> bool:
+def is_scan_slice(instruction: Instruction) -> bool:
     """Whether this is how a scan takes one input, or stores one output."""
     is_slice = instruction.opcode in ("dynamic-slice", "dynamic-update-slice")
     return is_slice and is_plumbing(instruction)
 
 
 def results(module: Module) -> list[Spot]:
+    """What the program returns, one spot for each array."""
     root = _root(module.computations[module.entry], ())
     if not root.instruction.result.startswith("("):
         return [root]
@@ -162,12 +168,12 @@ def _is_data(instruction: Instruction) -> bool:
 
 def uses(module: Module, start: Spot, past: frozenset[str] = _PASSES_ON) -> Iterator[Use]:
     """What becomes of an array, `past` some operations and through scans. Nearest first."""
-    waiting: deque[tuple[Spot, Spot | None]] = deque([(start, None)])
+    frontier: deque[tuple[Spot, Spot | None]] = deque([(start, None)])
     seen = {start}
     for _ in range(_FURTHEST):
-        if not waiting:
+        if not frontier:
             return
-        spot, sliced = waiting.popleft()
+        spot, sliced = frontier.popleft()
         computation, instruction, path = spot
         following = []
         if instruction.name == computation.root:
@@ -181,7 +187,7 @@ def uses(module: Module, start: Spot, past: frozenset[str] = _PASSES_ON) -> Iter
             else:
                 is_first = sliced is None and user.opcode == "dynamic-slice"
                 following += [(x, x if is_first else sliced) for x in later]
-        waiting += [pair for pair in following if pair[0] not in seen]
+        frontier += [pair for pair in following if pair[0] not in seen]
         seen.update(later for later, _ in following)
 
 
@@ -209,7 +215,7 @@ def _later(
         return [Spot(callee, callee.parameters[str(number)], path)]
     if opcode.endswith("-done"):
         return [Spot(computation, user)]
-    is_scans = is_scans_slice(user) and number == (opcode == "dynamic-update-slice")
-    if is_scans or opcode in past:
+    data_operand = 1 if opcode == "dynamic-update-slice" else 0
+    if (is_scan_slice(user) and number == data_operand) or opcode in past:
         return [Spot(computation, user, path)]
     return None

@@ -22,13 +22,13 @@ _VALUE = re.compile(
 )
 _SCHEDULED = re.compile(r"^    \d+:([\w.-]+)$", re.MULTILINE)
 _RANGE = re.compile(r"^    ([\w.-]+)\{([\d,]*)\}:(\d+)-(\d+)$", re.MULTILINE)
-_HOST_MEMORY = "color 5"
+_HOST_MEMORY = "color 5"  # A buffer's color is its memory space, and 5 is the host's.
 _SMALLEST_CONSTANT = 2**16  # Smaller ones are XLA's own scalars and tables.
 _MOMENTS = 300  # Chosen: enough points to draw a timeline, and few enough to save.
 
 
 @dataclass
-class Stay:
+class _LiveRange:
     """One value's place in an allocation, and the positions between which it is alive."""
 
     name: str
@@ -38,14 +38,16 @@ class Stay:
     type: str
     start: int = 0
     end: int = -1
-    successor: "Stay | None" = None  # What has the same place next, with no pause.
+    successor: "_LiveRange | None" = None  # What has the same place next, with no pause.
 
 
 @dataclass
-class Allocation:
+class _Allocation:
+    """A block of memory in the buffer assignment, and the values that are placed in it."""
+
     size: int
     flags: str
-    stays: list[Stay] = field(default_factory=list)
+    ranges: list[_LiveRange] = field(default_factory=list)
 
     @property
     def kind(self) -> str:
@@ -109,24 +111,24 @@ def read_peak(
     return PeakBuffers(buffers, tuple(schedule.timeline(held_bytes)))
 
 
-def allocations(text: str) -> list[Allocation]:
+def _read_allocations(text: str) -> list[_Allocation]:
     table = text.partition("\nTotal bytes used")[0]
-    found: list[Allocation] = []
+    found: list[_Allocation] = []
     for line in table.split("\n"):
         if value := _VALUE.fullmatch(line):
             name, path, size, offset, type = value.groups("")
-            found[-1].stays.append(Stay(name, path, int(size), int(offset), type))
+            found[-1].ranges.append(_LiveRange(name, path, int(size), int(offset), type))
         elif allocation := _ALLOCATION.fullmatch(line):
-            found.append(Allocation(int(allocation[1]), allocation[2]))
+            found.append(_Allocation(int(allocation[1]), allocation[2]))
     return found
 
 
 def checked_totals(assignment: str, live_ranges: str) -> Totals:
     """As `memory_analysis()` adds them up. Nothing marks the end of the list, so it is checked."""
-    found, live_ranges = allocations(assignment), live_ranges or assignment
+    found, live_ranges = _read_allocations(assignment), live_ranges or assignment
     if "(peak)" not in live_ranges:
         raise UnreadableError("the live ranges are missing or cut short")
-    listed = {stay.name for allocation in found for stay in allocation.stays}
+    listed = {live.name for allocation in found for live in allocation.ranges}
     alive = {name for name, *_ in _RANGE.findall(live_ranges)}
     if not assignment.endswith("\n") or not found or not alive <= listed:
         raise UnreadableError("the buffer assignment is cut short")
@@ -135,24 +137,25 @@ def checked_totals(assignment: str, live_ranges: str) -> Totals:
 
 
 class _Schedule:
-    """The temporaries of a finished program through time."""
+    """The temporaries of an optimized program through time."""
 
     def __init__(self, program: Program, assignment: str, live_ranges: str) -> None:
-        found = allocations(assignment)
+        found = _read_allocations(assignment)
         self._program, self._allocations = program, found
         self._spots = {x.name: Spot(computation, x) for computation, x in program.module}
         self._order = _SCHEDULED.findall(live_ranges)
-        ranges = {(n, path): (int(a), int(b)) for n, path, a, b in _RANGE.findall(live_ranges)}
+        bounds = {(n, path): (int(a), int(b)) for n, path, a, b in _RANGE.findall(live_ranges)}
         if not self._order or "(peak)" not in live_ranges:
             raise UnreadableError("live ranges that are cut short")
-        self._stays: list[Stay] = []
+        self._temporaries: list[_LiveRange] = []
         for allocation in found:
             if allocation.kind == "temporary":
-                self._stays += _timed(allocation.stays, ranges)
+                self._temporaries += _with_bounds(allocation.ranges, bounds)
+        # The bytes alive at each position are the running sum of what starts and ends there.
         changes = np.zeros(len(self._order) + 2, np.int64)
-        for stay in self._stays:
-            changes[stay.start] += stay.size
-            changes[stay.end + 1] -= stay.size
+        for live in self._temporaries:
+            changes[live.start] += live.size
+            changes[live.end + 1] -= live.size
         self._alive = changes.cumsum()[: len(self._order)]
         self._peak = int(self._alive.argmax())
         self._running = list(self._read_running())
@@ -162,7 +165,8 @@ class _Schedule:
         """Newer versions of XLA schedule the elements of a tuple, but do not print them."""
         spot = next(iter(self._spots.values()))
         for name in self._order:
-            yield (spot := self._spots.get(name, spot))
+            spot = self._spots.get(name, spot)
+            yield spot
 
     def _read_phases(self) -> list[str]:
         """What XLA added has no name, and takes the phase of what ran before it."""
@@ -186,49 +190,47 @@ class _Schedule:
 
     def temporaries(self, paths: Sequence[str]) -> Iterator[Buffer]:
         """Those alive at the peak. `paths` names the program's parameters."""
-        for stay in self._stays:
-            if stay.start <= self._peak <= stay.end:
-                yield self._buffer("temporary", stay, paths)
+        for live in self._temporaries:
+            if live.start <= self._peak <= live.end:
+                yield self._buffer("temporary", live, paths)
 
     def results(self, paths: Sequence[str]) -> Iterator[Buffer]:
         """A result has its memory from the start. XLA may keep temporaries there until then."""
         positions = {name: position for position, name in enumerate(self._order)}
         for allocation in self._allocations:
             if allocation.kind == "result":
-                whole = [stay for stay in allocation.stays if stay.size == allocation.size]
-                stay = max(whole, key=lambda stay: positions.get(stay.name, -1))
-                yield self._buffer("result", stay, paths)
+                whole = [live for live in allocation.ranges if live.size == allocation.size]
+                live = max(whole, key=lambda live: positions.get(live.name, -1))
+                yield self._buffer("result", live, paths)
 
-    def _spot(self, stay: Stay) -> Spot:
-        return self._spots[stay.name]._replace(path=tuple(integers(stay.path)))
+    def _spot(self, live: _LiveRange) -> Spot:
+        return self._spots[live.name]._replace(path=tuple(integers(live.path)))
 
-    def _buffer(self, kind: BufferKind, stay: Stay, paths: Sequence[str]) -> Buffer:
+    def _buffer(self, kind: BufferKind, live: _LiveRange, paths: Sequence[str]) -> Buffer:
         module, sources = self._program.module, self._program.sources
-        if stay.type.startswith("("):
-            return Buffer(kind, "a table of pointers", stay.size)
-        [array] = arrays_in(stay.type)
-        spot = self._spot(stay)
+        if live.type.startswith("("):
+            return Buffer(kind, "a table of pointers", live.size)
+        [array] = arrays_in(live.type)
+        spot = self._spot(live)
         trail = list(flow.backwards(module, spot))
-        if trail[-1].instruction.opcode == "broadcast" and stay.successor:
+        if trail[-1].instruction.opcode == "broadcast" and live.successor:
             # A scan starts with zeros. They belong to the line that fills them.
-            later = self._spot(stay.successor)
+            later = self._spot(live.successor)
             if later.instruction.opcode == "parameter":
                 spot, trail = later, list(flow.backwards(module, later))
         computation, maker, _ = sources.maker(spot)
         where = sources.nearest(computation, maker)
-        name = (
-            program.operation_of(maker.op_name) if maker.op_name else trail[-1].instruction.opcode
-        )
         last = trail[-1]
+        name = program.operation_of(maker.op_name) if maker.op_name else last.instruction.opcode
         if last.instruction.opcode.startswith("all-gather"):
             name = "all-gather"
         elif last.computation.name == module.entry and last.instruction.opcode == "parameter":
             name = f"a copy of {paths[int(last.instruction.inside)]}"
         elif kind == "temporary" and where.phase == "forward":
             is_stacked = any(_is_stacking(earlier) for earlier in trail)
-            if is_stacked or self._phases[min(stay.end, len(self._phases) - 1)] == "backward":
+            if is_stacked or self._phases[min(live.end, len(self._phases) - 1)] == "backward":
                 kind = "saved"
-        buffer = Buffer(kind, name, stay.size, array.shape, array.jax_dtype)
+        buffer = Buffer(kind, name, live.size, array.shape, array.jax_dtype)
         return replace(buffer, **where.place())
 
 
@@ -238,17 +240,19 @@ def _is_stacking(spot: Spot) -> bool:
     return is_update and (is_plumbing(instruction) or not instruction.frame)
 
 
-def _timed(stays: list[Stay], ranges: dict[tuple[str, str], tuple[int, int]]) -> Iterator[Stay]:
+def _with_bounds(
+    ranges: list[_LiveRange], bounds: dict[tuple[str, str], tuple[int, int]]
+) -> Iterator[_LiveRange]:
     """XLA counts a value and the one that overwrites it both. Here the earlier ends first."""
     at_offset = defaultdict(list)
-    for stay in stays:
-        if (stay.name, stay.path) in ranges:
-            stay.start, stay.end = ranges[stay.name, stay.path]
-            at_offset[stay.offset].append(stay)
+    for live in ranges:
+        if (live.name, live.path) in bounds:
+            live.start, live.end = bounds[live.name, live.path]
+            at_offset[live.offset].append(live)
     for sharing in at_offset.values():
-        sharing.sort(key=lambda stay: (stay.start, stay.end))
-        for stay, following in itertools.pairwise(sharing):
-            if stay.end >= following.start:
-                following.end = max(following.end, stay.end)
-                stay.end, stay.successor = following.start - 1, following
+        sharing.sort(key=lambda live: (live.start, live.end))
+        for live, following in itertools.pairwise(sharing):
+            if live.end >= following.start:
+                following.end = max(following.end, live.end)
+                live.end, live.successor = following.start - 1, following
         yield from sharing

@@ -1,4 +1,8 @@
-"""The text of an HLO module as computations and instructions."""
+"""Parsing the text of an HLO module into computations and instructions.
+
+jaxlib can parse HLO too, but its `HloInstruction` has no shapes and no metadata. An instruction
+is only cut into its main parts here. Each attribute is parsed when it is asked for.
+"""
 
 import re
 from collections import defaultdict
@@ -33,6 +37,8 @@ def expecting(what: str) -> Iterator[None]:
 
 @dataclass(eq=False)
 class Instruction:
+    """One line: `%name = result opcode(inside), rest`."""
+
     name: str
     result: str
     opcode: str
@@ -77,6 +83,7 @@ class Instruction:
 
     @cached_property
     def frame(self) -> int:
+        """The id of its innermost stack frame, or 0."""
         found = re.search(r" ?stack_frame_id=(\d+)(?: \w+=\S+)*\}", self.rest)
         return int(found[1]) if found else 0
 
@@ -163,6 +170,14 @@ class Computation:
 
 @dataclass(eq=False)
 class Module:
+    """Computations stand in the order of the text, in which a callee comes before its caller.
+
+    Attributes:
+        entry: The name of the entry computation. Empty if the text is cut short.
+        tables: The tables of file names, function names, locations and stack frames, by title.
+        unparsed: The lines of instructions that are of no known form.
+    """
+
     header: str = ""
     computations: dict[str, Computation] = field(default_factory=dict)
     entry: str = ""
@@ -172,7 +187,8 @@ class Module:
     @classmethod
     def parse(cls, text: str) -> "Module":
         lines = text.split("\n")
-        module, computation, table, is_entry = cls(lines[0]), None, "", False
+        module = cls(header=lines[0])
+        computation, table, is_entry = None, "", False
         for line in lines:
             if computation is not None:
                 if found := _INSTRUCTION.fullmatch(line):

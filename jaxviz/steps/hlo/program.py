@@ -1,4 +1,8 @@
-"""An HLO module with how often each part runs, and the source line that it comes from."""
+"""`Program`: an HLO module, with how often each instruction runs and where it comes from.
+
+Counts come from the trip counts of the loops around an instruction. Source lines and scopes come
+from its metadata: the `op_name` that JAX gave it, and an id into the module's table of frames.
+"""
 
 import math
 import re
@@ -33,45 +37,86 @@ _JIT = re.compile(r"\bp?jit\([^()]*\)")
 _TRANSFORMATION = re.compile(r"\b(?:jvp|transpose|vmap|pmap|remat)\(")
 
 
-def operation_of(op_name: str) -> str:
-    return op_name.rpartition("/")[2].rstrip(")")
-
-
-@lru_cache(maxsize=4096)
-def scope_and_phase(path: str) -> tuple[str, str]:
-    """`path` is a name without its last part."""
-    phase = ""
-    if "transpose(" in path:
-        phase = "backward"
-    elif "jvp(" in path:
-        phase = "forward"
-    names: list[str] = []
-    for part in _TRANSFORMATION.sub("", _JIT.sub("", path)).split("/"):
-        name = part[: len(part) - max(0, part.count(")") - part.count("("))]
-        if name == "checkpoint" and phase == "backward":
-            names = _without_echo(names)
-        if not _NOT_A_SCOPE.fullmatch(name):
-            names.append(name)
-    return "/".join(names), phase
-
-
-def _without_echo(names: list[str]) -> list[str]:
-    """The backward pass of a `jax.checkpoint` names the scopes around it twice."""
-    for length in range(len(names) // 2, 0, -1):
-        if names[-length:] == names[-2 * length : -length]:
-            return names[:-length]
-    return names
-
-
-_COMPILER, _PACKAGE = Path(__file__).parents[1:3]
-_STEPS = 8
-_DEEPEST = 1000
 _JITTED = re.compile(r"\bjit\(([^()]*)\)")
-_HANDS_ON = flow.REDUCTIONS | {"fusion", "call", "tuple", "get-tuple-element", "parameter"}
-_HANDS_ON |= {"transpose", "bitcast", "async-start", "async-done", "all-reduce-done"}
+# These pass an array on, so their line is not the one that computed it.
+_HANDS_ON = (
+    flow.REDUCTIONS
+    | {"fusion", "call", "tuple", "get-tuple-element", "parameter", "transpose", "bitcast"}
+    | {"async-start", "async-done", "all-reduce-done"}
+)
+_UNCHANGED = ("copy", "reshape", "convert", "bitcast")
+_ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.floor_divide,
+    "remainder": np.remainder,
+    "and": np.bitwise_and,
+    "shift-right-logical": np.right_shift,
+}
+_UNKNOWN = math.nan  # A count that the data decides. It carries through sums and products.
+_STEPS_FOLDER, _PACKAGE = Path(__file__).parents[1:3]
+_MOST_NEIGHBOURS = 8  # Chosen: how far from an instruction without a line one is borrowed.
+_DEEPEST_STACK = 1000  # Python's default recursion limit.
 
 
-class Frame(NamedTuple):
+class Program:
+    """It is false if the text is empty or has no whole entry computation."""
+
+    def __init__(self, text: str, files: dict[str, str]) -> None:
+        self.module = Module.parse(text)
+        self.sources = Sources(self.module, files)
+
+    def __bool__(self) -> bool:
+        return bool(self.module.entry)
+
+    def running(self) -> Iterator[tuple[Computation, Instruction, int | None]]:
+        """Each instruction that runs, and how often in one call. None if the data decides."""
+        for name, computation in self.module.computations.items():
+            if (count := self.count(name)) != 0:
+                for instruction in computation:
+                    yield computation, instruction, count
+
+    @cached_property
+    def by_origin(self) -> dict[tuple[str, int], Spot]:
+        """By name and frame, which the partitioner copies to the collectives that it puts in."""
+        return {
+            (x.op_name, x.frame): Spot(computation, x) for computation, x in self.module if x.frame
+        }
+
+    def count(self, computation: str) -> int | None:
+        """How often it runs in one call of the step. None if the data decides."""
+        runs = self._runs[computation]
+        return int(runs) if math.isfinite(runs) else None
+
+    @cached_property
+    def _runs(self) -> dict[str, float]:
+        """A caller is printed after what it calls."""
+        runs: dict[str, float] = {self.module.entry: 1}
+        for name, computation in reversed(self.module.computations.items()):
+            own = runs.setdefault(name, _UNKNOWN)
+            for instruction in computation:
+                for callee, each in self._calls(computation, instruction):
+                    # Never times an unknown count is still never, though 0 * nan is nan.
+                    calls = 0 if 0 in (own, each) else own * each
+                    runs[callee] = runs.get(callee, 0) + calls
+        return runs
+
+    def _calls(self, caller: Computation, instruction: Instruction) -> list[tuple[str, float]]:
+        """Each computation that one execution of the instruction runs, and how often."""
+        opcode = instruction.opcode
+        if opcode != "while":
+            runs_once = opcode in ("call", "fusion") or opcode.endswith("-start")
+            return [(name, 1 if runs_once else _UNKNOWN) for name in instruction.callees]
+        try:
+            with expecting("the loop"):
+                trips: float = _trip_count(self.module, caller, instruction)
+        except UnreadableError:
+            trips = _UNKNOWN
+        return [(instruction.callee("body"), trips), (instruction.callee("condition"), trips + 1)]
+
+
+class _Frame(NamedTuple):
     file: str
     number: int
     function: str
@@ -101,12 +146,10 @@ class Sources:
     def nearest(self, computation: Computation, instruction: Instruction) -> Where:
         """An instruction that has no line takes a neighbour's."""
         for neighbour in _neighbours(computation, instruction):
-            if (
-                neighbour.frame
-                and neighbour.op_name
-                and (where := self.own(computation, neighbour)).stack
-            ):
-                return where
+            if neighbour.frame and neighbour.op_name:
+                where = self.own(computation, neighbour)
+                if where.stack:
+                    return where
         return self.own(computation, instruction)
 
     def first_use(self, computation: Computation, constant: Instruction) -> Where:
@@ -154,7 +197,7 @@ class Sources:
         outer = [label for label in dict.fromkeys(labels) if label != labels[-1]]
         return (*outer, *labels[-1:])
 
-    def _inside_step(self, frame: int, inner_jits: frozenset[str]) -> tuple[Frame, ...]:
+    def _inside_step(self, frame: int, inner_jits: frozenset[str]) -> tuple[_Frame, ...]:
         """A call stack without the launcher: the lines that led to the step being traced.
 
         XLA keeps the whole Python stack, and nothing in it marks where the step starts.
@@ -163,9 +206,9 @@ class Sources:
         if start == "dry run":
             return frames
         # JAX 0.9 gives an inner jit the stack of its first trace, even one outside the step.
-        for names in ({self._step_name}, set(map(_plain, inner_jits))):
+        for names in ({self._step_name}, set(map(_alphanumeric, inner_jits))):
             for depth, line in enumerate(frames):
-                if _plain(line.function.rpartition(".")[2]) in names:
+                if _alphanumeric(line.function.rpartition(".")[2]) in names:
                     return frames[depth:]
         if inner_jits and start == "script":  # One of JAX's own, such as jnp.where, has no frame.
             return ()
@@ -174,27 +217,27 @@ class Sources:
     @cached_property
     def _step_name(self) -> str:
         """JAX names a module after the jitted function."""
-        return _plain(self.module.header.partition(",")[0].partition("_")[2])
+        return _alphanumeric(self.module.header.partition(",")[0].partition("_")[2])
 
     @cached_property
-    def _launcher(self) -> tuple[Frame, ...]:
+    def _launcher(self) -> tuple[_Frame, ...]:
         """For a stack in which no function has the step's name, as with a callable object."""
         frames = {x.frame for _, x in self.module if x.frame}
         return shared_callers(self._frames(frame)[0] for frame in frames)
 
-    def _frames(self, frame: int) -> tuple[tuple[Frame, ...], Literal["dry run", "script", ""]]:
+    def _frames(self, frame: int) -> tuple[tuple[_Frame, ...], Literal["dry run", "script", ""]]:
         """Outermost first, and what they start below. That is "" if JAX cut the stack short."""
-        found: list[Frame] = []
-        while frame in self.module.tables["StackFrames"] and len(found) < _DEEPEST:
+        found: list[_Frame] = []
+        while frame in self.module.tables["StackFrames"] and len(found) < _DEEPEST_STACK:
             line, frame = self._line(frame)
-            if line.file.startswith(f"{_COMPILER}/"):
+            if line.file.startswith(f"{_STEPS_FOLDER}/"):
                 return tuple(reversed(found)), "dry run"
             if line.function == "<module>":
                 return tuple(reversed(found)), "script"
             found.append(line)
         return tuple(reversed(found)), ""
 
-    def _read_line(self, frame: int) -> tuple[Frame, int]:
+    def _read_line(self, frame: int) -> tuple[_Frame, int]:
         """A frame and its parent's id."""
         tables = self.module.tables
         location, parent = integers(tables["StackFrames"][frame])
@@ -202,15 +245,48 @@ class Sources:
         file, function = tables["FileNames"][file_id], tables["FunctionNames"][function_id]
         # The first frame has no parent. If XLA prints 1 for it, every parent's id is 1 too high.
         parent = min(parent - integers(tables["StackFrames"][1])[1], frame - 1)
-        return Frame(unquoted(file), number, unquoted(function)), parent
+        return _Frame(unquoted(file), number, unquoted(function)), parent
 
     def _read_file(self, file: str) -> tuple[str, bool]:
         """A file's label, and whether it is the user's."""
-        self._files[label := _readable(file)] = file
+        self._files[label := _file_label(file)] = file
         return label, not is_library(Path(file))
 
 
-def _plain(name: str) -> str:
+def operation_of(op_name: str) -> str:
+    """The JAX primitive, such as "dot_general"."""
+    return op_name.rpartition("/")[2].rstrip(")")
+
+
+@lru_cache(maxsize=4096)
+def scope_and_phase(path: str) -> tuple[str, str]:
+    """The user's scopes, and "forward", "backward" or "". `path` is an op_name less its end."""
+    phase = ""
+    if "transpose(" in path:
+        phase = "backward"
+    elif "jvp(" in path:
+        phase = "forward"
+    names: list[str] = []
+    for part in _TRANSFORMATION.sub("", _JIT.sub("", path)).split("/"):
+        # Taking out "jvp(" and the like has left their closing brackets behind.
+        unmatched = max(0, part.count(")") - part.count("("))
+        name = part[: len(part) - unmatched]
+        if name == "checkpoint" and phase == "backward":
+            names = _without_repeated_scopes(names)
+        if not _NOT_A_SCOPE.fullmatch(name):
+            names.append(name)
+    return "/".join(names), phase
+
+
+def _without_repeated_scopes(names: list[str]) -> list[str]:
+    """The backward pass of a `jax.checkpoint` names the scopes around it twice."""
+    for length in range(len(names) // 2, 0, -1):
+        if names[-length:] == names[-2 * length : -length]:
+            return names[:-length]
+    return names
+
+
+def _alphanumeric(name: str) -> str:
     """XLA makes "_lambda" of "<lambda>"."""
     return re.sub(r"[\W_]", "", name)
 
@@ -219,13 +295,15 @@ def _neighbours(computation: Computation, start: Instruction) -> Iterator[Instru
     """`start`, then what it was made from, then what is made from it."""
     # A weight that a scan slices has the scan's line. The line that uses it says more.
     if not is_plumbing(start):
-        yield (earlier := start)
-        for _ in range(_STEPS):
+        earlier = start
+        yield earlier
+        for _ in range(_MOST_NEIGHBOURS):
             if not earlier.operands or earlier.operands[0] not in computation.instructions:
                 break
-            yield (earlier := computation[earlier.operands[0]])
+            earlier = computation[earlier.operands[0]]
+            yield earlier
     later = start
-    for _ in range(_STEPS):
+    for _ in range(_MOST_NEIGHBOURS):
         if not computation.users[later.name]:
             break
         later = computation.users[later.name][0]
@@ -235,27 +313,16 @@ def _neighbours(computation: Computation, start: Instruction) -> Iterator[Instru
 
 
 def is_library(file: Path) -> bool:
+    """Installed packages are, but jaxviz's own models stand for the user's code."""
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
     return is_installed and not file.is_relative_to(_PACKAGE)
 
 
-def _readable(file: str) -> str:
+def _file_label(file: str) -> str:
     """The file's name, or for a notebook cell a label such as "Cell In[3]"."""
     shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
     cell = shell and shell.compile.format_code_name(file)
     return " ".join(cell) if cell else file
-
-
-_UNCHANGED = ("copy", "reshape", "convert", "bitcast")
-_ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
-    "add": np.add,
-    "subtract": np.subtract,
-    "multiply": np.multiply,
-    "divide": np.floor_divide,
-    "remainder": np.remainder,
-    "and": np.bitwise_and,
-    "shift-right-logical": np.right_shift,
-}
 
 
 def on_each_device(computation: Computation, name: str, devices: int) -> np.ndarray:
@@ -273,7 +340,7 @@ def on_each_device(computation: Computation, name: str, devices: int) -> np.ndar
     return np.full(devices, _scalar(instruction))
 
 
-def trip_count(module: Module, caller: Computation, loop: Instruction) -> int:
+def _trip_count(module: Module, caller: Computation, loop: Instruction) -> int:
     """How often a loop runs. XLA states it after optimising; before that, its counter tells."""
     if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.rest):
         return int(known[1])
@@ -291,14 +358,14 @@ def trip_count(module: Module, caller: Computation, loop: Instruction) -> int:
 
     def start_and_step(name: str) -> tuple[int, int]:
         value = _origin(condition, name)
-        if (slot := _slot(condition, value)) is None:
+        if (slot := _state_index(condition, value)) is None:
             return _scalar(value), 0
         start = _scalar(element(caller, loop.operands[0], slot))
         update = element(body, body.root, slot)
-        if _slot(body, update) == slot:
+        if _state_index(body, update) == slot:
             return start, 0
         sign = {"add": 1, "subtract": -1}.get(update.opcode)
-        if sign is None or _slot(body, _origin(body, update.operands[0])) != slot:
+        if sign is None or _state_index(body, _origin(body, update.operands[0])) != slot:
             raise UnreadableError("the counter")
         return start, sign * _scalar(_origin(body, update.operands[1]))
 
@@ -312,13 +379,14 @@ def trip_count(module: Module, caller: Computation, loop: Instruction) -> int:
 
 
 def _origin(computation: Computation, name: str) -> Instruction:
+    """The instruction behind any copies and casts."""
     instruction = computation[name]
     if instruction.opcode in _UNCHANGED:
         return _origin(computation, instruction.operands[0])
     return instruction
 
 
-def _slot(computation: Computation, instruction: Instruction) -> int | None:
+def _state_index(computation: Computation, instruction: Instruction) -> int | None:
     """Which element of the loop's state this is, if it is one."""
     if instruction.opcode != "get-tuple-element":
         return None
@@ -338,57 +406,3 @@ def _scalar(instruction: Instruction) -> int:
     if len(values) != 1:
         raise UnreadableError("a constant that is no scalar")
     return int(values[0])
-
-
-_UNKNOWN = math.nan  # A count that the data decides. It carries through sums and products.
-
-
-class Program:
-    def __init__(self, text: str, files: dict[str, str]) -> None:
-        self.module = Module.parse(text)
-        self.sources = Sources(self.module, files)
-
-    def __bool__(self) -> bool:
-        return bool(self.module.entry)
-
-    def running(self) -> Iterator[tuple[Computation, Instruction, int | None]]:
-        """Each instruction that runs, and how often in one call. None if the data decides."""
-        for name, computation in self.module.computations.items():
-            if (count := self.count(name)) != 0:
-                for instruction in computation:
-                    yield computation, instruction, count
-
-    @cached_property
-    def by_origin(self) -> dict[tuple[str, int], Spot]:
-        """By name and frame, which the partitioner copies to the collectives that it puts in."""
-        return {
-            (x.op_name, x.frame): Spot(computation, x) for computation, x in self.module if x.frame
-        }
-
-    def count(self, computation: str) -> int | None:
-        runs = self._runs[computation]
-        return int(runs) if math.isfinite(runs) else None
-
-    @cached_property
-    def _runs(self) -> dict[str, float]:
-        """A caller is printed after what it calls."""
-        runs: dict[str, float] = {self.module.entry: 1}
-        for name, computation in reversed(self.module.computations.items()):
-            own = runs.setdefault(name, _UNKNOWN)
-            for instruction in computation:
-                for callee, each in self._calls(computation, instruction):
-                    runs[callee] = runs.get(callee, 0) + (0 if 0 in (own, each) else own * each)
-        return runs
-
-    def _calls(self, caller: Computation, instruction: Instruction) -> list[tuple[str, float]]:
-        """Each computation that one execution of the instruction runs, and how often."""
-        opcode = instruction.opcode
-        if opcode != "while":
-            runs_once = opcode in ("call", "fusion") or opcode.endswith("-start")
-            return [(name, 1 if runs_once else _UNKNOWN) for name in instruction.callees]
-        try:
-            with expecting("the loop"):
-                trips: float = trip_count(self.module, caller, instruction)
-        except UnreadableError:
-            trips = _UNKNOWN
-        return [(instruction.callee("body"), trips), (instruction.callee("condition"), trips + 1)]

@@ -26,14 +26,17 @@ from jaxviz.steps.hlo.program import Program, operation_of
 from jaxviz.steps.records import Array, Value, Values, Where
 from jaxviz.text import listed
 
+# Entries of `input_output_alias` and of `buffer_donor` in a module's header.
 _ALIAS = re.compile(r"\{(\d*)\}: \((\d+), \{\}")
 _DONOR = re.compile(r"\((\d+), \{\}")
 _MESH = re.compile(r"#sdy\.mesh<\[(.*?)\]|sharding=\{+mesh\[(.*?)\]")
 _AXIS = re.compile(r"""["']([^"']*)["']=(\d+)""")
 _KEY = re.compile(r"""\['((?:[^'\\]|\\.)*)'\]|\[(?:<flat index )?(.*?)>?\]|\.?([^.\[]+)""")
-_HOST_MEMORY = "S(5)"
-_DRAWS = re.compile(r"jit\(_(uniform|randint|shuffle|threefry_random_bits\w*)\)|random_bits")
-_MOST_KEYS = 2**16
+_HOST_MEMORY = "S(5)"  # XLA's memory space for the host, as a layout shows it.
+_DRAWS_RANDOM_BITS = re.compile(
+    r"jit\(_(uniform|randint|shuffle|threefry_random_bits\w*)\)|random_bits"
+)
+_MOST_KEYS = 2**16  # Assumed: a smaller u32 array is a batch of keys, and not random bits.
 _MAKES_NOTHING = frozenset(
     {"parameter", "constant", "tuple", "get-tuple-element", "opt-barrier"}
     | {"while", "call", "conditional", "after-all", "partition-id"}
@@ -80,7 +83,7 @@ def read_aliases(module: Module) -> dict[int, int]:
     return {int(result or 0): int(number) for result, number in _ALIAS.findall(module.header)}
 
 
-def read_donated(module: Module) -> set[int]:
+def _donated_numbers(module: Module) -> set[int]:
     return set(map(int, _DONOR.findall(module.header)))
 
 
@@ -109,62 +112,64 @@ def mesh_of(module: Module) -> DeviceMesh:
     partitions = re.search(r"\bnum_partitions=(\d+)", module.header)
     devices = int(partitions[1]) if partitions else 1
     texts = (module.header, *(instruction.rest for _, instruction in module))
-    for found in (found for text in texts for found in _MESH.finditer(text)):
-        sizes = {name: int(size) for name, size in _AXIS.findall(found[1] or found[2] or "")}
-        if sizes and math.prod(sizes.values()) == devices:
-            return DeviceMesh(tuple(sizes), tuple(sizes.values()), ("Auto",) * len(sizes))
+    for text in texts:
+        for found in _MESH.finditer(text):
+            sizes = {name: int(size) for name, size in _AXIS.findall(found[1] or found[2] or "")}
+            if sizes and math.prod(sizes.values()) == devices:
+                return DeviceMesh(tuple(sizes), tuple(sizes.values()), ("Auto",) * len(sizes))
     return DeviceMesh(("devices",), (devices,), ("Auto",))
 
 
 def read_arguments(
-    given: Module, propagated: Module | None, finished: Module, mesh: DeviceMesh
+    given: Module, propagated: Module | None, optimized: Module, mesh: DeviceMesh
 ) -> DumpArguments:
     """`given` is the program as JAX gave it, and `propagated` has every value's sharding."""
     leaves: dict[str, Leaf] = {}
     paths: dict[int, str] = {}
     named = propagated or given
-    parameters = zip(*map(read_parameters, (given, named, finished)), strict=True)
+    parameters = zip(*map(read_parameters, (given, named, optimized)), strict=True)
     for number, (whole, sharded, local) in enumerate(parameters):
         if whole.array.dtype != "token":
             sharding = sharded.instruction.sharding or local.instruction.sharding
-            path = _path(whole.instruction.op_name) or f"args/{number}"
+            path = _leaf_path(whole.instruction.op_name) or f"args/{number}"
             paths[number] = path if path not in leaves else f"{path}/{number}"
-            leaves[paths[number]] = Leaf(paths[number], _info(whole, sharding, mesh))
+            leaves[paths[number]] = Leaf(paths[number], _argument_info(whole, sharding, mesh))
     placement = Placement(tuple(leaves.values()))
-    donated = frozenset(paths[number] for number in read_donated(given) if number in paths)
-    shards = [spot.array for spot in flow.results(finished)]
+    donated = frozenset(paths[number] for number in _donated_numbers(given) if number in paths)
+    shards = [spot.array for spot in flow.results(optimized)]
     results, successors = flow.results(named), {}
-    for path, number in _replacing(placement, donated, [spot.array for spot in results]).items():
+    for path, number in _successor_numbers(
+        placement, donated, [spot.array for spot in results]
+    ).items():
         before = placement[path].info
         if propagated:
-            after = replace(
-                _info(results[number], results[number].sharding, mesh), memory=before.memory
-            )
+            result = results[number]
+            after = replace(_argument_info(result, result.sharding, mesh), memory=before.memory)
         else:
-            after = _by_shard(before, shards[number])
+            after = _successor_from_shard(before, shards[number])
         successors[path] = Leaf(path, after)
     return DumpArguments(placement, donated, successors)
 
 
-def _path(label: str) -> str:
+def _leaf_path(label: str) -> str:
     """From JAX's `state['layers'][0].kernel` to `state/layers/0/kernel`."""
     return "/".join("".join(parts) for parts in _KEY.findall(label))
 
 
-def _info(spot: Spot, sharding: str, mesh: DeviceMesh) -> LeafInfo:
+def _argument_info(spot: Spot, sharding: str, mesh: DeviceMesh) -> LeafInfo:
     info = _leaf_info(spot.array, sharding, mesh)[0]
     return replace(info, memory="pinned_host") if _HOST_MEMORY in spot.type else info
 
 
-def _by_shard(argument: LeafInfo, shard: Array) -> LeafInfo:
-    """The finished program has a result's shape on a device, but not its spec."""
+def _successor_from_shard(argument: LeafInfo, shard: Array) -> LeafInfo:
+    """The optimized program has a result's shape on a device, but not its spec."""
     info = replace(argument, dtype=shard.jax_dtype, item_bits=shard.item_bits)
     if shard.shape == argument.shard_shape:
         return info
     return replace(info, spec=None, status="unplaced", note=f"in shards of {shard}")
 
 
-def _replacing(
+def _successor_numbers(
     placement: Placement, donated: frozenset[str], results: list[Array]
 ) -> dict[str, int]:
     """An argument is replaced by the first free run of results with the shapes of its leaves."""
@@ -199,13 +204,13 @@ def read_values(program: Program, mesh: DeviceMesh) -> tuple[Values, list[str]]:
         arrays = instruction.arrays
         each = instruction.element_shardings or [instruction.sharding] * len(arrays)
         for array, text in zip(arrays, each, strict=True):
-            if array.dtype == "token" or (not array.shape and _is_index(array, instruction)):
+            if array.dtype == "token" or (not array.shape and _is_loop_index(array, instruction)):
                 continue
             try:
                 found.append(Value(operation, *describe(array, text), **place))
             except UnreadableError as error:
                 unread.append(f"values with {error}")
-    return Values.of(found), list(dict.fromkeys(unread))
+    return Values.interned(found), list(dict.fromkeys(unread))
 
 
 def unsharded_random(program: Program) -> frozenset[str]:
@@ -214,7 +219,9 @@ def unsharded_random(program: Program) -> frozenset[str]:
     for computation, instruction in program.module:
         if instruction.opcode == "concatenate" and instruction.result.startswith("u32"):
             is_large = instruction.size > _MOST_KEYS
-            if is_large and _DRAWS.search(program.sources.name(computation, instruction)):
+            if is_large and _DRAWS_RANDOM_BITS.search(
+                program.sources.name(computation, instruction)
+            ):
                 lines.add(program.sources.own(computation, instruction).source)
     return frozenset(lines)
 
@@ -244,18 +251,19 @@ def _is_written_by_the_user(instruction: Instruction) -> bool:
     return "SPMDFullToShardShape" not in instruction.rest
 
 
-def _is_index(scalar: Array, instruction: Instruction) -> bool:
+def _is_loop_index(scalar: Array, instruction: Instruction) -> bool:
     """Loops count and slice with scalars that nobody wrote."""
     return "while/" in instruction.op_name and scalar.dtype[0] in "sup"
 
 
 @lru_cache(maxsize=1024)
 def read_sharding(text: str, mesh: DeviceMesh) -> Sharding:
+    """The spec on `mesh` that an HLO sharding stands for."""
     with expecting(f"the sharding {text[:80]}"):
         dimensions, manual, unreduced = _coordinates(text, mesh.size)
         factors = [_factors(x, mesh) for x in (*dimensions, manual, unreduced)]
-        parts = _parts(mesh, list(itertools.chain(*factors)))
-        *entries, manual_axes, unreduced_axes = (_names(x, parts) for x in factors)
+        parts = _sub_axes(mesh, list(itertools.chain(*factors)))
+        *entries, manual_axes, unreduced_axes = (_axis_names(x, parts) for x in factors)
     if len(parts) > len(mesh.axis_names):
         sizes = tuple(length for _, length in parts.values())
         mesh = DeviceMesh(tuple(parts), sizes, ("Auto",) * len(parts))
@@ -299,7 +307,11 @@ def _coordinates(text: str, devices: int) -> xla.ShardCoordinates:
 
 
 def _factors(coordinate: np.ndarray, mesh: DeviceMesh) -> list[_Factor]:
-    """The factors of a device's number that give this coordinate, the most significant first."""
+    """The factors of a device's number that give this coordinate, the most significant first.
+
+    The coordinate is a mixed-radix number. Each turn finds its next digit: the first device at
+    which that digit is 1 gives the stride, and the run of devices that count up gives the length.
+    """
     factors: list[_Factor] = []
     devices, rebuilt, weight = np.arange(mesh.size), np.zeros(mesh.size, int), 1
     ends = _strides(mesh)
@@ -323,7 +335,7 @@ def _strides(mesh: DeviceMesh) -> list[int]:
     return [math.prod(mesh.axis_sizes[axis:]) for axis in range(len(mesh.axis_sizes) + 1)]
 
 
-def _parts(mesh: DeviceMesh, used: list[_Factor]) -> dict[str, _Factor]:
+def _sub_axes(mesh: DeviceMesh, used: list[_Factor]) -> dict[str, _Factor]:
     """The mesh's axes by name, cut wherever a used factor starts or ends."""
     cuts = {stride for stride, _ in used} | {stride * length for stride, length in used}
     parts = {}
@@ -336,7 +348,7 @@ def _parts(mesh: DeviceMesh, used: list[_Factor]) -> dict[str, _Factor]:
     return parts
 
 
-def _names(factors: list[_Factor], parts: dict[str, _Factor]) -> tuple[str, ...]:
+def _axis_names(factors: list[_Factor], parts: dict[str, _Factor]) -> tuple[str, ...]:
     names = []
     for stride, length in factors:
         for name, (start, size) in parts.items():

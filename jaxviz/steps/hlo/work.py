@@ -23,6 +23,15 @@ _FOR_THE_CALL = re.compile(rf'(?:{STATED}=|"cost_estimate": ?\{{[^}}]*?"flops": 
 _LIBRARY_CALL = re.compile(r'custom_call_target="__(cublas\$|cudnn\$conv)')
 _ATTENTION = re.compile(r"attention|attn|flash|splash|mha", re.IGNORECASE)
 _OPCODES = MATMULS | {"custom-call", "multiply"}
+# Chosen. With no idle axis, a device that does less than this times its share of the FLOPs is
+# taken to pad an uneven split, and not to repeat work.
+_PADDING = 1.25
+_MOST_AXES = 8  # Every subset of this many mesh axes is tried as the cause of repeated work.
+# These may access only a part of an array, as with an embedding or a KV cache.
+_PARTIAL = frozenset(
+    {"slice", "dynamic-slice", "gather", "dynamic-update-slice", "scatter"}
+    | {"conditional", "custom-call"}
+)
 
 
 def stating(flops: int) -> str:
@@ -52,21 +61,21 @@ def flops_of(computation: Computation, instruction: Instruction) -> int:
         return int(stated[1]) * instruction.size if stated else 0
     # In a finished GPU program, most matmuls and convolutions are calls to cuBLAS and cuDNN.
     if opcode in MATMULS or _LIBRARY_CALL.search(rest):
-        return _of_product(computation, instruction)
+        return _matmul_flops(computation, instruction)
     if "__cudnn$fmha" in rest:
-        return _of_cudnn_attention(computation, instruction)
+        return _cudnn_attention_flops(computation, instruction)
     estimate = _FOR_THE_CALL.search(rest)
     return int(estimate[1]) if estimate else 0
 
 
-def is_attention(product: Instruction) -> bool:
+def _is_attention(product: Instruction) -> bool:
     """Whether something that has FLOPs is a fused attention kernel, or a tile of one."""
     if product.opcode in MATMULS or _LIBRARY_CALL.search(product.rest):
         return FUSED_SCOPE in product.op_name
     return product.opcode == "multiply" or _ATTENTION.search(product.rest) is not None
 
 
-def _of_cudnn_attention(computation: Computation, call: Instruction) -> int:
+def _cudnn_attention_flops(computation: Computation, call: Instruction) -> int:
     config = call.rest.partition('"intermediate_tensor_shape"')[2].partition('"dimensions"')[2]
     *_, queries, keys = integers(config.partition("]")[0])
     window = re.search(r'"sliding_window_length": ?"?(\d+)', call.rest)
@@ -80,7 +89,7 @@ def _of_cudnn_attention(computation: Computation, call: Instruction) -> int:
     return each * computation[call.operands[0]].size
 
 
-def _of_product(computation: Computation, instruction: Instruction) -> int:
+def _matmul_flops(computation: Computation, instruction: Instruction) -> int:
     result = instruction.arrays[0]
     left, right = (computation[name].arrays[0] for name in instruction.operands[:2])
     if labels := re.search(r"dim_labels=(\w+)_(\w+)->", instruction.attributes):
@@ -99,53 +108,67 @@ def _of_product(computation: Computation, instruction: Instruction) -> int:
     return flops
 
 
-_PADDING = 1.25  # Below this, with no axis idle, more than a share pads an uneven split.
+class _WorkKey(NamedTuple):
+    """Matmuls that agree in these are added up into one `Work`."""
 
-
-class _Kind(NamedTuple):
     where: Where
     dtype: str
     is_sure: bool
     is_attention: bool
 
 
-def read_work(local: Program, whole: Program, mesh: DeviceMesh) -> list[Work]:
-    """One device's work, held against its fair share of the `whole` program's, if there is one."""
-    kinds: Counter[_Kind] = Counter()
-    moved: defaultdict[_Kind, Counter[str]] = defaultdict(Counter)
+def read_work(per_device: Program, pre_spmd: Program, mesh: DeviceMesh) -> list[Work]:
+    """One device's work, held against its fair share of `pre_spmd`, if that is not empty."""
+    totals: Counter[_WorkKey] = Counter()
+    moved: defaultdict[_WorkKey, Counter[str]] = defaultdict(Counter)
     done: Counter[Where] = Counter()
-    for computation, matmul, kind, amount in _matmuls(local):
-        if not kind.is_attention:
-            moved[kind].update(_moved(computation, matmul, local.count(computation.name) or 1))
-        kinds[kind] += amount
-        done[kind.where] += amount
+    for computation, matmul, key, flops in _matmuls(per_device):
+        if not key.is_attention:
+            moved[key].update(
+                _matmul_traffic(computation, matmul, per_device.count(computation.name) or 1)
+            )
+        totals[key] += flops
+        done[key.where] += flops
+    share, idle = _fair_shares(pre_spmd, mesh)
+    found = []
+    for key, flops in totals.items():
+        where, dtype, is_sure, is_attention = key
+        repeats = done[where] / share[where] if share[where] else 1.0
+        if repeats < _PADDING and not (repeats > 1 and idle[where].total()):
+            repeats = 1.0
+        axes = _repeating_axes(repeats, idle[where], mesh) if repeats > 1 else ()
+        details = {**moved[key], **where.place(), "is_attention": is_attention}
+        found.append(Work(flops, repeats, axes, dtype, is_sure, **details))
+    return found
+
+
+def _fair_shares(
+    pre_spmd: Program, mesh: DeviceMesh
+) -> tuple[defaultdict[Where, float], defaultdict[Where, Counter[str]]]:
+    """For each place, a device's FLOPs if all shared them, and the axes that do not shard it.
+
+    Such an idle axis is counted once for each matmul whose operands it does not shard either.
+    """
     share: defaultdict[Where, float] = defaultdict(float)
     idle: defaultdict[Where, Counter[str]] = defaultdict(Counter)
-    for computation, matmul, (where, *_), amount in _matmuls(whole):
+    mesh_axes = {axis for axis, length in mesh.sizes.items() if length > 1}
+    for computation, matmul, key, flops in _matmuls(pre_spmd):
         try:
             result = values.read_sharding(matmul.sharding, mesh)
             operands = [
                 values.read_sharding(computation[x].sharding, mesh) for x in matmul.operands
             ]
         except UnreadableError:
-            share[where] = math.inf
+            share[key.where] = math.inf  # No repetition is claimed for this place.
             continue
-        share[where] += amount * ways(result.manual, result.mesh.sizes) / mesh.size
-        for axis in {x for x, length in mesh.sizes.items() if length > 1} - result.axes:
-            idle[where][axis] += all(axis not in operand.axes for operand in operands)
-    found = []
-    for kind, amount in kinds.items():
-        where, dtype, is_sure, is_attention = kind
-        repeats = done[where] / share[where] if share[where] else 1.0
-        if repeats < _PADDING and not (repeats > 1 and idle[where].total()):
-            repeats = 1.0
-        axes = _axes(repeats, idle[where], mesh) if repeats > 1 else ()
-        details = {**moved[kind], **where.place(), "is_attention": is_attention}
-        found.append(Work(amount, repeats, axes, dtype, is_sure, **details))
-    return found
+        # Inside a shard_map, shapes are already those of one device along the manual axes.
+        share[key.where] += flops * ways(result.manual, result.mesh.sizes) / mesh.size
+        for axis in mesh_axes - result.axes:
+            idle[key.where][axis] += all(axis not in operand.axes for operand in operands)
+    return share, idle
 
 
-def _moved(computation: Computation, matmul: Instruction, count: int) -> dict[str, int]:
+def _matmul_traffic(computation: Computation, matmul: Instruction, count: int) -> dict[str, int]:
     operands = [array for name in matmul.operands for array in computation[name].arrays]
     results = [array for array in matmul.arrays if array.dtype != "s8"]  # Not cuBLAS's workspace.
     return {
@@ -155,19 +178,19 @@ def _moved(computation: Computation, matmul: Instruction, count: int) -> dict[st
     }
 
 
-def _axes(repeats: float, idle: Counter[str], mesh: DeviceMesh) -> tuple[str, ...]:
+def _repeating_axes(repeats: float, idle: Counter[str], mesh: DeviceMesh) -> tuple[str, ...]:
     """The axes that explain a factor. Those that shard no operand either are the likeliest."""
     # With no idle axis, XLA gathers the operands because it cannot partition the operation.
     likeliest = [x for x in mesh.axis_names if (x in idle or not idle) and mesh.sizes[x] > 1]
     likeliest.sort(key=lambda axis: -idle[axis])
-    for number in range(1, len(likeliest[:8]) + 1):
-        for axes in itertools.combinations(likeliest[:8], number):
+    for number in range(1, len(likeliest[:_MOST_AXES]) + 1):
+        for axes in itertools.combinations(likeliest[:_MOST_AXES], number):
             if math.isclose(ways(axes, mesh.sizes), repeats, rel_tol=0.05):
                 return tuple(axis for axis in mesh.axis_names if axis in axes)
     return tuple(axis for axis in likeliest if idle[axis]) or tuple(likeliest)
 
 
-def _multiplied(computation: Computation, name: str) -> Array:
+def _operand_as_multiplied(computation: Computation, name: str) -> Array:
     """An operand, or the float8 that it is a scaled copy of: XLA then multiplies in float8."""
     source = computation[name]
     while source.opcode in flow.MOVES or source.opcode == "multiply":
@@ -181,76 +204,75 @@ def _multiplied(computation: Computation, name: str) -> Array:
     return computation[name].arrays[0]
 
 
-def _matmuls(program: Program) -> Iterator[tuple[Computation, Instruction, _Kind, int]]:
+def _matmuls(program: Program) -> Iterator[tuple[Computation, Instruction, _WorkKey, int]]:
     for computation, instruction, count in program.running():
-        if amount := flops_of(computation, instruction):
-            operands = [_multiplied(computation, name) for name in instruction.operands[:2]]
+        if flops := flops_of(computation, instruction):
+            operands = [
+                _operand_as_multiplied(computation, name) for name in instruction.operands[:2]
+            ]
             if instruction.opcode == "custom-call":  # A kernel's first operands may be indices.
                 arrays = [computation[name].arrays[0] for name in instruction.operands]
                 operands = sorted(arrays, key=lambda array: array.size)[-2:]
             widest = max(operands or instruction.arrays, key=lambda array: array.item_bits)
             where = program.sources.own(computation, instruction)
-            kind = _Kind(where, widest.jax_dtype, count is not None, is_attention(instruction))
-            yield computation, instruction, kind, amount * (count or 1)
+            key = _WorkKey(where, widest.jax_dtype, count is not None, _is_attention(instruction))
+            yield computation, instruction, key, flops * (count or 1)
 
 
-def scanned_axes(whole: Program, mesh: DeviceMesh) -> dict[str, Where]:
+def scanned_axes(pre_spmd: Program, mesh: DeviceMesh) -> dict[str, Where]:
     """The axes that shard a dimension which a scan runs over, and that scan."""
     found = {}
-    for computation, instruction in whole.module:
-        if instruction.opcode == "dynamic-slice" and flow.is_scans_slice(instruction):
+    for computation, instruction in pre_spmd.module:
+        if instruction.opcode == "dynamic-slice" and flow.is_scan_slice(instruction):
             sharding = values.read_sharding(computation[instruction.operands[0]].sharding, mesh)
             for part in axes_of(sharding.spec[0]) if sharding.spec else ():
                 axis = part if part in mesh.sizes else part.rpartition(":")[0]
-                found[axis] = whole.sources.own(computation, instruction)
+                found[axis] = pre_spmd.sources.own(computation, instruction)
     return found
 
 
-# Bytes that any compiler has to move through a device's memory to run a program.
-#
-# Whatever a fusion could avoid, or whatever is in doubt, is left out.
-
-
-# These may touch only a part of an array, as an embedding or a cache is used.
-_PARTIAL = frozenset(
-    {"slice", "dynamic-slice", "gather", "dynamic-update-slice", "scatter"}
-    | {"conditional", "custom-call"}
-)
-
-
 def memory_traffic(program: Program) -> int:
-    """Arguments that are read whole, results that are written whole, and what scans save."""
+    """A lower bound on the bytes that any compiler has to move through a device's memory.
+
+    It counts arguments that are read whole, results that are written whole, and what scans save.
+    Whatever a fusion could avoid, or whatever is in doubt, is left out.
+    """
     module = program.module
     trails = [list(flow.backwards(module, result)) for result in flow.results(module)]
-    total = sum(_written(program, trail) for trail in trails)
+    total = sum(_bytes_written(program, trail) for trail in trails)
     unchanged = {trail[-1].instruction for trail in trails}
     entry = module.computations[module.entry]
     for parameter in entry.parameters.values():
-        total += _read(program, Spot(entry, parameter), is_returned=parameter in unchanged)
-    return total + _saved(program, {spot.instruction for trail in trails for spot in trail})
+        total += _bytes_read(program, Spot(entry, parameter), is_returned=parameter in unchanged)
+    return total + _bytes_saved_by_scans(
+        program, {spot.instruction for trail in trails for spot in trail}
+    )
 
 
-def _written(program: Program, trail: list[Spot]) -> int:
+def _bytes_written(program: Program, trail: list[Spot]) -> int:
+    """`trail` leads from a result back to what computed it."""
     if trail[-1].instruction.opcode == "parameter":
         return 0
     nbytes = _in_device_memory(trail[0])
     for spot in trail:
         if spot.instruction.opcode == "dynamic-update-slice":
-            nbytes = min(nbytes, _in_all_turns(program, spot.operand(1)))
+            nbytes = min(nbytes, _in_all_iterations(program, spot.operand(1)))
         elif spot.instruction.opcode in ("scatter", "conditional", "custom-call"):
             return 0
     return nbytes
 
 
-def _read(program: Program, parameter: Spot, *, is_returned: bool) -> int:
-    whole = _in_device_memory(parameter)
+def _bytes_read(program: Program, parameter: Spot, *, is_returned: bool) -> int:
+    nbytes = _in_device_memory(parameter)
     for use in flow.uses(program.module, parameter):
-        needs_all = not is_returned if use.user is None else use.user.opcode not in _PARTIAL
-        if needs_all:
-            if use.sliced is None:
-                return whole
-            elements = _in_all_turns(program, use.sliced) * 8 // use.sliced.array.item_bits
-            return min(whole, elements * parameter.array.item_bits // 8)
+        if use.user is None and is_returned:
+            continue  # What is returned unchanged need not be read.
+        if use.user is not None and use.user.opcode in _PARTIAL:
+            continue
+        if use.sliced is None:
+            return nbytes
+        elements = _in_all_iterations(program, use.sliced) * 8 // use.sliced.array.item_bits
+        return min(nbytes, elements * parameter.array.item_bits // 8)
     return 0
 
 
@@ -258,18 +280,18 @@ def _in_device_memory(spot: Spot) -> int:
     return 0 if "S(" in spot.type or "token" in spot.type else spot.array.nbytes
 
 
-def _in_all_turns(program: Program, spot: Spot) -> int:
+def _in_all_iterations(program: Program, spot: Spot) -> int:
     return spot.array.nbytes * (program.count(spot.computation.name) or 0)
 
 
-def _saved(program: Program, returned: set[Instruction]) -> int:
+def _bytes_saved_by_scans(program: Program, returned: set[Instruction]) -> int:
     """One scan stacks an array, and another reads it back."""
     stacks: dict[Instruction, int] = {}
     for computation, instruction, count in program.running():
-        if instruction.opcode == "dynamic-slice" and flow.is_scans_slice(instruction):
+        if instruction.opcode == "dynamic-slice" and flow.is_scan_slice(instruction):
             for spot in flow.backwards(program.module, Spot(computation, instruction)):
                 earlier = spot.instruction
-                if earlier.opcode == "dynamic-update-slice" and flow.is_scans_slice(earlier):
+                if earlier.opcode == "dynamic-update-slice" and flow.is_scan_slice(earlier):
                     stacks[earlier] = instruction.arrays[0].nbytes * (count or 0)
                     break
     return sum(nbytes * (1 if stack in returned else 2) for stack, nbytes in stacks.items())

@@ -58,8 +58,8 @@ class AnalyticModel:
     def guess(self, trial: Trial, demands: Demands) -> Guess:
         layout = trial.layout
         sent = [*_weight_traffic(trial, demands), *_activation_traffic(trial, demands)]
-        touched = 2 * layout.argument_bytes  # Each is read, and written again.
-        seconds = self._seconds(layout.plan.mesh, _matmuls(trial, demands), sent, touched)
+        moved = 2 * layout.argument_bytes  # Each is read, and written again.
+        seconds = self._seconds(layout.plan.mesh, _matmuls(trial, demands), sent, moved)
         return Guess(seconds, layout.argument_bytes, _temp_bytes(trial, demands))
 
     def from_run(self, run: DryRun) -> Guess:
@@ -78,13 +78,13 @@ class AnalyticModel:
         mesh: Mapping[str, int],
         matmuls: Sequence[Matmuls],
         sent: Iterable[_Transfer],
-        touched: int,
+        memory_traffic: int,
     ) -> float:
         traffic = []
         for kind, axes, nbytes, count, is_blocking in sent:
             if price := axes and links.price(kind, nbytes / count, axes, mesh, self._hardware):
                 traffic.append(Traffic(price, count, axes, is_blocking))
-        estimate = cost.estimate(self._hardware, matmuls, traffic, touched_bytes=touched)
+        estimate = cost.estimate(self._hardware, matmuls, traffic, memory_traffic=memory_traffic)
         assert estimate is not None, "Every rate is filled in."
         return estimate.step_seconds
 
