@@ -83,7 +83,7 @@ def test_a_sharded_step_has_one_devices_losses(mesh, logical_axes, axis_types, o
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("devices", "window"), [(1, 0), (2, 0), (2, 6)])
-@mock.patch.object(attention, "_TILE", 4)
+@mock.patch.object(attention, "ATTENTION_TILE", 4)
 def test_tiled_attention_and_its_gradients_are_jaxs(devices, window):
     random = np.random.default_rng(0)
     q, k, v, weights = (random.normal(size=(1, 22, n, 8)).astype("float32") for n in (4, 2, 2, 4))
