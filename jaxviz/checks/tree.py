@@ -265,13 +265,12 @@ def _mixed_axis_types(placement: Placement, elsewhere: set[str]) -> Iterator[Fin
 def _misplaced_moments(placement: Placement, moments: MomentMatches) -> Iterator[Finding]:
     is_worse = cache(_is_worse)
     pairs = defaultdict(list)
-    for match in moments.matched:
-        moment = placement.leaves[match.leaf]
-        parameters = [placement.leaves[index] for index in match.parameters]
-        if math.prod(moment.shape) == 1:  # Such as Adafactor's placeholders.
+    for index, candidates, _ in moments.matched:
+        moment, likeliest = placement.leaves[index], placement.leaves[candidates[0]]
+        if not is_worse(moment.info, likeliest.info):
             continue
-        if all(is_worse(moment.info, parameter.info) for parameter in parameters):
-            pairs[moment.info.place_text].append((moment, parameters[0]))
+        if all(is_worse(moment.info, placement.leaves[other].info) for other in candidates):
+            pairs[moment.info.place_text].append((moment, likeliest))
     for where, leaves in pairs.items():
         wasted = 0
         for moment, parameter in leaves:
@@ -296,6 +295,8 @@ def _misplaced_moments(placement: Placement, moments: MomentMatches) -> Iterator
 
 def _is_worse(moment: LeafInfo, parameter: LeafInfo) -> bool:
     """A moment that is split finer than its parameter, or offloaded, is taken as deliberate."""
+    if math.prod(moment.shape) == 1:  # Such as Adafactor's placeholders.
+        return False
     if not (moment.holder and parameter.holder) or moment.memory != "device":
         return False
     if moment.holder.planned != parameter.holder.planned:

@@ -308,6 +308,7 @@ def _shared_keys(one: str, other: str) -> int:
     return shared
 
 
+@lru_cache(maxsize=64)  # All the leaves of a moment start alike.
 def _moment_name(start_of_path: str) -> str:
     for key in reversed(start_of_path.split("/")):
         if key and not key.isdigit():
