@@ -68,6 +68,14 @@ def test_pages_that_code_and_notebooks_mention_exist():
             assert (ROOT / page).exists(), f"{file.name} mentions {page}"
 
 
+def test_the_architecture_names_every_folder_and_only_files_that_exist():
+    page = (ROOT / "docs/contributing.md").read_text(encoding="utf-8")
+    named = set(re.findall(r"`([\w/]+(?:/|\.py|\.py\.template))`", page))
+    for path in named:
+        assert (ROOT / "jaxviz" / path).exists() or (ROOT / path).exists(), path
+    assert {f"{init.parent.name}/" for init in ROOT.glob("jaxviz/*/__init__.py")} <= named
+
+
 def test_the_stated_errors_of_step_time_follow_from_the_published_runs():
     page = (ROOT / "docs/hardware.md").read_text(encoding="utf-8")
     row = r"^\| \S+ \| [\d,]+ (\w+) \|.*\| [+-](\d+)% \| (?:[+-](\d+)%|held out) \|"
