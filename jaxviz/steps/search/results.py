@@ -257,7 +257,7 @@ def _why_it_wins(run: DryRun, order: list[Candidate], is_timed: bool) -> str:
     else:
         among = str(rivals) if rivals == len(compiled) else f"the {rivals} that fit"
         if is_timed:
-            sentences.append(f"Fastest of {among}.")
+            sentences.append(f"The fastest of {among}.")
         else:
             traffic = "traffic that could be read" if run.unread else "traffic"
             sentences.append(f"Fewest FLOPs, and then least {traffic}, of {among}.")

@@ -102,7 +102,7 @@ def test_every_candidate_was_compiled_and_says_why_it_stands_where_it_does(found
     best, *losers = found.candidates
     assert best is found.best
     assert jv.dry_run(best.step, plan=best.plan, hardware=H100, compiler="cpu") == best.run
-    assert best.reason.startswith(f"Fastest of {len(found.candidates)}. It is ")
+    assert best.reason.startswith(f"The fastest of {len(found.candidates)}. It is ")
     times = [candidate.run.step_seconds for candidate in found.candidates]
     assert times == sorted(times)
     for loser in losers:
