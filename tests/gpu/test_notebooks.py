@@ -5,10 +5,11 @@ import os
 import pytest
 
 from tests.helpers import output_of, python
-from tests.workshop.notebooks import FOUND, WITH_FEW, run_notebook, run_with_few
+from tests.workshop.notebooks import FOUND, WITH_FEW, run_notebook, run_with_few, running_kernel
 
 pytestmark = [pytest.mark.gpu, pytest.mark.lab]
 
+AS_USERS_DO = {"JAX_PLATFORMS": "", "XLA_FLAGS": ""}
 ON_A_GPU = "assert jv.setup().accelerators[0].platform == 'gpu'\n"
 
 
@@ -24,7 +25,7 @@ def gpus():
 
 @pytest.mark.parametrize("name", FOUND)
 def test_a_notebook_finds_its_fault_on_the_attached_devices(name):
-    run_notebook(name, ON_A_GPU + FOUND[name], JAX_PLATFORMS="")
+    run_notebook(name, ON_A_GPU + FOUND[name], **AS_USERS_DO)
 
 
 @pytest.mark.parametrize(("name", "count"), WITH_FEW)
@@ -32,4 +33,5 @@ def test_a_notebook_finds_its_fault_on_a_few_of_them(name, count, gpus):
     if count > len(gpus):
         pytest.skip(f"This needs {count} GPUs.")
     visible = ",".join(gpus[:count])
-    run_with_few(name, count, ON_A_GPU, JAX_PLATFORMS="", CUDA_VISIBLE_DEVICES=visible)
+    with running_kernel(CUDA_VISIBLE_DEVICES=visible, **AS_USERS_DO) as kernel:
+        run_with_few(kernel, name, count, ON_A_GPU)

@@ -1,5 +1,6 @@
 """Running a notebook top to bottom, with a last cell that asserts what it found."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -171,29 +172,46 @@ jv.search = functools.partial(jv.search, compiles=2)
 }
 
 
-def run_with_few(name, count, assertions="", **options):
-    """Run a notebook where there are `count` accelerators, without the cells that ignore them."""
-    assertions += f"assert len(jv.setup().accelerators) == {count}\n{FOUND[name]}"
-    run_notebook(name, assertions, skip_tag="two-releases", **options)
-
-
-def run_notebook(name, assertions, cwd=NOTEBOOKS, first_cell="", skip_tag=None, **environment):
-    """Every output of the notebook. With `JAX_PLATFORMS=""` it uses the attached accelerators."""
+@contextlib.contextmanager
+def running_kernel(cwd=NOTEBOOKS, **environment):
+    """A client of a new kernel. With `JAX_PLATFORMS=""` it uses the attached accelerators."""
     nbformat, nbclient = map(pytest.importorskip, ("nbformat", "nbclient"))
-    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
-    notebook.cells[1].source += BEFORE.get(name, "")
-    notebook.cells = [x for x in notebook.cells if skip_tag not in x.metadata.get("tags", [])]
-    if first_cell:
-        notebook.cells.insert(0, nbformat.v4.new_code_cell(first_cell))
-    notebook.cells.append(nbformat.v4.new_code_cell(SKIP + assertions))
-    client = nbclient.NotebookClient(notebook, timeout=600)
+    client = nbclient.NotebookClient(nbformat.v4.new_notebook(), kernel_name="python3", timeout=600)
     # With its stand-in for Output widgets, nbclient sometimes stalls. Without it, what a
     # widget shows lands in the cell, and that includes any exception that interact caught.
     client.comm_open_handlers.clear()
     environment = os.environ | {"JAX_PLATFORMS": "cpu"} | environment
     # Under pytest a kernel would keep what XLA and CUDA print out of the cells.
     environment.pop("PYTEST_CURRENT_TEST", None)
-    client.execute(cwd=str(cwd), env=environment)
+    with client.setup_kernel(cwd=str(cwd), env=environment):
+        yield client
+
+
+def run_notebook(name, assertions, **options):
+    """Every output of the notebook, from a kernel of its own."""
+    with running_kernel(**options) as kernel:
+        return _run_in(kernel, name, assertions)
+
+
+def run_with_few(kernel, name, count, assertions="", first_cell=""):
+    """Run a notebook where there are `count` accelerators, without the cells that ignore them."""
+    assertions += f"assert len(jv.setup().accelerators) == {count}\n{FOUND[name]}"
+    _run_in(kernel, name, assertions, first_cell, skip_tag="two-releases")
+
+
+def _run_in(kernel, name, assertions, first_cell="", skip_tag=None):
+    import nbformat
+
+    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
+    notebook.cells[1].source += BEFORE.get(name, "")
+    notebook.cells = [x for x in notebook.cells if skip_tag not in x.metadata.get("tags", [])]
+    if first_cell:
+        notebook.cells.insert(0, nbformat.v4.new_code_cell(first_cell))
+    notebook.cells.append(nbformat.v4.new_code_cell(SKIP + assertions))
+    kernel.nb = notebook
+    kernel.reset_execution_trackers()
+    for index, cell in enumerate(notebook.cells):
+        kernel.execute_cell(cell, index)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert not [x for x in outputs if x.output_type == "error" or x.get("name") == "stderr"]
     assert any("application/vnd.plotly.v1+json" in output.get("data", {}) for output in outputs)

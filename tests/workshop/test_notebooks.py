@@ -10,14 +10,25 @@ from tests.workshop.notebooks import (
     WITH_FEW,
     run_notebook,
     run_with_few,
+    running_kernel,
 )
 
 # The first CPU devices pose as accelerators, since an accelerator is also JAX's default device.
 STAND_INS = """
-import jaxviz.hardware.machine as _machine
-_cpus = _machine.setup(12).simulated
-_machine.attached = lambda: _machine.Machine(_cpus[:{count}], _cpus[-8:])
+%reset -f
+import jax as _jax, jaxviz.hardware.machine as _machine
+_machine.setup()
+_cpus = _jax.devices("cpu")
+_posing = _machine.Machine(tuple(_cpus[:{count}]), tuple(_cpus[-8:]))
+_machine.attached = lambda posing=_posing: posing  # This outlives the next reset.
 """
+
+
+@pytest.fixture(scope="module")
+def shared_kernel():
+    """It keeps its imports and compiled programs from one notebook to the next, but no names."""
+    with running_kernel(JAX_NUM_CPU_DEVICES="12") as kernel:
+        yield kernel
 
 
 @pytest.mark.lab
@@ -27,15 +38,16 @@ def test_a_notebook_finds_its_fault(name):
     if name == "02_wrong_results":
         assertions += FOUND_IN_TWO_RELEASES
     # Many people have such a flag set, and the notebooks must still get their devices.
-    run_notebook(name, assertions, JAX_NUM_CPU_DEVICES="1")
+    environment = {"JAX_NUM_CPU_DEVICES": "1"}
+    if name != "07_design_a_mesh":  # It compiles a dozen large models.
+        environment["XLA_FLAGS"] = ""  # As users run them.
+    run_notebook(name, assertions, **environment)
 
 
 @pytest.mark.lab
 @pytest.mark.parametrize(("name", "count"), WITH_FEW)
-def test_a_notebook_finds_its_fault_with_few_accelerators(name, count):
-    # The runs above have optimised machine code, which takes longer to compile.
-    flags = "--xla_backend_optimization_level=0"
-    run_with_few(name, count, first_cell=STAND_INS.format(count=count), XLA_FLAGS=flags)
+def test_a_notebook_finds_its_fault_with_few_accelerators(name, count, shared_kernel):
+    run_with_few(shared_kernel, name, count, first_cell=STAND_INS.format(count=count))
 
 
 def test_offline_the_old_release_is_skipped_with_a_reason(tmp_path, monkeypatch, capsys):
