@@ -15,6 +15,8 @@ from packaging.utils import canonicalize_name
 from jaxviz import cli
 from jaxviz.workshop import wrong_results
 
+pytestmark = pytest.mark.once
+
 ROOT = Path(__file__).parent.parent
 TEXT = (ROOT / "constraints.txt").read_text(encoding="utf-8")
 LINES = [line for line in TEXT.splitlines() if not line.startswith("#")]

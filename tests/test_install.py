@@ -12,6 +12,8 @@ import pytest
 from jaxviz import cli
 from tests.helpers import output_of, python
 
+pytestmark = pytest.mark.once
+
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted(
     p for glob in ("[0-9]*.*", "solutions/*.*") for p in ROOT.glob(f"notebooks/{glob}")

@@ -13,6 +13,8 @@ from jaxviz.workshop import cluster
 from tests.cluster.scripts import HEALTHY, SRUN, codes, script
 from tests.cluster.test_recorded import RUNS
 
+pytestmark = pytest.mark.once
+
 IDS = "JAX_LOCAL_DEVICE_IDS"
 
 

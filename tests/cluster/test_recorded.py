@@ -15,6 +15,8 @@ import pytest
 import jaxviz as jv
 from tests.cluster.scripts import HEALTHY, UNCLEAR, codes, script
 
+pytestmark = pytest.mark.once
+
 LINES = (Path(__file__).parents[1] / "fixtures/slurm-runs.jsonl").read_text().splitlines()
 RUNS = list(map(json.loads, LINES))
 # The check leaves these open: the layout is Slurm's choice, or differs between its versions.

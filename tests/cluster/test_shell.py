@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from jaxviz.cluster.shell import Budget, Shell
 
+pytestmark = pytest.mark.once
+
 needs_bash = pytest.mark.skipif(not shutil.which("bash"), reason="bash is the oracle.")
 
 

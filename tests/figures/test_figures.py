@@ -21,6 +21,8 @@ from jaxviz.figures.layout import draw_layout
 from tests.figures.reading import alerts, fills, header, labels, row_texts, totals
 from tests.helpers import any_trees, fitting, mesh_of, put, real_bytes, sharded_arrays, struct
 
+pytestmark = pytest.mark.once
+
 
 def layers(number, sharding):
     return [{name: struct(8, 8, sharding=sharding) for name in "qkv"} for _ in range(number)]

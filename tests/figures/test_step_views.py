@@ -20,6 +20,8 @@ from jaxviz.text import size
 from tests.helpers import HOSTILE
 from tests.steps.scripts import SAVED_RUN, edited, run_of
 
+pytestmark = pytest.mark.once
+
 SAVED = jv.load(SAVED_RUN)
 VIEWS = ["memory", "timeline", "peak", "traffic", "sources"]
 

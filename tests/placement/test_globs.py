@@ -10,6 +10,8 @@ import jaxviz as jv
 import jaxviz.placement.patterns as globs
 from tests.helpers import struct
 
+pytestmark = pytest.mark.once
+
 texts = st.lists(st.text("ab/*?[]!", min_size=1, max_size=5), max_size=8).map(tuple)
 
 

@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 from jaxviz.placement.specs import format_spec
 from jaxviz.planning.parsing import format_mesh, parse_count, parse_mesh, parse_spec
 
+pytestmark = pytest.mark.once
+
 names = st.text(min_size=1, max_size=8)
 
 

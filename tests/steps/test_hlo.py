@@ -8,6 +8,8 @@ from jaxviz.steps.hlo import collectives, values
 from jaxviz.steps.hlo.module import Module
 from jaxviz.steps.hlo.program import Program
 
+pytestmark = pytest.mark.once
+
 MESH = jv.Plan("a=2, b=4").device_mesh
 
 

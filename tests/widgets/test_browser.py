@@ -17,6 +17,7 @@ def expect(lab):
     return expect
 
 
+@pytest.mark.newest
 def test_the_tour_redesigns_and_really_places_a_model(lab, expect):
     with lab.notebook(name="00_tour.ipynb") as notebook:
         page = notebook.page
@@ -244,6 +245,7 @@ explorer
 """
 
 
+@pytest.mark.newest
 def test_hardware_a_dry_run_and_comparing_meshes(lab, expect):
     with lab.notebook(SETUP, STEP) as notebook:
         ui = notebook.explorer()

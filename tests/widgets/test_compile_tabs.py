@@ -12,6 +12,8 @@ import jaxviz as jv
 from tests.helpers import output_of, python, struct
 from tests.widgets.driver import Driver
 
+pytestmark = pytest.mark.once
+
 PLAN = jv.Plan("data=4, model=2", {"w": P(None, "model"), "batch": P("data")})
 ARGUMENTS = (struct(512, 512), struct(64, 512))
 
@@ -123,7 +125,6 @@ def test_a_click_adopts_a_shape_with_its_dry_run_and_keeps_later_edits():
     assert ui.explorer.plan == edited.replace(mesh="2x4")
 
 
-@pytest.mark.once
 @pytest.mark.slow
 def test_a_found_plan_is_taken_with_its_options_and_outdated_by_another_batch():
     ui = Compiling(jv.training_step("transformer", batch=8, length=64), jv.Plan("2"), tab="Map")

@@ -13,6 +13,8 @@ from jaxviz.widgets.session import Session, Subject
 from tests.helpers import struct
 from tests.widgets.driver import Driver
 
+pytestmark = pytest.mark.once
+
 MESH = "data=2, model=4"
 
 

@@ -14,6 +14,8 @@ from jaxviz.widgets import controls, map_tab
 from tests.helpers import put, struct
 from tests.widgets.driver import Driver
 
+pytestmark = pytest.mark.once
+
 MESH = {"data": 4, "model": 2}
 
 

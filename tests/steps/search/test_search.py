@@ -138,6 +138,7 @@ def test_the_pasted_code_shards_as_the_winner_does():
     assert shards != [leaf.shape for leaf in best.run.placement]
 
 
+@pytest.mark.once
 def test_memory_decides_where_the_fastest_is_too_large(found):
     tight = search(mlp(), 16, hardware=small(found.best.total_bytes - MIB))
     assert tight.best.total_bytes < found.best.total_bytes
@@ -145,6 +146,7 @@ def test_memory_decides_where_the_fastest_is_too_large(found):
     assert [c.fits for c in tight.candidates] == sorted(c.fits for c in tight.candidates)[::-1]
 
 
+@pytest.mark.once
 def test_if_nothing_fits_it_names_the_closest_and_enough_devices():
     hardware = small(100 * MIB)
     found = search(mlp(64), 2, hardware=hardware)
@@ -157,6 +159,7 @@ def test_if_nothing_fits_it_names_the_closest_and_enough_devices():
     assert search(mlp(64), enough.mesh.size // 2, hardware=hardware).best is None
 
 
+@pytest.mark.once
 def test_a_step_that_no_number_of_devices_can_hold_is_told_so():
     step = jv.Step(lambda x: jnp.sort(x[:, :, None] * x[:, None], axis=1).sum(), struct(1, 4096))
     found = search(step, 2, hardware=small(2 * MIB))
@@ -164,6 +167,7 @@ def test_a_step_that_no_number_of_devices_can_hold_is_told_so():
     assert "would not do" in found.shortfall
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("how", ["interrupt", "event"])
 def test_stopping_keeps_the_best_so_far(how):
     stop, lines = threading.Event(), []
@@ -223,6 +227,7 @@ def test_named_axes_get_their_duties(named, axes):
     assert search_axes(named) == axes
 
 
+@pytest.mark.once
 def test_hardware_without_rates_is_searched_without_times():
     found = search(mlp(), 4, hardware=jv.Hardware("bare", 8e9))
     assert found.best.step_seconds is None

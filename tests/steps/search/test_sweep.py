@@ -17,6 +17,8 @@ from jaxviz.figures.candidates import draw_candidates, time_span
 from jaxviz.steps.search import search as sweeping
 from tests.helpers import HOSTILE, struct
 
+pytestmark = pytest.mark.once
+
 PLAN = jv.Plan("data=4, model=2", {"w": P(None, "model"), "x": P("data")})
 ARGUMENTS = {"w": struct(4096, 4096), "x": struct(64, 4096)}
 
