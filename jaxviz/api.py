@@ -183,7 +183,7 @@ def explore(
         subject = Subject.of(families.example(families.EXAMPLES[0]), families.EXAMPLES[0])
     else:
         subject = Subject.of(tree)
-    return Explorer(Session(subject, plan, as_hardware(hardware)), compiler)
+    return Explorer(Session(subject, plan, as_hardware(hardware), compiler))
 
 
 def _is_step(given: Any) -> bool:

@@ -17,7 +17,7 @@ from jaxviz.placement.devices import divisors
 from jaxviz.placement.specs import Entry, axes_of, entry_of
 from jaxviz.steps.arguments import Arrangement
 from jaxviz.steps.step import Step
-from jaxviz.steps.workload import LOGICAL_NAMES, Demands, Variant, training_workload
+from jaxviz.steps.workload import LOGICAL_NAMES, Demands, Recipe, Variant, training_workload
 
 # The arrays that have each dimension, and its position in them.
 _DIMENSIONS = {
@@ -126,6 +126,7 @@ class TrainingStep(Shown, Step):
         super().__init__(step, state, tokens, donate_argnums=0)
         self.model, self.config = model, config
         self._options = {"batch": batch, "length": length, **dataclasses.asdict(options)}
+        self.recipe = Recipe("training", model, config, self._options)
         self.parameters = sum(weight.size for weight in jax.tree.leaves(state["params"]))
         self.tokens = batch * length
         self.model_flops = batch * config.model_flops(length)

@@ -23,7 +23,7 @@ from jaxviz.planning.parsing import as_mesh
 from jaxviz.steps import stand_ins
 from jaxviz.steps.arguments import Arrangement, FlatCall, own_jit
 from jaxviz.steps.stopping import cached_property
-from jaxviz.steps.workload import Demands, Variant, Workload
+from jaxviz.steps.workload import Demands, Recipe, Variant, Workload
 from jaxviz.text import printable
 
 
@@ -35,6 +35,7 @@ class AnyStep(ABC):
     """
 
     workload: Workload | None = None
+    recipe: Recipe | None = None
     varies_with_mesh = False  # Whether its arguments' shapes and specs may.
     named_axes: tuple[str, ...] | None = None  # Those that its code names. None if not known.
 
@@ -243,6 +244,8 @@ class Step(AnyStep):
         return Placement(tuple(leaves))
 
     def _override(self, out_specs: Any, donate_argnums: int | Iterable[int] | None) -> None:
+        if out_specs is not None or donate_argnums is not None:
+            self.recipe = None  # It would build a step without them.
         if out_specs is not None:
             trees.shallow_flatten(out_specs)
             self.out_specs = out_specs

@@ -4,7 +4,7 @@ A `Workload` goes with the step into its dry run, for cards and rates. A search 
 its `Variant`s, and for the `Demands` of each.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +19,23 @@ _SAVED_BY_REMAT = {
     "qkv": "saves q, k and v",
     "full": "saves only each layer's input",
 }
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that it takes to build a built-in step again, with no network. A design saves it.
+
+    Attributes:
+        kind: Such as "training", for a step from `jv.training_step`.
+        model: The model's name.
+        config: The model's architecture, as a frozen dataclass.
+        options: The step's keyword arguments, as numbers and strings.
+    """
+
+    kind: str
+    model: str
+    config: Hashable
+    options: Mapping[str, Any] = field(hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,7 +53,7 @@ class Explorer:
         (2, 8)
     """
 
-    def __init__(self, session: Session, compiler: str | None) -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
         self._forecast: Forecast | None = None
         self._why_no_steps = ""
@@ -63,7 +63,8 @@ class Explorer:
         except ImportError as error:
             self._why_no_steps = str(error)
         else:
-            self._forecast = forecast.Forecast(compiler)
+            self._forecast = forecast.Forecast()
+            _ = session.state.design  # A misspelt compiler is refused now, not at the first run.
         self._open()
 
     def _open(self) -> None:

@@ -2,9 +2,11 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from jaxviz.figures.step import timing_line
-from jaxviz.steps.dry_run import as_compiler, compile_step
+from jaxviz.steps.design import Design
+from jaxviz.steps.dry_run import compile_step
 from jaxviz.steps.run import DryRun
 from jaxviz.steps.search import search
 from jaxviz.steps.search.results import Candidate, Search, Sweep, to_code
@@ -12,37 +14,31 @@ from jaxviz.steps.search.search import progress_bar, run_search
 from jaxviz.steps.step import AnyStep
 from jaxviz.widgets.session import State
 
+_KEPT_RUNS = 32  # Beside those of the last comparison. Chosen, since a run can take megabytes.
+
 
 class Forecast:
-    """Compiles the session's step, and keeps each result with the state that it was made for."""
+    """Compiles the session's step, and keeps the newest dry run of each design."""
 
-    def __init__(self, compiler: str | None) -> None:
-        self._compiler = as_compiler(compiler)
-        # Each is kept with its state in one assignment, since another thread may be drawing.
+    def __init__(self) -> None:
+        # Each is replaced in one assignment, since another thread may be drawing.
+        self._runs: dict[Design, DryRun] = {}
         self.last_run: tuple[State, DryRun] | None = None
         self.last_sweep: tuple[State, Sweep] | None = None
 
-    def candidate_for(self, state: State) -> Candidate | None:
-        """The row of the last comparison that has this very step, plan and hardware."""
-        last = self.last_sweep
-        if last is None or last[0].hardware != state.hardware:
-            return None
-        swept, found = last
-        for candidate in offered(found):
-            step = candidate.step or swept.subject.step
-            if candidate.plan == state.plan and step is state.subject.step:
-                return candidate
-        return None
-
     def run_for(self, state: State) -> DryRun | None:
-        """The dry run of this very step and plan on this hardware, if one has been made."""
-        if last := self.last_run:
-            compiled, run = last
-            is_same = (compiled.plan, compiled.hardware) == (state.plan, state.hardware)
-            if is_same and compiled.subject.step is state.subject.step:
-                return run
-        candidate = self.candidate_for(state)
-        return candidate.run if candidate else None
+        """The newest dry run of the state's design, if one has been made."""
+        return self._runs.get(state.design)
+
+    def keep_on_show(self, state: State) -> None:
+        """The Step tab goes on showing this state's run after an edit, marked as outdated."""
+        if run := self.run_for(state):
+            self.last_run = (state, run)
+
+    def candidate_for(self, state: State) -> Candidate | None:
+        """The row of the last comparison that has the state's design."""
+        rows = self._rows()
+        return next((row for design, row in rows if design == state.design), None)
 
     def estimate_for(self, state: State) -> str:
         """A sentence on the step's time, or "" if no dry run tells it."""
@@ -72,9 +68,16 @@ class Forecast:
             return False
         swept, found = self.last_sweep
         old, mesh = swept.plan.device_mesh, state.plan.device_mesh
-        subjects = [swept.subject.step or swept.subject, *(c.step for c in found.candidates)]
-        is_same_subject = any((state.subject.step or state.subject) is x for x in subjects)
-        if not is_same_subject or (swept.hardware, old.size) != (state.hardware, mesh.size):
+        rows = self._rows()
+        if state.subject.step is None:
+            is_same_subject = state.subject is swept.subject
+        else:
+            compared = [swept.design, *(design for design, _ in rows)]
+            is_same_subject = any(state.design.step_key == x.step_key for x in compared)
+        setting = (state.hardware, state.compiler, mesh.size)
+        if not is_same_subject or (swept.hardware, swept.compiler, old.size) != setting:
+            return False
+        if any(row.run and not _agree(row.run, self._runs.get(design)) for design, row in rows):
             return False
         if isinstance(found, Search):  # It chose its own rules.
             return True
@@ -86,15 +89,16 @@ class Forecast:
         """`last_sweep` follows the search as it goes."""
 
         def progress(so_far: Search, line: str) -> None:
-            self.last_sweep = (state, so_far)
+            self._keep_sweep(state, so_far)
             report(line)
 
         step, devices = _step(state), state.plan.device_mesh.size
-        found = run_search(step, devices, state.hardware, self._compiler, progress, stop)
-        self.last_sweep = (state, found)
+        found = run_search(step, devices, state.hardware, state.compiler, progress, stop)
+        self._keep_sweep(state, found)
 
     def dry_run(self, state: State, stop: threading.Event | None = None) -> DryRun:
-        run = compile_step(_step(state), state.plan, state.hardware, self._compiler, stop)
+        run = compile_step(_step(state), state.plan, state.hardware, state.compiler, stop)
+        self._keep_run(state.design, run)
         self.last_run = (state, run)
         return run
 
@@ -107,9 +111,44 @@ class Forecast:
         tree = state.subject.step or state.subject.placement
         found = search.by_memory(tree, state.plan, None, state.hardware)
         if state.subject.step:
-            found = search.with_runs(found, state.subject.step, self._compiler, progress, stop)
-        self.last_sweep = (state, found)
+            found = search.with_runs(found, state.subject.step, state.compiler, progress, stop)
+        self._keep_sweep(state, found)
         return found
+
+    def _rows(self) -> list[tuple[Design, Candidate]]:
+        """Each row of the last comparison, after its design."""
+        if (last := self.last_sweep) is None:
+            return []
+        swept = last[0].design
+        return [
+            (replace(swept, plan=row.plan, step=row.step or swept.step), row)
+            for row in offered(last[1])
+        ]
+
+    def _keep_sweep(self, state: State, found: Sweep) -> None:
+        """A search reports its earlier rows again and again. Only a new one's run is the newest."""
+        known = [row.run for _, row in self._rows()]
+        self.last_sweep = (state, found)
+        for design, row in self._rows():
+            if row.run and not any(row.run is run for run in known):
+                self._keep_run(design, row.run)
+
+    def _keep_run(self, design: Design, run: DryRun) -> None:
+        runs = dict(self._runs)
+        if not _agree(run, runs.pop(design, run)):
+            # The step reads something that has changed unseen, so its other runs are void too.
+            runs = {other: x for other, x in runs.items() if other.step_key != design.step_key}
+        compared = {other for other, _ in self._rows()}
+        for oldest in [other for other in runs if other not in compared][:-_KEPT_RUNS]:
+            del runs[oldest]
+        self._runs = runs | {design: run}
+
+
+def _agree(run: DryRun, other: DryRun | None) -> bool:
+    def totals(run: DryRun) -> tuple[float | None, ...]:
+        return run.total_bytes, run.flops, run.traffic_bytes
+
+    return other is not None and (run is other or totals(run) == totals(other))
 
 
 def offered(found: Sweep) -> tuple[Candidate, ...]:

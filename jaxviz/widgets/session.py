@@ -30,6 +30,7 @@ from jaxviz.widgets import edits
 from jaxviz.widgets.edits import ROW, Reach
 
 if TYPE_CHECKING:
+    from jaxviz.steps.design import Design
     from jaxviz.steps.step import AnyStep
     from jaxviz.steps.workload import Workload
 
@@ -138,6 +139,14 @@ class State:
     spec_edit: SpecEdit | None = None
     preset: str = ""
     preset_rules: object = None  # The preset is in force while the plan still has these rules.
+    compiler: str | None = None
+
+    @cached_property
+    def design(self) -> "Design":
+        """What results are kept by, Save writes and Code exports. It needs `steps/`."""
+        from jaxviz.steps.design import Design
+
+        return Design(self.plan, self.hardware, self.subject.step, self.compiler)
 
 
 @dataclass(frozen=True)
@@ -152,12 +161,18 @@ class RowOptions:
 class Session:
     """The present `State`, its history for Undo and Redo, and what is computed from it."""
 
-    def __init__(self, subject: Subject, plan: Plan | None, hardware: Hardware | None) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        plan: Plan | None,
+        hardware: Hardware | None,
+        compiler: str | None = None,
+    ) -> None:
         selected = subject.largest_path()
         is_placed = len(subject.placement.devices) > (1 if subject.is_one_array else 0)
         view = NOW if plan is None and is_placed else PLAN
         plan = _starting_plan(subject, hardware) if plan is None else require_plan(plan)
-        self.state = State(subject, plan, hardware, selected, view)
+        self.state = State(subject, plan, hardware, selected, view, compiler=compiler)
         self.row_options = RowOptions()
         self.past: list[State] = []
         self.future: list[State] = []
@@ -245,7 +260,7 @@ class Session:
     def commit(self, **changes: Any) -> None:
         """Make a change that Undo takes back."""
         changed = replace(self.state, **changes)
-        substance = ("subject", "plan", "hardware")
+        substance = ("subject", "plan", "hardware", "compiler")
         if any(getattr(changed, name) != getattr(self.state, name) for name in substance):
             self.past.append(self.state)
             self.future.clear()

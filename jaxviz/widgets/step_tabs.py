@@ -248,8 +248,7 @@ class CompareTab(_CompilingTab):
             session.edit(candidate.plan, subject=subject.with_roles(session.subject.roles))
         else:
             raise ValueError("That plan was for another run. Press Find the best plan again.")
-        if run := self.forecast.run_for(session.state):
-            self.forecast.last_run = (session.state, run)
+        self.forecast.keep_on_show(session.state)
 
     def _find(self) -> None:
         if self.session.state.hardware is None:
