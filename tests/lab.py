@@ -19,6 +19,14 @@ from playwright.sync_api import expect, sync_playwright
 PATIENCE_MS = 90_000
 expect.set_options(timeout=PATIENCE_MS)
 
+_OPEN = "async path => { await window.jupyterapp.commands.execute('docmanager:open', {path}) }"
+# Unlike closing, disposing does not ask whether to save.
+_CLOSE = """() => {
+    const shell = window.jupyterapp.shell;
+    shell.currentWidget.dispose();
+    shell.expandLeft();
+}"""
+
 
 def find_chromium():
     names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
@@ -31,6 +39,7 @@ class Lab:
     def __init__(self, home, browser, url, token):
         self.home, self.browser, self.url, self.token = home, browser, url, token
         self.folder = home / "notebooks"
+        self._idle_page = None
 
     def api(self, path, method="GET"):
         headers = {"Authorization": f"token {self.token}"}
@@ -39,8 +48,12 @@ class Lab:
             return json.loads(response.read() or "null")
 
     @contextlib.contextmanager
-    def notebook(self, *cells, name=None, dark=False, width=1280, height=1100):
-        """Open a notebook of these cells, or the file `name`, and run all of it."""
+    def notebook(self, *cells, name=None, dark=False, fresh=False, width=1280, height=1100):
+        """Open a notebook of these cells, or the file `name`, and run all of it in a new kernel.
+
+        Loading JupyterLab costs more than most tests, so notebooks take turns in one page. A dark
+        one gets a page of its own, and so does a `fresh` one, which a test that reloads needs.
+        """
         if name is None:
             name = f"{secrets.token_hex(4)}.ipynb"
             kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
@@ -48,24 +61,39 @@ class Lab:
             nbformat.write(
                 nbformat.v4.new_notebook(cells=code, metadata=kernel), self.folder / name
             )
-        context = self.browser.new_context(
-            viewport={"width": width, "height": height},
-            color_scheme="dark" if dark else "light",
-            permissions=["clipboard-read", "clipboard-write"],
-        )
-        context.set_default_timeout(PATIENCE_MS)
+        viewport = {"width": width, "height": height}
+        is_shared = not (fresh or dark)
+        if is_shared and self._idle_page:
+            page, self._idle_page = self._idle_page, None
+            page.set_viewport_size(viewport)
+            page.evaluate(_OPEN, name)
+        else:
+            page = self._load(name, viewport, dark)
         try:
-            page = context.new_page()
-            workspace = secrets.token_hex(4)
-            page.goto(f"{self.url}lab/workspaces/{workspace}/tree/{name}?token={self.token}")
             notebook = Notebook(self, page)
             notebook.wait_for_kernel()
             notebook.command("notebook:run-all-cells")
             yield notebook
+            if is_shared:  # Not reached after a failure, which may leave the page in any state.
+                page.evaluate(_CLOSE)
+                self._idle_page = page
         finally:
-            context.close()
+            if page is not self._idle_page:
+                page.context.close()
             for session in self.api("sessions"):
                 self.api(f"sessions/{session['id']}", "DELETE")
+
+    def _load(self, name, viewport, dark):
+        context = self.browser.new_context(
+            viewport=viewport,
+            color_scheme="dark" if dark else "light",
+            permissions=["clipboard-read", "clipboard-write"],
+        )
+        context.set_default_timeout(PATIENCE_MS)
+        page = context.new_page()
+        workspace = secrets.token_hex(4)
+        page.goto(f"{self.url}lab/workspaces/{workspace}/tree/{name}?token={self.token}")
+        return page
 
 
 class Notebook:

@@ -26,7 +26,7 @@ def test_a_first_start_asks_nothing_about_news(lab):
 
     for file in lab.home.glob("settings/*/apputils-extension/notification.*"):
         file.unlink()
-    with lab.notebook("6 * 7") as notebook:
+    with lab.notebook("6 * 7", fresh=True) as notebook:
         expect(notebook.page.locator(".jp-OutputArea-output")).to_have_text("42")
         assert notebook.page.get_by_text("Jupyter news").count() == 0
 

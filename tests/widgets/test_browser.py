@@ -73,7 +73,7 @@ def test_the_tour_redesigns_and_really_places_a_model(lab, expect):
 
 def test_rerunning_leaks_no_widgets_and_reloading_keeps_edits(lab, expect):
     with lab.notebook(
-        SETUP, "runs = globals().get('runs', 0) + 1\njv.explore((8, 8 * runs))"
+        SETUP, "runs = globals().get('runs', 0) + 1\njv.explore((8, 8 * runs))", fresh=True
     ) as notebook:
         notebook.explorer()
         widgets = notebook.value(WIDGETS)
