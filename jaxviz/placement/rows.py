@@ -60,16 +60,18 @@ def leaf_rows(
     fold: bool = True,
     join_moments: bool = True,
     only: str | None = None,
+    keep_moments: bool = False,
     apart: Collection[str] = (),
 ) -> list[LeafRow]:
     """Leaves share a row only while their placement agrees.
 
-    `faults` says what is wrong with some paths, and `only` filters by glob. The paths in `apart`
-    share no row with the others.
+    `faults` says what is wrong with some paths, and `only` filters by glob. With `keep_moments`,
+    a parameter that passes the filter brings its moments along. The paths in `apart` share no row
+    with the others.
     """
     leaves, paths, roles = placement.leaves, placement.paths, placement.roles
     pattern = (only or "").strip().strip("/")
-    kept = patterns.matching_subtrees(pattern, paths) if pattern else range(len(paths))
+    kept = _filtered(placement, pattern, keep_moments) if pattern else range(len(paths))
     places = {info: _placing(info) for info in placement.alike}
     # A moment shares its parameter's row only if they agree in all of this.
     states = [
@@ -128,6 +130,14 @@ def leaf_rows(
                 row = row_of(part, siblings[template])
                 rows[part[0]] = replace(row, oddity=oddity) if oddity else row
     return list(rows.values()) if fold else [rows[index] for index in sorted(rows)]
+
+
+def _filtered(placement: Placement, pattern: str, keep_moments: bool) -> set[int]:
+    """The indices of the leaves that pass a filter, in which case does not matter."""
+    kept = patterns.matching_subtrees(pattern.lower(), tuple(map(str.lower, placement.paths)))
+    if keep_moments:
+        kept |= {x.leaf for x in moments_of(placement).matched if x.parameters[0] in kept}
+    return kept
 
 
 def _joined_moments(

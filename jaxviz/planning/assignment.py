@@ -228,6 +228,7 @@ def check_plan(plan: RuleSet, placement: Placement, hardware: Hardware | None = 
         faults = spec_findings((), group.info.shape, group.spec, plan.device_mesh.sizes)
         for finding in (*faults, *_annotation_findings(plan, group)):
             findings.append(replace(finding, paths=tuple(paths[index] for index in group.members)))
+    findings += _misspelt_axis_findings(plan, findings)
     unused = sorted(set(range(len(plan.rule_list))) - {group.rule for group in groups})
     unused_rules = [_explain_unused(plan, rule, paths) for rule in unused[:_EXPLAINED_RULES]]
     unused_rules += [_unused_finding(plan.patterns[rule]) for rule in unused[_EXPLAINED_RULES:]]
@@ -252,6 +253,33 @@ def require_valid(plan: RuleSet, placement: Placement) -> Report:
             f"or use plan.repair(tree).\n\n{Report(errors)}"
         )
     return report
+
+
+def respelt_logical_axes(plan: RuleSet) -> list[tuple[str, Entry]]:
+    """The plan's logical axes, with each misspelt mesh axis replaced by the one it resembles."""
+    pairs = []
+    for name, target in plan.logical_axes:
+        axes = list(axes_of(target))
+        for position, axis in enumerate(axes):
+            if axis not in plan.device_mesh.sizes:
+                unused = [other for other in plan.device_mesh.sizes if other not in axes]
+                axes[position] = closest(axis, unused) or axis
+        pairs.append((name, entry_of(axes)))
+    return pairs
+
+
+def _misspelt_axis_findings(plan: RuleSet, found: list[Finding]) -> list[Finding]:
+    """Typos in logical axes that no leaf follows. A step's activations may still follow them."""
+    if any((finding.code, finding.severity) == ("unknown-axis", "error") for finding in found):
+        return []
+    findings = []
+    for (name, typed), (_, meant) in zip(
+        plan.logical_axes, respelt_logical_axes(plan), strict=True
+    ):
+        if typed != meant:
+            message = f"Logical axis {name!r} maps to {typed!r}, which is not on the mesh."
+            findings.append(Finding("unknown-axis", "warning", (), message, f"write {meant!r}."))
+    return findings
 
 
 def _annotation_findings(plan: RuleSet, group: LeafGroup) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from msgspec.structs import replace
 
 from jaxviz.checks.report import Report, coverage_findings
+from jaxviz.checks.specs import nearest_spec
 from jaxviz.display import Shown
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import HardwareLike, as_hardware
@@ -20,7 +21,7 @@ from jaxviz.placement import patterns, trees
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import as_tree, dtype_named, inspect, read_items
 from jaxviz.placement.records import Leaf, Placement
-from jaxviz.placement.specs import format_spec
+from jaxviz.placement.specs import Entries, LeafInfo, format_spec, partitions, trimmed
 from jaxviz.planning import assignment, export, presets, rules
 from jaxviz.planning.assignment import RuleSet
 from jaxviz.planning.parsing import as_logical_axes, as_mesh, as_rules, parse_mesh
@@ -405,12 +406,45 @@ def _place(plan: Plan, tree: Any, devices: Sequence[Any] | None) -> Any:
     pairs = zip(items, targets, strict=True)
     with machine.under_mesh(mesh):  # Whatever mesh the caller has set may have other devices.
         placed = rebuild([_put(item.value, to) if to else item.value for item, to in pairs])
-    # nnx shards new optimizer state by annotation. Update each annotation that a rule overrode.
-    if any(item.context.eager and item.context.annotation is not None for item in items):
+    if any(item.context.eager for item in items):
         for item, leaf in zip(trees.flatten(placed)[0], planned, strict=True):
-            if item.context.annotation != leaf.info.annotation:
-                item.box.set_metadata(out_sharding=leaf.info.annotation, mesh=None)
+            if item.context.eager and leaf.info.placeable:
+                _annotate(item, leaf.info, plan, mesh)
     return placed
+
+
+def _annotate(item: trees.TreeLeaf, placed: LeafInfo, plan: Plan, mesh: Mesh) -> None:
+    """Make an nnx variable's metadata say where it is, since nnx shards new optimizer state by it.
+
+    Metadata is part of a tree's structure, so what is still right is left alone. That includes
+    logical names which the rules set in Flax resolve.
+    """
+    from flax import linen  # It is installed, since this is an nnx variable.
+
+    metadata, set_rules = item.box.get_metadata(), dict(linen.get_logical_axis_rules() or ())
+
+    def resolved(names: Any) -> Entries:
+        return trimmed(trees.plain_entries([set_rules.get(name, name) for name in names]))
+
+    changes: dict[str, Any] = {}
+    given, annotation = metadata.get("out_sharding"), item.context.annotation
+    own_mesh = getattr(getattr(given, "sharding", given), "mesh", None) or metadata.get("mesh")
+    has_moved = own_mesh is not None and own_mesh != mesh
+    if has_moved or (annotation is not None and resolved(annotation) != trimmed(placed.entries)):
+        changes["out_sharding"] = placed.entries
+        if own_mesh is not None:
+            changes["mesh"] = mesh
+        if metadata.get("sharding_rules"):  # They would rename the new spec's axes.
+            changes["sharding_rules"] = ()
+    if for_moments := metadata.get("optimizer_sharding"):
+        own_rules = dict(metadata.get("sharding_rules") or ())
+        names = partitions(getattr(for_moments, "spec", for_moments))
+        names = trees.plain_entries([own_rules.get(name, name) for name in names])
+        spec = nearest_spec(placed.shape, assignment.logical_spec(plan, names), plan.mesh)
+        if changes or resolved(names) != trimmed(spec):
+            changes["optimizer_sharding"] = spec
+    if changes:
+        item.box.set_metadata(**changes)
 
 
 def _put(value: Any, sharding: NamedSharding) -> Any:

@@ -11,8 +11,22 @@ from jaxviz.checks.specs import nearest_spec
 from jaxviz.placement import patterns
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.records import Placement
-from jaxviz.placement.specs import Entries, Entry, format_spec, trimmed, used_axes
-from jaxviz.planning.assignment import RuleSet, annotation_gaps, assign, specs_by_leaf
+from jaxviz.placement.specs import (
+    Entries,
+    Entry,
+    axes_of,
+    entry_of,
+    format_spec,
+    trimmed,
+    used_axes,
+)
+from jaxviz.planning.assignment import (
+    RuleSet,
+    annotation_gaps,
+    assign,
+    respelt_logical_axes,
+    specs_by_leaf,
+)
 from jaxviz.planning.parsing import Rule, as_mesh, as_rules
 from jaxviz.text import count, listed
 
@@ -160,6 +174,7 @@ def default_mesh(placement: Placement, logical: tuple[tuple[str, Entry], ...]) -
 
 def repair(plan: AnyPlan, placement: Placement) -> tuple[AnyPlan, tuple[str, ...]]:
     """The repaired plan, and a sentence for each change."""
+    plan, corrections = _with_known_axes(plan, placement)
     wanted: dict[int, Entries] = {}
     votes: defaultdict[int, Counter[Entries]] = defaultdict(Counter)
     silenced: dict[str, None] = {}
@@ -182,7 +197,27 @@ def repair(plan: AnyPlan, placement: Placement) -> tuple[AnyPlan, tuple[str, ...
     changes = [
         f"Mapped logical axis {name!r} to None where it had no mesh axis." for name in silenced
     ]
-    return repaired, (*_rule_changes(plan, repaired), *changes)
+    return repaired, (*corrections, *_rule_changes(plan, repaired), *changes)
+
+
+def _with_known_axes(plan: AnyPlan, placement: Placement) -> tuple[AnyPlan, list[str]]:
+    """Correct a logical axis where it stands, since rules that overrode it would hide the fault.
+
+    An axis that resembles none of the mesh's is dropped if a leaf follows it. Otherwise it stays:
+    one list of logical axes often serves several meshes.
+    """
+    followed = set()
+    for group in assign(plan, placement):
+        if group.rule is None:
+            followed.update(used_axes(group.spec))
+    unknown = followed - set(plan.device_mesh.sizes)
+    pairs, changes = [], []
+    for (name, old), (_, new) in zip(plan.logical_axes, respelt_logical_axes(plan), strict=True):
+        known = entry_of(axis for axis in axes_of(new) if axis not in unknown)
+        pairs.append((name, known))
+        if known != old:
+            changes.append(f"Changed logical axis {name!r} from {old!r} to {known!r}.")
+    return with_rules(plan, plan.rule_list, pairs), changes
 
 
 def _rule_changes(before: RuleSet, after: RuleSet) -> list[str]:

@@ -35,9 +35,14 @@ _closers: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
 
 
 class Rejection(NamedTuple):
-    """Text that could not be read. It stays, with its reason, until the next edit or Undo."""
+    """Text that could not be read. It stays, with its reason, until the next edit or Undo.
+
+    A field may serve several rows in turn. `owner` is the one that the text was typed for.
+    """
 
     field: w.Text
+    owner: object
+    text: str
     reason: str
 
 
@@ -56,6 +61,7 @@ class Controller:
         self.popup = ""
         self.typed_in: w.Text | None = None
         self.rejection: Rejection | None = None
+        self.owners: dict[w.Text, object] = {}  # The row that each field serves at present.
         self.message = named(w.HTML(), "message")
         self._notice = ""
 
@@ -122,7 +128,8 @@ class Controller:
             if field is None:
                 self.say(reason, "error")
             else:
-                self._notice, self.rejection = "", Rejection(field, reason)
+                self._notice = ""
+                self.rejection = Rejection(field, self.owners.get(field), field.value, reason)
 
     def callback(
         self, action: Callable[..., Any], field: w.Text | None = None
@@ -168,16 +175,19 @@ class Panel:
     def close(self) -> None:
         """End what the panel does in the background."""
 
-    def show_text(self, field: w.Text, meaning: str) -> None:
+    def show_text(self, field: w.Text, meaning: str, owner: object = None) -> None:
         """What the user typed stays as typed until what it stands for changes.
 
-        Writing it back in a tidier form would overwrite what they have typed since.
+        Writing it back in a tidier form would overwrite what they have typed since. A field that
+        serves several rows in turn gives the present one as `owner`.
         """
+        self.controller.owners[field] = owner
         rejection = self.controller.rejection
-        is_rejected = rejection is not None and rejection.field is field
+        is_rejected = rejection is not None and (rejection.field, rejection.owner) == (field, owner)
         mark_if(field, "rejected", is_rejected)
-        is_users = is_rejected or field is self.controller.typed_in
-        if not is_users and self._meanings.get(field) != meaning:
+        if rejection and is_rejected:
+            field.value = rejection.text
+        elif field is not self.controller.typed_in and self._meanings.get(field) != meaning:
             field.value = meaning
         self._meanings[field] = None if is_rejected else meaning
 

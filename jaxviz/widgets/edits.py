@@ -2,20 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxviz.placement import patterns
 from jaxviz.placement.devices import factorings
-from jaxviz.placement.records import Placement
+from jaxviz.placement.records import Placement, moments_of
 from jaxviz.placement.rows import LeafRow
-from jaxviz.placement.specs import Entries, Entry, axes_of, entry_of, padded, used_axes
+from jaxviz.placement.specs import Entries, Entry, axes_of, entry_of, padded, trimmed, used_axes
 from jaxviz.planning import parsing, rules
-from jaxviz.planning.assignment import assign
+from jaxviz.planning.assignment import assign, specs_by_leaf
 from jaxviz.planning.plan import Plan
 from jaxviz.planning.rules import with_specs
 
 ROW = "this row"  # The name of the reach that an edit has at first.
+MOMENTS = "its moments"
 _MOST_SHAPES = 300  # In the dropdown. Chosen.
 _FEW_AXES = 4  # A mesh of more has its axes of size 1 hidden. Chosen.
 
@@ -150,7 +152,7 @@ def reaches(row: LeafRow, placement: Placement) -> list[Reach]:
     """The row, then parts of it, then ever more leaves of its rank whose paths end alike."""
     found = [Reach(ROW, row.all_paths)]
     if row.moments:
-        found += [Reach("without its moments", row.paths), Reach("its moments", row.moments)]
+        found += [Reach("without its moments", row.paths), Reach(MOMENTS, row.moments)]
     if len(row.paths) > 1:
         found.append(Reach(f"only {row.paths[0]}", row.paths[:1]))
     parts, widest = row.label.split("/"), row.all_paths
@@ -189,6 +191,29 @@ def with_spec(plan: Plan, paths: Sequence[str], spec: Entries, placement: Placem
     used = own_rules | shared_rules
     idle = [pattern for n, (pattern, _) in enumerate(plan.rule_list) if n not in used]
     return with_specs(edited, placement, wanted, kept=idle)
+
+
+def lost_specs(
+    before: Plan, after: Plan, placement: Placement, spared: Collection[str]
+) -> dict[Entries, list[str]]:
+    """The paths to which a rule gave each spec that they have no longer, other than `spared`.
+
+    A moment that changes along with its parameter is left out, since they share a row.
+    """
+    present, skipped = specs_by_leaf(after, placement), set(spared)
+    lost: dict[int, Entries] = {}
+    for group in assign(before, placement):
+        for index in group.members if group.rule is not None else ():
+            is_changed = trimmed(present[index]) != trimmed(group.spec)
+            if is_changed and placement.paths[index] not in skipped:
+                lost[index] = group.spec
+    for moment in moments_of(placement).matched:
+        if lost.get(moment.leaf) == lost.get(moment.parameters[0]):
+            lost.pop(moment.leaf, None)
+    paths = defaultdict(list)
+    for index, spec in sorted(lost.items()):
+        paths[spec].append(placement.paths[index])
+    return paths
 
 
 def with_entry(spec: Entries, rank: int, dimension: int, entry: Entry) -> Entries:

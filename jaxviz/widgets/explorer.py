@@ -17,7 +17,8 @@ from jaxviz.planning.plan import Plan
 from jaxviz.widgets import controls
 from jaxviz.widgets.controls import COMPARE, STEP, Controller, Panel, column, named, row
 from jaxviz.widgets.map_tab import Inspector, MapView
-from jaxviz.widgets.plan_tabs import CodeTab, FileTab, FindingsTab, LogicalAxesTab, RulesTab
+from jaxviz.widgets.plan_tabs import CodeTab, FileTab, FindingsTab
+from jaxviz.widgets.rules_tab import RulesTab
 from jaxviz.widgets.session import Session
 from jaxviz.widgets.toolbar import AxesPanel, ModelBar, OptionsPanel, StatusLine, Toolbar
 
@@ -226,7 +227,7 @@ def _pages(controller: Controller, why_no_steps: str) -> list[Panel]:
         pages += [StepTab(controller, forecast), CompareTab(controller, forecast)]
     else:
         pages += [_UnavailableTab(controller, tab, why_no_steps) for tab in (STEP, COMPARE)]
-    return pages + [kind(controller) for kind in (RulesTab, LogicalAxesTab, CodeTab, FileTab)]
+    return pages + [kind(controller) for kind in (RulesTab, CodeTab, FileTab)]
 
 
 class _UnavailableTab(Panel):

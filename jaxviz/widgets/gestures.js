@@ -52,9 +52,10 @@ async function attach(model, el) {
     }
     if (!event.target.matches(".jv-grid")) return;
     if (event.key === "Enter") {
-      const field = [...root.querySelectorAll(".jv-spec input")].find((x) => x.offsetParent);
-      field?.focus();
-      field?.select();
+      const field = find(".jv-spec input");
+      field.disabled = false; // It may still stand for the last row. The kernel refuses a scalar's.
+      field.focus();
+      field.select();
       event.preventDefault();
     }
     const lines = [...event.target.querySelectorAll("[data-row]")];
@@ -68,11 +69,20 @@ async function attach(model, el) {
     hint(line.dataset.hint);
     select(line);
   });
-  // On release, since by then the field has sent its text.
-  root.addEventListener("keyup", ({ key, target }) => {
-    if (key === "Enter" && target.matches(".jv-adding input")) {
-      target.closest(".jv-adding").querySelector("button").click();
-    }
+
+  // In a list's new entry, Enter goes on to the other field while that is empty, and then adds.
+  let adding; // The button that the release of Enter presses. By then the field has sent its text.
+  root.addEventListener("keydown", ({ key, target }) => {
+    if (key !== "Enter" || !target.matches(".jv-adding input")) return;
+    const entry = target.closest(".jv-adding");
+    const empty = [...entry.querySelectorAll("input")].find((x) => x !== target && !x.value.trim());
+    if (empty) empty.focus();
+    else adding = entry.querySelector("button");
+  });
+  root.addEventListener("keyup", ({ key }) => {
+    if (key !== "Enter") return;
+    adding?.click();
+    adding = undefined;
   });
 
   const grid = find(".jv-grid");

@@ -1,17 +1,22 @@
 """The Map tab: the device map, and the inspector of its selected row."""
 
 from functools import partial
+from pathlib import Path
 
+import anywidget
 import ipywidgets as w
+import traitlets
 
 from jaxviz.figures import cards, table
 from jaxviz.figures.device_map import device_table, diff_table
 from jaxviz.figures.layout import draw_layout, draw_mesh_map
 from jaxviz.figures.table import key_html, table_html
+from jaxviz.placement.patterns import folded_globs
 from jaxviz.placement.roles import ROLES
 from jaxviz.placement.rows import LeafRow
 from jaxviz.placement.specs import Entries, Entry, LeafInfo, axes_of, format_spec
 from jaxviz.planning import parsing
+from jaxviz.planning.plan import Plan
 from jaxviz.text import count, listed
 from jaxviz.widgets import edits
 from jaxviz.widgets.controls import (
@@ -93,6 +98,23 @@ class MapView(Panel):
         return self.choice(option.replace("_", "-"), label, tick, w.Checkbox, indent=False)
 
 
+class SpecField(anywidget.AnyWidget):
+    """A text field that is safe to type in while the kernel is still some keys behind.
+
+    `w.Text` may hold its text back until after the click that selects another row, and lets the
+    kernel's late answer to a selection overwrite what is being typed. This one sends a message,
+    which keeps its place among the selections, and ignores the kernel while it holds unsent text.
+    """
+
+    _esm = Path(__file__).with_name("spec_field.js").read_text(encoding="utf-8")
+    value = traitlets.Unicode().tag(sync=True)
+    disabled = traitlets.Bool().tag(sync=True)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.on_msg(lambda field, message, buffers: field.set_trait("value", message["text"]))
+
+
 class Inspector(Panel):
     """The selected row's spec, to edit, and a picture of its shards. One array has only this."""
 
@@ -102,15 +124,11 @@ class Inspector(Panel):
         super().__init__(controller)
         self._beside_map = not self.session.subject.is_one_array
         self.title = named(w.HTML(), "title")
-        # Text can reach the kernel after the click that selects another row. So the two fields
-        # take turns, and each remembers the row that it was shown for.
-        self.specs = [
-            self.text("spec", "Spec", partial(self._type, n), placeholder="data, None")
-            for n in range(2)
-        ]
-        self._turn, self._shown_for = 0, [self.session.state.selected] * 2
+        self.spec = named(SpecField(), "spec")
+        on_spec = controller.callback(self._type, self.spec)
+        self.spec.observe(lambda change: on_spec(change["new"]), "value")
         self.dimensions = row(name="dimensions")
-        self.reach = self.choice("reach", "Edits", self.session.set_reach)
+        self.reach = self.choice("reach", "Edits", self._set_reach)
         self.role = self.choice("role", "Role", self.session.set_role, options=ROLES)
         self.picture = self.choice(
             "picture", "", lambda _: None, w.ToggleButtons, options=_PICTURES
@@ -118,7 +136,7 @@ class Inspector(Panel):
         self.plot = Plot()
         for control in (self.title, self.reach, self.role):
             show_if(control, self._beside_map)
-        fields = column(*self.specs, self.reach, self.role, self.dimensions, name="fields")
+        fields = column(self.spec, self.reach, self.role, self.dimensions, name="fields")
         self.box = column(self.title, fields, self.picture, self.plot, name="side")
 
     def refresh(self) -> None:
@@ -145,14 +163,8 @@ class Inspector(Panel):
             self.plot.draw(draw_layout(leaf, view=view, most=8 if compact else 16, compact=compact))
 
     def _show_spec(self, selected: LeafRow, planned: LeafInfo) -> None:
-        if self._shown_for[self._turn] not in selected.all_paths:
-            self._turn = 1 - self._turn
-            self._shown_for[self._turn] = selected.paths[0]
-        for turn, field in enumerate(self.specs):
-            show_if(field, turn == self._turn)
-        field = self.specs[self._turn]
-        self.show_text(field, format_spec(planned.spec or ()))
-        field.disabled = not (planned.shape and planned.placeable)
+        self.show_text(self.spec, format_spec(planned.spec or ()), owner=selected.paths[0])
+        self.spec.disabled = not (planned.shape and planned.placeable)
 
     def _show_dimensions(self, planned: LeafInfo) -> None:
         rank = len(planned.shape) if planned.placeable else 0
@@ -169,25 +181,40 @@ class Inspector(Panel):
                 choices = [(", ".join(axes) or "whole", axes) for axes in options]
                 show_choices(dropdown, choices, axes_of(entry))
 
-    def _type(self, turn: int, text: str) -> None:
-        spec = parsing.parse_spec(text)
-        if turn == self._turn:
-            self._apply(spec)
-        else:
-            clicked = self.session.state.selected
-            self.session.select(self._shown_for[turn])
-            self._apply(spec)
-            self.session.select(clicked)
+    def _type(self, text: str) -> None:
+        if (selected := self.session.row) is None:
+            return
+        if self.spec.disabled:  # The text was typed before the field heard of its row.
+            raise ValueError(f"{selected.label} has no dimension to split.")
+        try:
+            spec = parsing.parse_spec(text)
+        except ValueError as error:  # The message stays on show when another row is selected.
+            raise ValueError(f"{selected.label}: {error}") from error
+        self._apply(spec)
 
     def _pick(self, dimension: int, entry: Entry) -> None:
         info = self.session.preview.placement[self.session.reach.paths[0]].info
         self._apply(edits.with_entry(info.entries, len(info.shape), dimension, entry))
 
     def _apply(self, spec: Entries) -> None:
-        before = dict(self.session.plan.rule_list)
+        before, selected = self.session.plan, self.session.row
         self.session.set_spec(spec)
-        after = dict(self.session.plan.rule_list)
-        if gone := [repr(pattern) for pattern in before if pattern not in after]:
+        self._say_what_went(before, selected.all_paths if selected else ())
+
+    def _set_reach(self, name: str) -> None:
+        before = self.session.plan
+        self.session.set_reach(name)
+        self._say_what_went(before, ())
+
+    def _say_what_went(self, before: Plan, in_sight: tuple[str, ...]) -> None:
+        """The specs that an edit took from leaves, other than those `in_sight`, or else rules."""
+        after, placement = self.session.plan, self.session.subject.placement
+        lost = []
+        for spec, paths in edits.lost_specs(before, after, placement, in_sight).items():
+            lost.append(f"{format_spec(spec)} on {listed(folded_globs(paths))}")
+        if lost:
+            self.controller.say(f"This replaces {'; '.join(lost)}. Undo takes it back.", "warning")
+        elif gone := [repr(pattern) for pattern in before.rules if pattern not in after.patterns]:
             self.controller.say(f"This replaces {count(len(gone), 'rule')}: {listed(gone)}.")
 
 

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
+import msgspec
 
 from jaxviz import limits
 from jaxviz.checks.report import Report
@@ -17,7 +17,7 @@ from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.models.config import CONFIGS
 from jaxviz.placement import patterns
-from jaxviz.placement.devices import DeviceMesh
+from jaxviz.placement.devices import Device, DeviceMesh, as_device
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Placement
 from jaxviz.placement.rows import LeafRow, leaf_rows
@@ -26,8 +26,8 @@ from jaxviz.placement.trees import LONE_LEAF
 from jaxviz.planning import parsing, presets, rules
 from jaxviz.planning.assignment import state_findings
 from jaxviz.planning.plan import Plan, require_plan
-from jaxviz.widgets import edits
-from jaxviz.widgets.edits import ROW, Reach
+from jaxviz.widgets import edits, playground
+from jaxviz.widgets.edits import MOMENTS, ROW, Reach
 
 if TYPE_CHECKING:
     from jaxviz.steps.design import Design
@@ -60,10 +60,7 @@ class Subject:
             raise TypeError("The tree comes first and the plan second: jv.explore(tree, plan).")
         shape = (tree,) if isinstance(tree, Integral) else tree
         if isinstance(shape, tuple | list) and all(isinstance(n, Integral) for n in shape):
-            try:  # This array takes no memory until it is placed.
-                tree = np.broadcast_to(np.float32(0), shape)
-            except ValueError as error:
-                raise ValueError(f"No array has the shape {tuple(shape)}: {error}.") from error
+            tree = playground.zeros(shape)
         return cls(tree, inspect(tree), model)
 
     @classmethod
@@ -102,7 +99,8 @@ class Subject:
     @cached_property
     def report(self) -> Report:
         """A preview is judged by its plan's check instead."""
-        return Report() if self.placement.planned else check(self.placement)
+        is_preview = self.tree is None or self.placement.planned
+        return Report() if is_preview else check(self.placement)
 
     @cached_property
     def numbers(self) -> dict[str, int]:
@@ -119,11 +117,14 @@ class Subject:
 
 
 class SpecEdit(NamedTuple):
-    """The last edit of the selected row, kept so that another reach can redo it from `before`."""
+    """The last edit of the selected row, kept so that another reach can redo it from `before`.
+
+    `spec` is None if the edit has only been aimed.
+    """
 
     row: LeafRow
     before: Plan
-    spec: Entries
+    spec: Entries | None
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,14 @@ class RowOptions:
     by_size: bool = False
 
 
+class _Placed(NamedTuple):
+    """What Place was given, and what it made."""
+
+    tree: Any
+    plan: Plan
+    copy: Subject
+
+
 class Session:
     """The present `State`, its history for Undo and Redo, and what is computed from it."""
 
@@ -176,8 +185,9 @@ class Session:
         self.row_options = RowOptions()
         self.past: list[State] = []
         self.future: list[State] = []
-        # The tree that was placed, and the result. Undo keeps no old results on the devices.
-        self._placed: tuple[Any, Subject] | None = None
+        # These outlast the playground's changes of shape.
+        self._given, self._home = subject.tree, rules.main_mesh(subject.placement)
+        self._placed: _Placed | None = None  # Undo keeps no old results on the devices.
         # Several panels ask for each of these in one redraw.
         self._preview, self._report = lru_cache(1)(_preview), lru_cache(1)(_report)
         self._rows, self._reaches = lru_cache(1)(_rows), lru_cache(1)(_reaches)
@@ -193,10 +203,14 @@ class Session:
     @property
     def placed(self) -> Subject | None:
         """The copy that Place made of the present tree, if any."""
-        if self._placed is None:
-            return None
-        original, copy = self._placed
-        return copy if original is self.subject.tree else None
+        placed = self._placed
+        return placed.copy if placed and placed.tree is self.subject.tree else None
+
+    @property
+    def devices(self) -> tuple[Device, ...] | None:
+        """The tree's own devices in their order, as far as the plan needs and if they suffice."""
+        own, needed = self._home.real_devices if self._home else None, self.plan.device_mesh.size
+        return own[:needed] if own and needed <= len(own) else None
 
     @property
     def now(self) -> Subject:
@@ -206,7 +220,7 @@ class Session:
     @property
     def preview(self) -> Subject:
         """The arrays as the plan would place them."""
-        return self._preview(self.subject, self.plan)
+        return self._preview(self.subject, self.plan, self.devices)
 
     @property
     def shown(self) -> Subject:
@@ -269,12 +283,18 @@ class Session:
     def undo(self) -> None:
         if self.past:
             self.future.append(self.state)
-            self.state = self.past.pop()
+            self._restore(self.past.pop())
 
     def redo(self) -> None:
         if self.future:
             self.past.append(self.state)
-            self.state = self.future.pop()
+            self._restore(self.future.pop())
+
+    def _restore(self, state: State) -> None:
+        """Placing is not undone. So if the arrays follow another plan, this one is previewed."""
+        self.state = state
+        if state.view == NOW and self.placed and self._placed and self._placed.plan != self.plan:
+            self.look(PLAN)
 
     def edit(self, plan: Plan, **changes: Any) -> None:
         """Take another plan and show it. `changes` are further fields of the state."""
@@ -290,19 +310,26 @@ class Session:
         if self.row is None:
             return
         last = self.state.spec_edit
-        before = last.before if last else self.plan
-        self._redo_edit(SpecEdit(self.row, before, spec), self.reach)
+        self._redo_edit(self.row, last.before if last else self.plan, spec, self.reach)
 
     def set_reach(self, name: str) -> None:
-        """An edit that was just made narrows or widens with it."""
-        if self.state.spec_edit:
-            self._redo_edit(self.state.spec_edit, next(x for x in self.reaches if x.name == name))
-        else:
-            self.state = replace(self.state, reach=name)
+        """An edit that was just made narrows or widens with it.
 
-    def _redo_edit(self, edit: SpecEdit, reach: Reach) -> None:
-        plan = edits.with_spec(edit.before, reach.paths, edit.spec, self.subject.placement)
-        self.edit(plan, spec_edit=edit, reach=reach.name, selected=edit.row.paths[0])
+        Turning to the moments, or to other leaves altogether, keeps that edit and aims the next.
+        """
+        edit, reach = self.state.spec_edit, next(x for x in self.reaches if x.name == name)
+        if edit is None or edit.spec is None:
+            self.state = replace(self.state, reach=name)
+        elif name == MOMENTS or set(reach.paths).isdisjoint(self.reach.paths):
+            aimed = SpecEdit(edit.row, self.plan, None)
+            self.state = replace(self.state, reach=name, spec_edit=aimed)
+        else:
+            self._redo_edit(edit.row, edit.before, edit.spec, reach)
+
+    def _redo_edit(self, row: LeafRow, before: Plan, spec: Entries, reach: Reach) -> None:
+        plan = edits.with_spec(before, reach.paths, spec, self.subject.placement)
+        edit = SpecEdit(row, before, spec)
+        self.edit(plan, spec_edit=edit, reach=reach.name, selected=row.paths[0])
 
     def use_preset(self, name: str, subject: Subject | None = None, **changes: Any) -> None:
         """The mesh gains a second axis if the preset needs one."""
@@ -325,6 +352,12 @@ class Session:
         else:
             plan = self.plan if subject.is_one_array else self.plan.replace(rules={})
             self.edit(plan, subject=subject, **selection)
+
+    def reshape(self, shape: tuple[int, ...]) -> str:
+        """Give the playground's array another shape. The result says if its values are lost."""
+        array, notice = playground.reshaped(self._given, shape)
+        self.open(Subject.of(array))
+        return notice
 
     def with_step(self) -> State:
         """The state to compile. An example becomes its training step, which Undo takes back."""
@@ -354,8 +387,11 @@ class Session:
             self.edit(self.plan, subject=subject)
 
     def place(self) -> None:
-        result = self.plan.place(self.subject.tree)
-        self._placed = (self.subject.tree, Subject(result, inspect(result)))
+        here = machine.attached()
+        attached = {as_device(x): x for x in (*here.accelerators, *here.simulated)}
+        devices = [attached[device] for device in self.devices or () if device in attached]
+        result = self.plan.place(self.subject.tree, devices=devices or None)
+        self._placed = _Placed(self.subject.tree, self.plan, Subject(result, inspect(result)))
         self.state = replace(self.state, view=NOW, spec_edit=None)
 
 
@@ -368,7 +404,10 @@ def _starting_plan(subject: Subject, hardware: Hardware | None) -> Plan:
     return Plan(presets.balanced_mesh(len(machine.attached().devices())))
 
 
-def _preview(subject: Subject, plan: Plan) -> Subject:
+def _preview(subject: Subject, plan: Plan, devices: tuple[Device, ...] | None) -> Subject:
+    """Planned devices are numbered from 0, so they stand for real ones only in that order."""
+    if devices and any(device.id != number for number, device in enumerate(devices)):
+        plan = plan.replace(mesh=msgspec.structs.replace(plan.device_mesh, real_devices=devices))
     return Subject(None, plan.preview(subject.placement))
 
 
@@ -378,7 +417,10 @@ def _report(subject: Subject, plan: Plan) -> Report:
 
 def _rows(shown: Subject, options: RowOptions, apart: tuple[str, ...]) -> list[LeafRow]:
     faults, fold = faults_by_path(shown.report), not options.unfold
-    return leaf_rows(shown.placement, faults, fold=fold, only=options.only, apart=set(apart))
+    # An edit changes a row's moments too, so a filter must not hide them.
+    return leaf_rows(
+        shown.placement, faults, fold=fold, only=options.only, keep_moments=True, apart=set(apart)
+    )
 
 
 def _reaches(row: LeafRow, subject: Subject) -> list[Reach]:

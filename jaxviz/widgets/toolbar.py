@@ -203,7 +203,8 @@ class Toolbar(Panel):
         self.session.commit(hardware=self._known_hardware()[key])
 
     def _reshape(self, text: str) -> None:
-        self.session.open(Subject.of(parsing.parse_sizes(text, "a shape, such as 8 x 16")))
+        notice = self.session.reshape(parsing.parse_sizes(text, "a shape, such as 8 x 16"))
+        self.controller.say(notice, "warning")
 
     def _type_mesh(self, text: str) -> None:
         session = self.session
@@ -246,7 +247,7 @@ class AxesPanel(Panel):
         super().__init__(controller)
         self.devices = self.text("devices", "Devices", self.session.type_device_count)
         self.shapes = self.choice("shapes", "Shape", self._reshape)
-        add = self.button("add-axis", "Add axis", self._add)
+        add = named(self.button("add-axis", "Add axis", self._add), "once")
         self.axes, self.hosts = column(), named(w.HTML(), "hint")
         self.box = column(row(self.devices, self.shapes, add), self.hosts, self.axes, name="popup")
 

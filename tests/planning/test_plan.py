@@ -1,5 +1,6 @@
 import fnmatch
 import pickle
+from contextlib import nullcontext
 
 import equinox as eqx
 import jax
@@ -207,6 +208,24 @@ def test_silent_replication_of_a_logical_axis_is_a_finding():
     assert "the rule 'mlp' → 'model' won" in clash.message
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("modle", "model"), (("Data", "model"), ("data", "model")), (("x", "model"), "model")],
+)
+def test_repair_corrects_a_logical_axis_where_it_stands(typed, meant):
+    tree = {"w": nn.Partitioned(struct(8), ("mlp",))}
+    repaired = jv.Plan(MESH, logical_axes={"mlp": typed, "stack": "stage"}).repair(tree)
+    assert repaired == jv.Plan(MESH, logical_axes={"mlp": meant, "stack": "stage"})
+    assert repaired.changes == (f"Changed logical axis 'mlp' from {typed!r} to {meant!r}.",)
+
+
+def test_a_typo_in_a_logical_axis_that_only_activations_follow_is_found():
+    plan, tree = jv.Plan(MESH, logical_axes={"heads": "modle", "stack": "stage"}), np.ones(8)
+    [finding] = plan.check(tree).findings
+    assert (finding.code, finding.fix) == ("unknown-axis", "write 'model'.")
+    assert plan.repair(tree).check(tree).ok
+
+
 def test_a_rule_beats_an_annotation():
     model, *_ = annotated_nnx()
     assert specs(jv.Plan(MESH), model)["kernel"] == P(None, "model")
@@ -279,6 +298,43 @@ def test_an_overridden_nnx_annotation_follows_its_array():
         optimizer = nnx.Optimizer(placed, optax.adam(0.1), wrt=nnx.Param)
     assert jv.check((placed, optimizer)).ok
     assert model.kernel.get_metadata()["out_sharding"] == (None, "model")
+
+
+OLD_MESH = mesh_of()
+NNX_METADATA = {
+    "names": {"out_sharding": (None, "model")},
+    "own mesh": {"out_sharding": (None, "model"), "mesh": OLD_MESH},
+    "a sharding": {"out_sharding": NamedSharding(OLD_MESH, P(None, "model"))},
+    "own rules": {"out_sharding": (None, "tp"), "sharding_rules": (("tp", "model"),)},
+    "for moments": {"out_sharding": (None, "model"), "optimizer_sharding": ("data", "model")},
+}
+
+
+@pytest.mark.parametrize("kind", NNX_METADATA)
+@pytest.mark.parametrize("names", [("dp", "tp"), ("model", "data"), ("data", "model")])
+def test_nnx_makes_an_optimizer_for_a_model_placed_on_another_mesh(kind, names):
+    def under(mesh):
+        return nullcontext() if kind in ("own mesh", "a sharding") else jax.set_mesh(mesh)
+
+    with under(OLD_MESH):
+        model = nnx.Dict(w=nnx.Param(jnp.ones((8, 8)), **NNX_METADATA[kind]))
+    renames = dict(zip(MESH, names, strict=True))
+    placed = jv.Plan(dict(zip(names, (2, 4), strict=True)), logical_axes=renames).place(model)
+    sharding = placed.w.get_value().sharding
+    assert sharding.spec == P(None, names[1])
+    with under(sharding.mesh):
+        optimizer = nnx.Optimizer(placed, optax.adam(0.1), wrt=nnx.Param)
+    wanted = NamedSharding(sharding.mesh, P(*names)) if kind == "for moments" else sharding
+    assert optimizer.opt_state[0].mu["w"].get_value().sharding.is_equivalent_to(wanted, 2)
+    assert model.w.get_metadata().items() >= NNX_METADATA[kind].items()
+
+
+def test_logical_names_that_flax_resolves_stay_in_a_placed_model():
+    plan = jv.Plan(MESH, logical_axes={"mlp": "model"})
+    with jax.set_mesh(OLD_MESH), nnx.logical_axis_rules(plan.logical_axes):
+        model = nnx.Dict(w=nnx.Param(jnp.ones(8), out_sharding=("mlp",)))
+        assert jax.tree.structure(plan.place(model)) == jax.tree.structure(model)
+    assert plan.place(model).w.get_metadata()["out_sharding"] == ("model",)
 
 
 def test_an_abstract_preview_equals_what_jit_makes():

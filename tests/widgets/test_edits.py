@@ -72,21 +72,73 @@ def test_an_edit_widens_and_narrows_with_its_reach(ui):
     ui("spec", "data, None")
     counts = []
     for label, reach in ui.all("reach")[0].options:
-        ui("reach", reach)
-        counts.append(len(changed(before, ui.specs)))
-        assert label.startswith(f"{counts[-1]} lea")
-    assert counts == [3, 1, 2, 12, 21]
+        if reach != "its moments":
+            ui("reach", reach)
+            counts.append(len(changed(before, ui.specs)))
+            assert label.startswith(f"{counts[-1]} lea")
+    assert counts == [3, 1, 12, 21]
 
 
-def test_text_that_arrives_after_a_click_goes_to_the_row_it_was_typed_for(ui):
-    before = ui.specs
+def test_widening_names_the_earlier_edits_that_it_replaces(ui):
+    ui.click_row("params/Block_*/Dense_0/kernel")
+    ui("spec", "None, model")
     ui.click_row("params/Dense_0/kernel")
-    [field] = ui.all("spec")
-    ui.click_row("params/Embed_0/embedding")
-    field.value = "data, None"
+    ui("spec", "data, None")
+    both = ui.specs
+    ui("reach", "every kernel")
+    said = "This replaces P(None, 'model') on params/Block_*/Dense_0/kernel. Undo takes it back."
+    assert ui.text("message") == said
+    ui("reach", "this row")
+    assert ui.specs == both
+
+
+@pytest.mark.parametrize("first", ["this row", "without its moments"])
+def test_the_moments_get_their_own_spec_and_the_weight_keeps_its(ui, first):
+    ui.click_row("params/Dense_0/kernel")
+    ui("reach", first)
+    ui("spec", "None, model")
+    ui("reach", "its moments")
+    ui("spec", "data, model")
+    assert ui.specs["params/Dense_0/kernel"] == (None, "model")
+    assert ui.specs["opt_state/0/nu/Dense_0/kernel"] == ("data", "model")
+    ui("reach", "this row")
+    assert "P(None, 'model') on params/Dense_0/kernel" in ui.text("message")
+
+
+@pytest.mark.parametrize("typed", ["params", "PARAMS/dense_0"])
+def test_moments_follow_an_edit_under_a_filter(ui, typed):
+    before = ui.specs
+    ui("filter", typed)
+    ui.click_row("params/Dense_0/kernel")
+    ui("spec", "data, None")
     assert changed(before, ui.specs) == with_moments("Dense_0/kernel")
-    assert ui.text("title").startswith("params/Embed_0/embedding")
-    assert ui.all("spec")[0].value == "P(None, None)"
+    ui("reach", "without its moments")
+    assert "opt_state/0/mu/Dense_0/kernel" in ui.rows
+
+
+def test_unreadable_text_stays_with_its_row(ui):
+    plan = ui.explorer.plan
+    ui.click_row("params/Dense_0/kernel")
+    ui("spec", "P('data'")
+    for label in ("params/Embed_0/embedding", "params/Block_*/Dense_0/kernel"):
+        ui.click_row(label)
+        assert ui.all("spec")[0].value == "P(None, None)"
+        assert not ui.all("rejected")
+        assert ui.complaint.startswith("params/Dense_0/kernel: Cannot read")
+    ui.click_row("params/Dense_0/kernel")
+    assert ui.all("rejected")[0].value == "P('data'"
+    assert ui.explorer.plan == plan
+    before = ui.specs
+    ui("spec", "P('data')")
+    assert changed(before, ui.specs) == with_moments("Dense_0/kernel")
+    assert not ui.complaint
+
+
+def test_a_spec_typed_ahead_for_a_scalar_is_refused(ui):
+    plan = ui.explorer.plan
+    ui.click_row("step")
+    assert ui("spec", "data") == plan
+    assert "no dimension" in ui.complaint
 
 
 def test_a_folded_row_leaves_out_the_layers_that_are_unlike_it():
@@ -133,7 +185,8 @@ def test_an_edit_changes_exactly_the_leaves_in_reach(params, rules, data):
         assert session.reach.paths == row.all_paths
         for reach in [session.reach, data.draw(st.sampled_from(session.reaches))]:
             session.set_reach(reach.name)
-            wanted = {path: (*spec, None, None)[: len(before[path])] for path in reach.paths}
+            edited = row.all_paths if reach.name == "its moments" else reach.paths
+            wanted = {path: (*spec, None, None)[: len(before[path])] for path in edited}
             assert specs_of(session) == before | wanted
 
 

@@ -103,17 +103,32 @@ def test_rule_edits(ui):
 def test_rules_past_the_first_page_can_be_edited(ui):
     ui.explorer.plan = jv.Plan(MESH, {f"r{n}": P() for n in range(30)})
     ui("tabs", "Rules")
-    ui("page", 2)
+    ui("value", "P('data'")
+    ui("page", 3)
+    assert ui.all("value")[0].value == "P()"
+    ui("page", 0)
+    assert ui.all("value")[0].value == "P('data'"
+    ui("page", 3)
     assert "r25" not in ui("remove", index=1).rules
     assert len(ui.all("pair")) == 5
 
 
+def test_repair_corrects_a_typo_in_a_logical_axis():
+    tree = {"w": nn.LogicallyPartitioned(struct(8, 8), ("embed", "mlp"))}
+    plan = jv.Plan(MESH, logical_axes={"embed": "data", "mlp": "model"})
+    ui = Driver(tree, plan)
+    ui("tabs", "Rules")
+    ui("value", "modle", index=1)
+    assert ui("repair") == plan
+    assert ui.all("value")[1].value == "'model'"
+
+
 def test_logical_axes_can_be_edited():
     ui = Driver({"w": nn.LogicallyPartitioned(struct(8, 8), ("embed", "mlp"))}, jv.Plan(MESH))
-    ui("tabs", "Logical axes")
+    ui("tabs", "Rules")
     ui("new-name", "mlp")
-    ui("new-value", "model")
-    ui("add")
+    ui("new-value", "model", index=1)
+    ui("add", index=1)
     assert ui.specs["w"] == (None, "model")
     ui("value", "data, model")
     assert ui.specs["w"] == (None, ("data", "model"))
