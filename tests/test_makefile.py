@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.once
-
 ROOT = Path(__file__).parent.parent
 SKIP_CHECK = "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"
 OTHERS = {"jax", "nvidia-ml-py"}
