@@ -86,15 +86,28 @@ class Forecast:
         )
 
     def search(self, state: State, report: Callable[[str], None], stop: threading.Event) -> None:
-        """`last_sweep` follows the search as it goes."""
+        """`last_sweep` follows the search from its first result on.
+
+        A search that is stopped does not take the place of a whole one that still holds.
+        """
+        earlier = self.last_sweep
+
+        def keep(so_far: Search) -> None:
+            if so_far.candidates or so_far.is_complete or earlier is None:
+                self._keep_sweep(state, so_far)
 
         def progress(so_far: Search, line: str) -> None:
-            self._keep_sweep(state, so_far)
+            keep(so_far)
             report(line)
 
         step, devices = _step(state), state.plan.device_mesh.size
         found = run_search(step, devices, state.hardware, state.compiler, progress, stop)
-        self._keep_sweep(state, found)
+        keep(found)
+        was_whole = earlier and isinstance(earlier[1], Search) and earlier[1].is_complete
+        if was_whole and not found.is_complete:
+            partial, self.last_sweep = self.last_sweep, earlier
+            if not self.sweep_holds(state):
+                self.last_sweep = partial
 
     def dry_run(self, state: State, stop: threading.Event | None = None) -> DryRun:
         run = compile_step(_step(state), state.plan, state.hardware, state.compiler, stop)

@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
+from jaxviz.widgets.step_tabs import CompareTab
 from tests.helpers import output_of, python, struct
 from tests.widgets.driver import Driver
 
@@ -261,6 +262,35 @@ def test_stop_ends_the_work_in_hand(held, tab, start):
     assert not ui.all("stop")
     assert not ui.complaint
     assert "no activations" in ui.text("memory")
+
+
+@pytest.mark.slow
+def test_a_new_search_keeps_the_last_results_until_it_has_its_own(monkeypatch):
+    ui = Compiling(plan=jv.Plan("2"), step=step, hardware="h100")
+    ui("find")
+    ui.finish()
+    first, on_show = ui.drawing, []
+    assert len(first["rows"]) > 1
+
+    def search_until(line):
+        def report(progress):
+            if progress.startswith(line):
+                on_show.append(ui.drawing["rows"])
+                ui("stop")
+
+        monkeypatch.setattr(CompareTab, "report", lambda _, progress: report(progress))
+        ui("find")
+        ui.finish()
+
+    search_until("Compiling 2")
+    assert ui.drawing == first
+    ui("hardware", "a100")
+    search_until("Compiling 1")
+    assert on_show[-1] == ui.drawing["rows"] == first["rows"]
+    assert ui.outdated
+    search_until("Compiling 2")
+    assert len(ui.drawing["rows"]) == 1
+    assert not ui.all("outdated")
 
 
 @pytest.mark.slow
