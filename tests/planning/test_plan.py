@@ -316,16 +316,20 @@ def test_nnx_makes_an_optimizer_for_a_model_placed_on_another_mesh(kind, names):
     def under(mesh):
         return nullcontext() if kind in ("own mesh", "a sharding") else jax.set_mesh(mesh)
 
+    def moment_of(model):
+        optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+        return optimizer.opt_state[0].mu["w"].get_value().sharding
+
     with under(OLD_MESH):
         model = nnx.Dict(w=nnx.Param(jnp.ones((8, 8)), **NNX_METADATA[kind]))
+        before = moment_of(model)
     renames = dict(zip(MESH, names, strict=True))
     placed = jv.Plan(dict(zip(names, (2, 4), strict=True)), logical_axes=renames).place(model)
     sharding = placed.w.get_value().sharding
     assert sharding.spec == P(None, names[1])
     with under(sharding.mesh):
-        optimizer = nnx.Optimizer(placed, optax.adam(0.1), wrt=nnx.Param)
-    wanted = NamedSharding(sharding.mesh, P(*names)) if kind == "for moments" else sharding
-    assert optimizer.opt_state[0].mu["w"].get_value().sharding.is_equivalent_to(wanted, 2)
+        after = moment_of(placed)
+    assert after == NamedSharding(sharding.mesh, P(*map(renames.get, before.spec)))
     assert model.w.get_metadata().items() >= NNX_METADATA[kind].items()
 
 
