@@ -19,7 +19,7 @@ from jaxviz.models import families
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import inspect, read_mesh
 from jaxviz.placement.records import Leaf
-from jaxviz.planning.plan import Plan
+from jaxviz.planning.plan import Plan, typed_like
 from jaxviz.planning.rules import main_mesh
 from jaxviz.text import count
 
@@ -175,8 +175,9 @@ def explore(
     if step is not None or _is_step(tree):
         with limits.needing_internals("Exploring a step"):
             from jaxviz.steps.step import Step
-        mesh = plan.device_mesh if isinstance(plan, Plan) else None
-        subject = Subject.of_step(Step.taking(step, tree, out_specs, donate_argnums), mesh)
+        taken = Step.taking(step, tree, out_specs, donate_argnums)
+        plan = None if plan is None else typed_like(plan, taken.own_mesh)
+        subject = Subject.of_step(taken, plan.device_mesh if isinstance(plan, Plan) else None)
     elif tree is None:
         with suppress(RuntimeError):  # If JAX has started, its devices have to do.
             machine.setup()

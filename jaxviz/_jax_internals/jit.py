@@ -1,5 +1,6 @@
 """What `jit` keeps to itself: a function's settings, a stage's arguments, and lowering rules."""
 
+import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -62,6 +63,38 @@ def settings_of(fn: Any) -> JitSettings | None:
 def _shardings(structure: Any, leaves: Sequence[Any]) -> Any:
     kinds = (NamedSharding, PartitionSpec)
     return structure.unflatten([leaf if isinstance(leaf, kinds) else None for leaf in leaves])
+
+
+def static_in_pmap(fn: Any) -> Sequence[int]:
+    """The `static_broadcasted_argnums` of a pmapped function. For any other, there are none.
+
+    `pmap` returns a plain function, and only the closure of one of its helpers has its settings.
+    """
+    if not inspect.isfunction(fn) or fn.__globals__.get("__name__") != "jax._src.pmap":
+        return ()
+    helper = inspect.getclosurevars(fn).nonlocals["infer_params"]
+    return inspect.getclosurevars(helper).nonlocals["static_broadcasted_tuple"]
+
+
+def mapped_specs(jaxpr: Any) -> dict[int, PartitionSpec]:
+    """The `in_specs` of each input that goes straight into a `shard_map`, by its number.
+
+    A `pmap` traces to a `jit` around a `shard_map`, and a real call places its arguments by these.
+    """
+    from jax.extend.core import Var
+    from jax.extend.core.primitives import jit_p
+
+    specs: dict[Any, PartitionSpec] = {}
+    for equation in jaxpr.eqns:
+        inner: Mapping[int, PartitionSpec] = {}
+        if equation.primitive is jit_p:
+            inner = mapped_specs(equation.params["jaxpr"].jaxpr)
+        elif equation.primitive.name == "shard_map":
+            inner = dict(enumerate(equation.params["in_specs"]))
+        for number, spec in inner.items():
+            if isinstance(equation.invars[number], Var):
+                specs.setdefault(equation.invars[number], spec)
+    return {number: specs[value] for number, value in enumerate(jaxpr.invars) if value in specs}
 
 
 def donated_inside(jaxpr: Any) -> set[int]:

@@ -1,7 +1,7 @@
-"""Meshes of devices that are not there, in three places where JAX expects real ones.
+"""Meshes of devices that are not there, in four places where JAX expects real ones.
 
-`mesh_utils` lays out made-up TPU chips, CPU devices pose as the planned hardware, and a `shard_map`
-follows each dry run's mesh.
+`mesh_utils` lays out made-up TPU chips, CPU devices pose as the planned hardware, a `pmap` gets as
+many devices as it asks for, and a `shard_map` follows each dry run's mesh.
 """
 
 import dis
@@ -105,6 +105,37 @@ def _pose_for_caller() -> dict[str, str] | None:
     """Two frames up is the code that asked the grid or the device."""
     caller = sys._getframe(2).f_globals.get("__name__", "")
     return None if caller.startswith(("jax.", "jaxviz.", "numpy.")) else _POSE.get()
+
+
+@contextmanager
+def pmaps_on(devices_for: Callable[[int], Sequence[Any]]) -> Iterator[list[int]]:
+    """In this thread, a `pmap` of n rows has `devices_for(n)`. The list gets each such n.
+
+    `pmap` builds its mesh from this machine's devices, or from those that it was given, and so
+    cannot be traced for more. We replace the function that picks them, which JAX 0.9.0 has under
+    another name and with other parameters.
+    """
+    from jax._src import pmap
+
+    sizes: list[int] = []
+
+    def pick(rows: int) -> tuple[Any, ...]:
+        sizes.append(rows)
+        return tuple(devices_for(rows))
+
+    def replacing(original: Callable[..., Any]) -> Callable[..., Any]:
+        def mesh_devices(_devices: Any, _backend: Any, rows: int, *rest: Any) -> tuple[Any, ...]:
+            original(None, None, rows, *rest)  # It holds `axis_size` to the rows.
+            return pick(rows)
+
+        return mesh_devices
+
+    if hasattr(pmap, "_get_devices"):
+        hook = hooks.replaced(pmap, "_get_devices", lambda _: lambda p, _: pick(p.local_axis_size))
+    else:
+        hook = hooks.replaced(pmap, "_get_mesh_devices", replacing)
+    with hook:
+        yield sizes
 
 
 @contextmanager

@@ -83,7 +83,8 @@ def search_facts(search: Search) -> Facts:
     yield "Search", text
     if compiled:
         yield from _ranking_facts(search)
-    if compiled and not any(x.run and x.run.workload for x in search.candidates):
+    first = search.candidates[0].run if compiled else None
+    if first and not first.workload and "Explicit" not in first.mesh.axis_types:
         yield "Activations", _UNCONSTRAINED
 
 

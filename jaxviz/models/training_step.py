@@ -109,7 +109,7 @@ class TrainingStep(Shown, Step):
         'full'
     """
 
-    named_axes = ()  # It names logical axes alone.
+    may_name_axes = False  # It names logical axes alone.
 
     def __init__(self, model: str, config: Config, batch: int, length: int, **given: Any) -> None:
         options = Options.read(**given)
@@ -175,6 +175,10 @@ class TrainingStep(Shown, Step):
 
     def demands(self, variant: Variant) -> Demands:
         return _demands(self.config, {**self.options, **variant.options}, self.parameters)
+
+    @property
+    def own_mesh(self) -> None:
+        """It is written for Auto axes of any name, whatever mesh is set."""
 
     def arranged(self, where: Arrangement) -> Arrangement:
         """A plan that names none of the model's logical axes gets those that its specs imply."""

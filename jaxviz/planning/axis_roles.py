@@ -132,8 +132,8 @@ class SearchAxes(NamedTuple):
         return tuple(filter(None, (*self.idle, self.data, self.fsdp, self.expert, self.tensor)))
 
 
-def search_axes(named: Sequence[str]) -> SearchAxes:
-    """Give each axis that a step names a role, and add an axis for each role that is left.
+def search_axes(named: Sequence[str], may_add: bool = True) -> SearchAxes:
+    """Give each axis that a step names a role, and if `may_add`, add one for each role left.
 
     A step that holds its batch to one axis would repeat its work along a second one. So it gets
     no second one, and its weights are sharded over the first or not at all.
@@ -149,6 +149,8 @@ def search_axes(named: Sequence[str]) -> SearchAxes:
     if len(unknown) == 1 and not tensor:
         tensor = unknown[0]
     idle = tuple(axis for axis in named if axis not in (data, fsdp, expert, tensor))
+    if not may_add:
+        return SearchAxes(data, fsdp, expert, tensor, idle)
     if not (data or fsdp):
         data, fsdp = DATA, FSDP
     return SearchAxes(data, fsdp, expert or EXPERT, tensor or TENSOR, idle)

@@ -234,13 +234,19 @@ def _as_pairs(given: Any, example: str) -> list[tuple[str, Any]]:
     return pairs
 
 
+class UnstatedTypes(tuple[str, ...]):
+    """The axis types of a mesh that was given none. They are Auto, unless a step has its own."""
+
+
 def _as_axis_types(given: Any, names: tuple[str, ...]) -> tuple[str, ...]:
+    if given is None:
+        return UnstatedTypes(["Auto"] * len(names))
     if isinstance(given, Mapping):
         if strays := [name for name in given if name not in names]:
             raise ValueError(f"axis_types names {strays[0]!r}, but the mesh has only {names}.")
         given = [given.get(name, "Auto") for name in names]
     elif not isinstance(given, tuple | list):
-        given = ["Auto" if given is None else given] * len(names)
+        given = [given] * len(names)
     if len(given) != len(names):
         raise ValueError(f"axis_types has {len(given)} entries. Give one for each of {names}.")
     types = tuple(str(getattr(kind, "name", kind)).strip().capitalize() for kind in given)

@@ -24,7 +24,7 @@ from jaxviz.placement.records import Leaf, Placement
 from jaxviz.placement.specs import Entries, LeafInfo, format_spec, partitions, trimmed
 from jaxviz.planning import assignment, export, presets, rules
 from jaxviz.planning.assignment import RuleSet
-from jaxviz.planning.parsing import as_logical_axes, as_mesh, as_rules, parse_mesh
+from jaxviz.planning.parsing import UnstatedTypes, as_logical_axes, as_mesh, as_rules, parse_mesh
 from jaxviz.text import count, listed, printable
 
 MeshLike = Mapping[str, int] | str | Mesh | AbstractMesh | DeviceMesh
@@ -42,7 +42,8 @@ class Plan(RuleSet, Shown):
         mesh: Axis names and sizes, as a dict, as text such as "data=4, model=2", or a JAX mesh.
         rules: Specs by glob. A glob matches a whole path, or any tail that starts after a `/`.
         logical_axes: The mesh axes for each name in Flax annotations, as a dict or as pairs.
-        axis_types: "Auto" (the default) or "Explicit": one for all axes, a sequence or a dict.
+        axis_types: "Auto" or "Explicit": one for all axes, a sequence or a dict. By default they
+            are Auto, but with a step, an axis has the type that it has in the step's own mesh.
 
     Attributes:
         logical_axes: The pairs of an annotated name and its mesh axes.
@@ -166,7 +167,8 @@ class Plan(RuleSet, Shown):
         mesh = self.device_mesh if mesh is None else mesh
         if isinstance(mesh, str):
             mesh = parse_mesh(mesh, tuple(self.mesh))
-        if axis_types is None and not isinstance(mesh, Mesh | AbstractMesh | DeviceMesh):
+        has_types = axis_types is not None or isinstance(mesh, Mesh | AbstractMesh | DeviceMesh)
+        if not (has_types or isinstance(self.device_mesh.axis_types, UnstatedTypes)):
             axis_types = [self.axis_types.get(name, "Auto") for name in as_mesh(mesh).axis_names]
         return Plan(
             mesh,
@@ -295,7 +297,11 @@ class Plan(RuleSet, Shown):
             >>> "def shardings(tree" in jv.Plan("data=8", {"w": P("data")}).to_code()
             True
         """
-        return export.to_code(self, None if tree is None else inspect(tree))
+        if tree is None:
+            return export.to_code(self, None)
+        placement = inspect(tree)
+        own = getattr(tree, "own_mesh", rules.main_mesh(placement))  # Only a step has one.
+        return export.to_code(typed_like(self, own), placement)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the plan to a file that `jv.load` opens.
@@ -334,6 +340,15 @@ def require_plan(plan: object) -> Plan:
     if not isinstance(plan, Plan):
         raise TypeError(f"A plan must be a jv.Plan, not {type(plan).__name__}.")
     return plan
+
+
+def typed_like(plan: Plan, own: DeviceMesh | None) -> Plan:
+    """If the plan states no axis types, each axis takes the type that its name has in `own`."""
+    if own is None or not isinstance(require_plan(plan).device_mesh.axis_types, UnstatedTypes):
+        return plan
+    types = dict(zip(own.axis_names, own.axis_types, strict=True))
+    typed = plan.replace(axis_types=[types.get(name, "Auto") for name in plan.mesh])
+    return _with_changes(typed, plan.changes)
 
 
 def _with_changes(plan: Plan, changes: tuple[str, ...]) -> Plan:

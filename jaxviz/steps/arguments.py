@@ -4,6 +4,7 @@
 has the shardings that a dry run gives it.
 """
 
+import dataclasses
 import math
 import re
 from collections import Counter
@@ -30,6 +31,8 @@ from jaxviz.planning.plan import Plan
 
 _VALUES = (jax.Array, np.ndarray, np.generic, int, float, complex)
 _SAFE_NAME = re.compile(r"""(?:(?!['"\\])[ -~])+""")  # Printable ASCII, less quotes and backslash.
+# For a step that has no mesh. Its axis has a name that no spec of the step's is likely to use.
+ONE_DEVICE = DeviceMesh(("device",), (1,), ("Auto",))
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,13 @@ class OwnJit:
 
 def own_jit(fn: Any, names: Sequence[str]) -> OwnJit:
     """Take the `jit` off, so that its specs can go on a mesh other than the one that they name."""
-    settings = jit.settings_of(fn)
-    if settings is None:
-        return OwnJit(fn)
 
     def named(numbers: Sequence[int]) -> list[str]:
         return [names[n] for n in numbers if -len(names) <= n < len(names)]
 
+    settings = jit.settings_of(fn)
+    if settings is None:
+        return OwnJit(fn, named(jit.static_in_pmap(fn)))
     static = named(settings.static_argnums)
     traced = [name for name in names if name not in static]
     given = settings.in_shardings
@@ -230,7 +233,8 @@ class ArrayPlace(NamedTuple):
 class Arrangement:
     """Where a step's arrays go. `places` has one for each, and `findings` are the plan's warnings.
 
-    Without a plan, arrays may be on other meshes than `mesh`, over the same devices.
+    Without a plan, arrays may be on other meshes than `mesh`, over the same devices. `is_set` is
+    False where a real call has no mesh set, as for a `pmap` or a step on one device.
     """
 
     mesh: DeviceMesh
@@ -238,6 +242,7 @@ class Arrangement:
     is_planned: bool = False
     logical_axes: Sequence[tuple[str, Entry]] = ()
     findings: Sequence[Finding] = ()
+    is_set: bool = True
 
     def __post_init__(self) -> None:
         for mesh in {self.mesh, *(place.mesh for place in self.places)}:
@@ -246,6 +251,16 @@ class Arrangement:
                     f"XLA crashes on an axis name such as {odd[0]!r}. "
                     "Rename the axis, in plain ASCII with no quote or backslash."
                 )
+
+    def with_axis_type(self, kind: str) -> "Arrangement":
+        """The same places, with every axis "Auto" or every axis "Explicit"."""
+
+        @cache
+        def retyped(mesh: DeviceMesh) -> DeviceMesh:
+            return replace(mesh, axis_types=(kind,) * len(mesh.axis_names))
+
+        places = [place._replace(mesh=retyped(place.mesh)) for place in self.places]
+        return dataclasses.replace(self, mesh=retyped(self.mesh), places=places)
 
     def shardings(self, devices: Sequence[Any] | None) -> list[NamedSharding]:
         """One for each array, on these devices. With None, their meshes are abstract."""
@@ -280,17 +295,26 @@ def as_planned(arrays: Placement, plan: Plan) -> Arrangement:
     return Arrangement(plan.device_mesh, places, True, plan.logical_axes, report.findings)
 
 
-def as_they_are(arrays: Placement, bare_spec_of: Callable[[str], Any]) -> Arrangement:
-    """The arrays where they are. `bare_spec_of` gives a path's spec in `in_shardings`."""
+def as_they_are(
+    arrays: Placement, mesh: DeviceMesh, bare_spec_of: Callable[[str], Any]
+) -> Arrangement:
+    """The arrays where they are, or else replicated over `mesh`.
+
+    `bare_spec_of` gives a path's spec in `in_shardings`.
+    """
     leaves = [leaf for leaf in arrays if leaf.info.placeable]
     _require_same_devices(leaves)
-    mesh = _main_mesh(leaves)
     places = []
     for leaf in leaves:
         if leaf.status == "invalid":
             raise ValueError(f"{leaf.path} cannot be placed. {leaf.note}")
         spec = bare_spec_of(leaf.path)
-        own = leaf.info.mesh if leaf.committed else None
+        own = leaf.info.mesh if _is_on_a_mesh(leaf) else None
+        if own is None and leaf.info.mesh and leaf.committed and mesh.size > 1:
+            raise ValueError(
+                f"{leaf.path} is committed to one device, and the step runs on {mesh.size:,}, so "
+                "JAX would refuse the call. Place it on the mesh, or pass plan=."
+            )
         if not isinstance(spec, PartitionSpec):
             spec = PartitionSpec(*(leaf.spec or ()), unreduced=frozenset(leaf.info.unreduced))
         kind = None if leaf.memory_kind == "device" else leaf.memory_kind
@@ -310,18 +334,19 @@ def _require_same_devices(leaves: Sequence[Leaf]) -> None:
         )
 
 
-def _main_mesh(leaves: Sequence[Leaf]) -> DeviceMesh:
-    """Collectives are told by the axes of one mesh: the one that is set, or else the fullest."""
+def _is_on_a_mesh(leaf: Leaf) -> bool:
+    return bool(leaf.info.mesh and leaf.info.mesh.axis_names and leaf.committed)
+
+
+def mesh_that_is_set() -> DeviceMesh | None:
+    mesh = jax.sharding.get_abstract_mesh()
+    return None if mesh.empty else read_mesh(mesh)
+
+
+def main_mesh(arrays: Placement, context: DeviceMesh | None) -> DeviceMesh | None:
+    """The mesh that is set, unless the arrays are all on others: then the one that holds most."""
     held: Counter[DeviceMesh] = Counter()
-    for leaf in leaves:
-        if leaf.info.mesh and leaf.committed:
+    for leaf in arrays:
+        if leaf.info.mesh and _is_on_a_mesh(leaf):
             held[replace(leaf.info.mesh, real_devices=None)] += math.prod(leaf.shape)
-    mesh = read_mesh(jax.sharding.get_abstract_mesh())
-    if held and mesh not in held:
-        [(mesh, _)] = held.most_common(1)
-    if not mesh.axis_names:
-        raise ValueError(
-            "No argument is on a mesh, so there is nothing to partition for. "
-            "Pass plan=jv.Plan({'data': 8}, rules=...), or give the arguments NamedShardings."
-        )
-    return mesh
+    return held.most_common(1)[0][0] if held and context not in held else context

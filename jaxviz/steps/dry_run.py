@@ -2,7 +2,7 @@
 
 A step goes through these stages once, and each returns a record to the next:
 
-    arguments.py   Arrangement   where each argument goes
+    arguments.py   Arrangement   where each argument goes (unplanned.py, if there is no plan)
     lowering.py    LoweredStep   its StableHLO
     compiling.py   Compilation   XLA's texts and totals, from the process of worker.py
     (here)         DumpContext   what those texts do not tell
@@ -29,7 +29,7 @@ from jaxviz.placement import trees
 from jaxviz.placement.reader import read_items, read_mesh
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning.parsing import as_mesh
-from jaxviz.planning.plan import Plan, require_plan
+from jaxviz.planning.plan import Plan, require_plan, typed_like
 from jaxviz.steps import arguments, reading, worker
 from jaxviz.steps.arguments import Arrangement, FlatCall, jax_mesh
 from jaxviz.steps.compiling import Compilation, job_for, placed_as
@@ -39,6 +39,7 @@ from jaxviz.steps.run import DryRun
 from jaxviz.steps.stand_ins import RAGGED_ALL_TO_ALL_NOTE
 from jaxviz.steps.step import AnyStep, Step
 from jaxviz.steps.stopping import Stopped, unless_stopped
+from jaxviz.steps.unplanned import as_written
 
 _DRIFT_UNKNOWN = (
     "Not checked: whether results are placed like the arguments that they replace. With the CUDA "
@@ -67,7 +68,8 @@ def dry_run(
     Args:
         fn: The step to compile: a function, a `Step`, or JAX's `Lowered` or `Compiled`.
         *args: A function's arguments. Each leaf's path starts with its parameter's name.
-        plan: Where the arguments go. Without one, they keep their own shardings.
+        plan: Where the arguments go. Without one, they keep their own shardings. A `pmap`
+            has a device for each row, and a step with no mesh has one device.
         hardware: A preset's name or a `Hardware`. Needed for `fits` and for times.
         out_specs: Specs for the result, as a prefix tree. None leaves a part to the compiler.
         donate_argnums: As for `jax.jit`. By default, as the step's own `jit` says.
@@ -135,10 +137,12 @@ def _arrange(
     step: AnyStep, plan: Plan | None, hardware: Hardware | None
 ) -> tuple[Step, Arrangement]:
     """The step for the plan's mesh, and where its arguments go."""
-    step = step.on(None if plan is None else require_plan(plan).device_mesh, hardware)
     if plan is None:
-        where = arguments.as_they_are(step.arrays, step.jit.sharding_of)
+        step = step.on(None, hardware)
+        where = as_written(step, hardware)
     else:
+        plan = typed_like(require_plan(plan), step.own_mesh)
+        step = step.on(plan.device_mesh, hardware)
         where = arguments.as_planned(step.arrays, plan)
     return step, step.arranged(where)
 

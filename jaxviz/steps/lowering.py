@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,12 +12,14 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxviz._jax_internals.jaxprs import equations
 from jaxviz._jax_internals.jit import donated_inside
+from jaxviz._jax_internals.meshes import pmaps_on
+from jaxviz.checks import axis_types
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.reader import read_mesh
 from jaxviz.placement.specs import padded
 from jaxviz.steps import stand_ins, stopping
-from jaxviz.steps.arguments import Arrangement, FlatCall, jax_mesh
+from jaxviz.steps.arguments import ONE_DEVICE, Arrangement, FlatCall, jax_mesh
 from jaxviz.steps.dump import CUDA
 from jaxviz.steps.step import Step
 
@@ -29,6 +31,14 @@ _NAMES_A_MESH = (
     "The step names another mesh, or closes over an array on one, so it cannot be compiled for "
     "this mesh. Build it from the mesh with jv.Step.per_mesh(build). Or use bare specs in "
     "with_sharding_constraint, leave mesh= out of shard_map, and pass arrays as arguments."
+)
+_IS_A_PMAP = (
+    "A pmap has a device for each row of its arguments, here {:,}, so it cannot follow this plan. "
+    "Make a dry run without a plan. For more devices, give it abstract arguments with more rows."
+)
+_HAS_NO_MESH = (
+    "No argument is on a mesh and none is set, so the step was traced for one device. If it needs "
+    "a mesh, pass plan=jv.Plan({'data': 8}, rules=...), or give the arguments NamedShardings."
 )
 _OPEN = object()  # For None in out_specs, which as an empty tree would not be broadcast.
 
@@ -61,10 +71,56 @@ def lower(
 ) -> LoweredStep:
     """Lower for the compiler of `platform`. `is_for_gpus` tells what the step is meant for."""
     is_for_gpus = is_for_gpus or platform == CUDA
+
+    def attempt(where: Arrangement) -> LoweredStep:
+        return _lower_under_some_mesh(step, where, hardware, platform, is_for_gpus)
+
+    try:
+        return attempt(where)
+    except stopping.Stopped:
+        raise
+    except Exception as error:
+        if where.mesh == ONE_DEVICE and re.search("mesh|axis name", str(error)):
+            raise ValueError(f"{_HAS_NO_MESH} JAX says: {_shortened(error)}") from error
+        if refusal := _axis_type_refusal(error, where, attempt):
+            raise refusal from error
+        raise
+
+
+def _axis_type_refusal(
+    error: Exception, where: Arrangement, attempt: Callable[[Arrangement], LoweredStep]
+) -> ValueError | None:
+    """The error to raise if the mesh's axis types are the cause. Trying the other type tells."""
+    axes = len(where.mesh.axis_names)
+    if axis_types.needs_explicit(error):
+        return axis_types.refusal(error, "Auto", axis_types.make_explicit(axes, where.is_planned))
+    if "Explicit" not in where.mesh.axis_types:
+        return None
+    fix = axis_types.make_auto(axes, where.is_planned)
+    try:
+        attempt(where.with_axis_type("Auto"))
+    except stopping.Stopped:
+        raise
+    except Exception as other:
+        # It has another fault, or it names its own mesh, or other lines need Explicit axes.
+        if not axis_types.needs_auto(error):
+            return None
+        if axis_types.needs_explicit(other):
+            fix = axis_types.KEEP_EXPLICIT
+    return axis_types.refusal(error, "Explicit", fix)
+
+
+def _lower_under_some_mesh(
+    step: Step, where: Arrangement, hardware: Hardware | None, platform: str, is_for_gpus: bool
+) -> LoweredStep:
     mesh_errors = []
     for setting in _mesh_settings(step, where):
         try:
-            with stand_ins.isolated(where.logical_axes, hardware), _under(setting, where):
+            with (
+                stand_ins.isolated(where.logical_axes, hardware),
+                pmaps_on(stand_ins.stand_in_devices) as pmap_sizes,
+                _under(setting, where),
+            ):
                 traced, call = _trace(step, where, setting.devices)
                 stopping.end_if_abandoned()
                 lowered, notes = stand_ins.lower_with_stand_ins(traced, platform, is_for_gpus)
@@ -77,10 +133,17 @@ def lower(
             if re.search("[Tt]race[rd]", str(error)):
                 error.add_note("Arguments are all traced. Fix static ones with functools.partial.")
             raise
+        if where.is_planned and pmap_sizes and where.mesh.axis_sizes != tuple(pmap_sizes[:1]):
+            break
         _require_planned_shape(lowered, where)
         return LoweredStep(lowered, call, notes, _offloads(traced.jaxpr.jaxpr))
-    cause = textwrap.shorten(str(mesh_errors[0]), 250, placeholder=" …")
-    raise ValueError(f"{_NAMES_A_MESH} JAX says: {cause}") from None
+    if where.is_planned and pmap_sizes:
+        raise ValueError(_IS_A_PMAP.format(pmap_sizes[0]))
+    raise ValueError(f"{_NAMES_A_MESH} JAX says: {_shortened(mesh_errors[0])}") from None
+
+
+def _shortened(error: Exception) -> str:
+    return textwrap.shorten(str(error), 250, placeholder=" …")
 
 
 def _mesh_settings(step: Step, where: Arrangement) -> list[_MeshSetting]:
@@ -90,6 +153,8 @@ def _mesh_settings(step: Step, where: Arrangement) -> list[_MeshSetting]:
     devices in the same order, or abstract like it. A step over several meshes may need none set.
     """
     devices = stand_ins.stand_in_devices(where.mesh.size)
+    if not where.is_set:
+        return [_MeshSetting(devices, is_set=False), _MeshSetting(None, is_set=False)]
     placed = [item for item, leaf in zip(step.items, step.arrays, strict=True) if leaf.info.mesh]
     shardings = [getattr(item.value, "sharding", None) for item in placed]
     for sharding in [*shardings, *step.jit.in_shardings.values()]:

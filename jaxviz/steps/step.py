@@ -21,7 +21,15 @@ from jaxviz.placement.records import Leaf, Placement, with_step_roles
 from jaxviz.placement.roles import INPUT
 from jaxviz.planning.parsing import as_mesh
 from jaxviz.steps import stand_ins
-from jaxviz.steps.arguments import Arrangement, FlatCall, own_jit
+from jaxviz.steps.arguments import (
+    Arrangement,
+    FlatCall,
+    as_they_are,
+    jax_mesh,
+    main_mesh,
+    mesh_that_is_set,
+    own_jit,
+)
 from jaxviz.steps.stopping import cached_property
 from jaxviz.steps.workload import Demands, Recipe, Variant, Workload
 from jaxviz.text import printable
@@ -37,7 +45,7 @@ class AnyStep(ABC):
     workload: Workload | None = None
     recipe: Recipe | None = None
     varies_with_mesh = False  # Whether its arguments' shapes and specs may.
-    named_axes: tuple[str, ...] | None = None  # Those that its code names. None if not known.
+    may_name_axes = True  # Whether its code may name mesh axes.
 
     @property
     @abstractmethod
@@ -51,6 +59,11 @@ class AnyStep(ABC):
     @abstractmethod
     def overriding(self, out_specs: Any, donate_argnums: Sequence[int] | None) -> "AnyStep":
         """A copy, with those of the two that are not None."""
+
+    @property
+    def own_mesh(self) -> DeviceMesh | None:
+        """The mesh that it is written for, whose axis names and types a plan follows."""
+        return None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -114,6 +127,8 @@ class Step(AnyStep):
         self.donated: Sequence[str] | None = None
         self.keeps_specs = False  # Whether an argument that no rule matches keeps its own spec.
         self._override(out_specs, donate_argnums)
+        # JAX sets a mesh for one thread, and the explorer compiles in another.
+        self._context_mesh = mesh_that_is_set()
         self.items, self._rebuild = trees.flatten(self.arguments)
         self._as_given = read_items(self.items)
         # The places in `items` of the arrays. All else is closed over.
@@ -150,9 +165,7 @@ class Step(AnyStep):
         """
         if not callable(build):
             raise TypeError("per_mesh takes a function from a mesh to a jv.Step.")
-        if mesh is None and not jax.sharding.get_abstract_mesh().empty:
-            mesh = jax.sharding.get_abstract_mesh()
-        return _PerMeshStep(build, None if mesh is None else as_mesh(mesh))
+        return _PerMeshStep(build, mesh_that_is_set() if mesh is None else as_mesh(mesh))
 
     @staticmethod
     def taking(
@@ -180,10 +193,22 @@ class Step(AnyStep):
         for cached in ("placement", "arrays"):
             vars(step).pop(cached, None)
         step._override(out_specs, donate_argnums)  # noqa: SLF001
+        step._context_mesh = mesh_that_is_set() or self._context_mesh  # noqa: SLF001
         return step
 
     def on(self, mesh: DeviceMesh | None, hardware: Hardware | None = None) -> "Step":
         return self
+
+    @property
+    def own_mesh(self) -> DeviceMesh | None:
+        """That of its arguments, or the one that is set, or the one that its result is given."""
+        if found := main_mesh(self.arrays, mesh_that_is_set() or self._context_mesh):
+            return found
+        asked = self.jit.out_shardings if self.out_specs is None else self.out_specs
+        for sharding in jax.tree.leaves(asked):
+            if isinstance(sharding, NamedSharding):
+                return read_mesh(sharding.mesh.abstract_mesh)
+        return None
 
     def arranged(self, where: Arrangement) -> Arrangement:
         """Where the arguments go, with anything that the step itself infers from that."""
@@ -198,9 +223,9 @@ class Step(AnyStep):
 
         found = with_updated(call.donated)
         if not call.donated or INPUT not in found.roles:  # A batch can be donated too.
-            # A step that needs its mesh cannot be traced yet. Names then decide the roles.
+            # A step that needs a mesh and has none cannot be traced yet. Names then decide.
             with suppress(Exception), stand_ins.isolated():
-                jax.eval_shape(call, *call.structs([None] * len(self.slots)))
+                self._trace_in_place(call)
                 found = with_updated(call.successors)
         return self._with_own_specs(found)
 
@@ -224,6 +249,17 @@ class Step(AnyStep):
 
         donated = self.jit.donated if self.donated is None else self.donated
         return FlatCall(run, self.items, self._rebuild, self._as_given, donated)
+
+    def _trace_in_place(self, call: FlatCall) -> None:
+        """Explicit shardings are part of the arguments' types, so only those are kept."""
+        mesh = self.own_mesh
+        if mesh is None or "Explicit" not in mesh.axis_types:
+            jax.eval_shape(call, *call.structs([None] * len(self.slots)))
+            return
+        shardings = as_they_are(self.arrays, mesh, self.jit.sharding_of).shardings(None)
+        abstract: Any = jax_mesh(mesh, None)
+        with machine.under_mesh(None), jax.sharding.use_abstract_mesh(abstract):
+            jax.eval_shape(call, *call.structs(shardings))
 
     def _with_own_specs(self, placement: Placement) -> Placement:
         """A spec that the step's code gives becomes an annotation, which a plan falls back on."""
@@ -271,7 +307,10 @@ class _PerMeshStep(AnyStep):
 
     def __init__(self, build: Callable[[Mesh], Step], mesh: DeviceMesh | None) -> None:
         self.build, self.mesh = build, mesh
-        self.named_axes = mesh.axis_names if mesh else None
+
+    @property
+    def own_mesh(self) -> DeviceMesh | None:
+        return self.mesh or mesh_that_is_set()
 
     @property
     def fn(self) -> Callable[..., Any]:
@@ -299,16 +338,16 @@ class _PerMeshStep(AnyStep):
         def build(mesh: Mesh) -> Step:
             return _require_step(self.build(mesh)).overriding(out_specs, donate_argnums)
 
-        if out_specs is None and donate_argnums is None:
+        if out_specs is None and donate_argnums is None and self.own_mesh == self.mesh:
             return self
-        return _PerMeshStep(build, self.mesh)
+        return _PerMeshStep(build, self.own_mesh)
 
     @cached_property
     def _default(self) -> Step:
         try:
-            return self.on(self.mesh or as_mesh("data=1, model=1"))
+            return self.on(self.own_mesh or as_mesh("data=1, model=1"))
         except Exception as error:
-            if self.mesh is None:
+            if self.own_mesh is None:
                 error.add_note(
                     "With no plan, the step was built on the mesh data=1, model=1. "
                     "Name your own axes: jv.Step.per_mesh(build, mesh={'fsdp': 8})."

@@ -25,7 +25,7 @@ from jaxviz.placement.specs import Entries
 from jaxviz.placement.trees import LONE_LEAF
 from jaxviz.planning import parsing, presets, rules
 from jaxviz.planning.assignment import state_findings
-from jaxviz.planning.plan import Plan, require_plan
+from jaxviz.planning.plan import Plan, require_plan, typed_like
 from jaxviz.widgets import edits, playground
 from jaxviz.widgets.edits import MOMENTS, ROW, Reach
 
@@ -299,7 +299,9 @@ class Session:
     def edit(self, plan: Plan, **changes: Any) -> None:
         """Take another plan and show it. `changes` are further fields of the state."""
         view = MOVES if self.state.view == MOVES else PLAN
-        subject = changes.pop("subject", self.subject).on(require_plan(plan).device_mesh)
+        subject = changes.pop("subject", self.subject)
+        plan = typed_like(require_plan(plan), subject.step and subject.step.own_mesh)
+        subject = subject.on(plan.device_mesh)
         usual = {"plan": plan, "subject": subject, "view": view, "spec_edit": None}
         self.commit(**usual | changes)
 
@@ -396,9 +398,11 @@ class Session:
 
 
 def _starting_plan(subject: Subject, hardware: Hardware | None) -> Plan:
-    """The plan that the tree follows. One that is on no mesh gets a slice, or this machine."""
+    """The plan that the tree follows. One on no mesh gets its step's, a slice, or this machine."""
     if rules.main_mesh(subject.placement):
         return Plan.from_tree(subject.placement)
+    if subject.step and subject.step.own_mesh:
+        return Plan(subject.step.own_mesh)
     if hardware and hardware.slice_shape:
         return Plan(presets.balanced_mesh(math.prod(hardware.slice_shape)))
     return Plan(presets.balanced_mesh(len(machine.attached().devices())))

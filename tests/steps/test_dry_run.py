@@ -357,7 +357,6 @@ def test_a_whole_training_step(dry_run):
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
-        (lambda: jv.dry_run(matmul, struct(2), struct(2)), ValueError, "Pass plan="),
         (lambda: jv.dry_run(struct(2), matmul), TypeError, "It comes first"),
         (lambda: jv.dry_run(matmul, struct(2)), TypeError, "missing a required argument: 'b'"),
         (lambda: jv.dry_run(jnp.sum, struct(2), plan={"x": 2}), TypeError, "jv.Plan"),

@@ -73,6 +73,8 @@ assert with_mistakes(*[True] * 4) == (state, specs)
 assert with_mistakes(*[False] * 4) == (good_state, good_specs)
 assert good_state == jax.eval_shape(case.init_state)
 assert "mesh" in ask_jit(good_state, good_specs)
+assert "return x @ w" in refusal and "AxisType.Auto" in refusal
+assert [run.collectives[0].kind for run in runs.values()] == ["all-reduce", "reduce-scatter"]
 with jax.set_mesh(mesh):
     assert "FrozenDict" in ask_jit(state, specs)
     assert "FrozenDict" not in ask_jit(state, specs | {"params": param_specs})

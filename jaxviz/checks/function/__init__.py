@@ -7,6 +7,7 @@ the values with `comparison`, and takes its findings from `diagnosis`.
 from collections.abc import Callable
 from typing import Any
 
+from jaxviz.checks.axis_types import refusals_explained
 from jaxviz.checks.function.comparison import FunctionReport, Tolerance
 from jaxviz.checks.replicas import require_values
 from jaxviz.checks.report import Report
@@ -66,4 +67,5 @@ def check_function(
     # Imported here, so that a change in JAX's internals cannot break `import jaxviz`.
     from jaxviz.checks.function.references import check
 
-    return check(fn, args, out_specs, reference, Tolerance(rtol, atol))
+    with refusals_explained(args):
+        return check(fn, args, out_specs, reference, Tolerance(rtol, atol))

@@ -15,12 +15,13 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from jaxviz import limits
+from jaxviz.checks.axis_types import needs_explicit
 from jaxviz.hardware.accelerators import Hardware
-from jaxviz.placement.devices import Shape, factorings
+from jaxviz.placement.devices import DeviceMesh, Shape, factorings
 from jaxviz.placement.records import Placement
 from jaxviz.placement.roles import INPUT, PARAMETER
 from jaxviz.placement.specs import axes_of, used_axes, ways
-from jaxviz.planning import assignment
+from jaxviz.planning import assignment, rules
 from jaxviz.planning.axis_roles import SearchAxes
 from jaxviz.planning.plan import Plan
 from jaxviz.steps import arguments, stopping
@@ -34,7 +35,8 @@ _MANY_AXES = 8  # Chosen. With more, sweeping them all gives too many shapes.
 _UNNAMED = "unnamed axis"
 # How JAX, and a look-up in `mesh.shape`, say that the mesh lacks an axis.
 _MISSING = re.compile(r"(?:Resource axis|[Uu]nbound axis name): ([^\s.]+)|\A'(\w+)'\Z")
-_BOTH, _FSDP, _TENSOR = "fsdp + tensor parallel", "fsdp", "tensor parallel"
+_BOTH, _FSDP, _TENSOR, _DATA = "fsdp + tensor parallel", "fsdp", "tensor parallel", "data parallel"
+_OWN = "its own specs"
 
 
 def as_devices(given: Any) -> int:
@@ -93,13 +95,17 @@ def pinned_shapes(
     return [tuple(sizes[axis] for axis in axes) for sizes in chosen]
 
 
-def axes_named_by(step: AnyStep, hardware: Hardware, stop: threading.Event | None) -> list[str]:
-    """The axes that the step's code names. It is traced with none, and given each it misses."""
-    if step.named_axes is not None:
-        return list(step.named_axes)
+def axes_of_step(step: AnyStep, hardware: Hardware, stop: threading.Event | None) -> dict[str, str]:
+    """The type of each axis of the step's own mesh or, if it has none, of each that its code names.
+
+    To find those, it is traced with no axes, and given each name and type that JAX asks for.
+    """
+    if own := step.own_mesh:
+        return dict(zip(own.axis_names, own.axis_types, strict=True))
     names: list[str] = []
-    while True:
-        plan = Plan(dict.fromkeys(names or [_UNNAMED], 1), {"*": ()})
+    kind = "Auto"
+    while step.may_name_axes:
+        plan = Plan(dict.fromkeys(names or [_UNNAMED], 1), {"*": ()}, axis_types=kind)
         try:
             stopping.unless_stopped(partial(_lower, step, plan, hardware), stop)
         except stopping.Stopped:
@@ -109,7 +115,11 @@ def axes_named_by(step: AnyStep, hardware: Hardware, stop: threading.Event | Non
             if found and (name := found[1] or found[2]) not in names:
                 names.append(name)
                 continue
-        return names
+            if kind == "Auto" and needs_explicit(error):
+                kind = "Explicit"
+                continue
+        break
+    return dict.fromkeys(names, kind)
 
 
 def _lower(step: AnyStep, plan: Plan, hardware: Hardware) -> None:
@@ -176,13 +186,18 @@ def has_experts(placement: Placement, axes: SearchAxes) -> bool:
 
 
 def layouts_on(
-    shapes: Iterable[Shape], placement: Placement, axes: SearchAxes, *, is_constrained: bool
+    meshes: Iterable[DeviceMesh], placement: Placement, axes: SearchAxes, *, is_constrained: bool
 ) -> Iterator[Layout]:
-    """Each distinct plan on each shape. `is_constrained` if activations follow the plan."""
-    for shape in shapes:
-        mesh = dict(zip(axes.names, shape, strict=True))
+    """Each distinct plan on each mesh. `is_constrained` if activations follow the plan."""
+    own = _own_plan(placement, axes)
+    for mesh in meshes:
+        plans = list(_presets(mesh, placement, axes, is_constrained))
+        if own:
+            # Of two that split alike the first is kept. Explicit code may accept only its own.
+            position = 0 if "Explicit" in mesh.axis_types else len(plans)
+            plans.insert(position, (_OWN, own.replace(mesh=mesh)))
         seen = set()
-        for remark, plan in _plans(mesh, placement, axes, is_constrained):
+        for remark, plan in plans:
             preview = assignment.preview_of(plan, placement)
             if any(info.status == "invalid" for info in preview.alike):
                 continue
@@ -192,22 +207,38 @@ def layouts_on(
                 yield _layout(plan, preview, placement.roles, axes, remark, is_constrained)
 
 
-def _plans(
-    mesh: dict[str, int], placement: Placement, axes: SearchAxes, is_constrained: bool
+def _own_plan(placement: Placement, axes: SearchAxes) -> Plan | None:
+    """The specs that the arguments have or are annotated with, if they use only these axes."""
+    found = rules.main_mesh(placement)
+    if found and set(found.axis_names) <= set(axes.names):
+        plan = Plan.from_tree(placement)
+        if any(used_axes(info.entries) for info in plan.preview(placement).alike):
+            return plan
+    annotated = rules.annotated_axes(placement)
+    if annotated and set(annotated) <= set(axes.names):
+        return Plan(dict.fromkeys(axes.names, 1))
+    return None
+
+
+def _presets(
+    mesh: DeviceMesh, placement: Placement, axes: SearchAxes, is_constrained: bool
 ) -> Iterator[tuple[str, Plan]]:
-    """The plans worth trying on one mesh, each after the remark that tells it from the others."""
+    """The presets worth trying on one mesh, each after the remark that tells it from the others."""
+    whole = f"weights replicated over {axes.fsdp}" if axes.fsdp else "no FSDP"
+    if not axes.tensor:
+        yield whole, Plan.preset(_DATA, placement, mesh)
+        yield "with FSDP", Plan.preset(_FSDP, placement, mesh)
+        return
     sharded = ""  # With both axes, the shape says how far the weights are sharded.
     if not (axes.data and axes.fsdp):
         sharded = "with FSDP"
-        yield "no FSDP", Plan.preset(_TENSOR, placement, mesh)
-    if mesh[axes.tensor] == 1 and not is_constrained:
+        yield whole, Plan.preset(_TENSOR, placement, mesh)
+    if mesh.sizes[axes.tensor] == 1 and not is_constrained:
         # XLA then places the activations, and goes by which side of a weight is split.
         yield sharded, Plan.preset(_FSDP, placement, mesh)
         sharded = "FSDP along the width"
-    yield sharded, Plan.preset(_BOTH, placement, mesh)
-    own = {axis for info in placement.alike for axis in used_axes(info.annotation or ())}
-    if own and own <= mesh.keys():
-        yield "its own specs", Plan(mesh)
+    if len(mesh.axis_names) > 1:
+        yield sharded, Plan.preset(_BOTH, placement, mesh)
 
 
 def _layout(

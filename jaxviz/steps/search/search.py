@@ -18,7 +18,7 @@ from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import problems, used_axes
 from jaxviz.planning import assignment
-from jaxviz.planning.plan import Plan, require_plan
+from jaxviz.planning.plan import Plan, require_plan, typed_like
 from jaxviz.steps.dry_run import as_compiler, compile_step
 from jaxviz.steps.dump import TemporaryFolderError
 from jaxviz.steps.run import DryRun
@@ -94,6 +94,8 @@ def by_memory(
 ) -> Sweep:
     """Sort the shapes of the plan's mesh by what the arrays take. Nothing is compiled."""
     names = require_plan(plan).device_mesh.axis_names
+    if isinstance(source, AnyStep):
+        plan = typed_like(plan, source.own_mesh)
     devices = as_devices(plan.device_mesh.size if devices is None else devices)
     fixed = as_fixed(fixed, names)
     placement = (
@@ -288,7 +290,7 @@ class _Searcher:
         space = Space(step, self.devices, self.hardware, fixed, self.stop)
         chooser = space.chooser(self.devices)
         self.found = replace(self.found, axes=space.axes.names, considered=len(chooser.untried))
-        while self._may_compile() and (trial := chooser.take()):
+        while self._may_compile(chooser) and (trial := chooser.take()):
             self._compile(space, chooser, trial)
             self.found = replace(self.found, candidates=ranked(self.ranking.compiled))
         if not self.found.candidates:
@@ -299,9 +301,9 @@ class _Searcher:
         self.found = replace(self.found, is_complete=True)
         self.progress(self.found, f"Compiled {count(len(self.ranking.compiled), 'plan')}.")
 
-    def _may_compile(self) -> bool:
-        compiled, failed = len(self.ranking.compiled), len(self.ranking.failures)
-        return compiled < self.compiles and failed < _MOST_FAILURES
+    def _may_compile(self, chooser: Chooser) -> bool:
+        failed = self.ranking.failures.keys() - chooser.shapes
+        return len(self.ranking.compiled) < self.compiles and len(failed) < _MOST_FAILURES
 
     def _compile(self, space: Space, chooser: Chooser, trial: Trial) -> DryRun | None:
         candidate = Candidate(
@@ -315,16 +317,16 @@ class _Searcher:
         line = f"Compiling {number} of at most {self.compiles}: {candidate.label}"
         self.progress(self.found, line)
         run = self.ranking.add(candidate, space.step_for(trial))
-        if run is None:
-            chooser.drop(candidate.shape)
-        else:
+        if run is not None:
             space.learn(chooser, trial, run)
+        elif not space.is_explicit:  # Explicit code may refuse some specs, and take others.
+            chooser.drop(candidate.shape)
         return run
 
     def _rejections(self, space: Space, chooser: Chooser) -> tuple[tuple[Shape, str], ...]:
         reasons = dict.fromkeys(space.shapes(self.devices), _REPEATS)
-        reasons |= _passed_over(chooser)
         reasons |= self.ranking.rejections()
+        reasons |= _passed_over(chooser)
         compiled = {candidate.shape for candidate in self.found.candidates}
         return tuple((shape, why) for shape, why in reasons.items() if shape not in compiled)
 
@@ -336,7 +338,7 @@ class _Searcher:
                 continue
             larger = space.chooser(most, chooser.outcomes)
             while trial := larger.take_if_it_fits():
-                if not self._may_compile():
+                if not self._may_compile(larger):
                     words = f"{most:,} devices may do, by arithmetic alone. Search on that many."
                     self.found = replace(self.found, shortfall=words)
                     return

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxviz.hardware.accelerators import Hardware
-from jaxviz.placement.devices import Shape
+from jaxviz.placement.devices import DeviceMesh, Shape
 from jaxviz.placement.records import Placement
-from jaxviz.planning.axis_roles import SearchAxes, search_axes
+from jaxviz.planning.axis_roles import search_axes
 from jaxviz.planning.parsing import as_mesh
 from jaxviz.steps import stopping
 from jaxviz.steps.run import DryRun
@@ -62,12 +62,16 @@ class Space:
         stop: threading.Event | None,
     ) -> None:
         self._hardware, self._stop = hardware, stop
-        named = layouts.axes_named_by(step, hardware, stop)
-        self.axes = search_axes(named)
-        self.placement = stopping.unless_stopped(
-            lambda: _arguments(step, devices, self.axes, hardware), stop
-        )
-        if not (self.axes.expert in named or layouts.has_experts(self.placement, self.axes)):
+        self._types = layouts.axes_of_step(step, hardware, stop)
+        # Explicit code places every value itself, so it would repeat its work along a new axis.
+        self.is_explicit = "Explicit" in self._types.values()
+        self.axes = search_axes(list(self._types), may_add=not self.is_explicit)
+        # An axis with no role stays at 1, unless the step's own mesh has devices along it.
+        own = step.own_mesh.sizes if step.own_mesh else {}
+        self._unused = {axis: 1 for axis in self.axes.idle if own.get(axis, 1) == 1}
+        self.placement = stopping.unless_stopped(lambda: self._arguments(step, devices), stop)
+        is_added = self.axes.expert and self.axes.expert not in self._types
+        if is_added and not layouts.has_experts(self.placement, self.axes):
             self.axes = self.axes._replace(expert="")
         searched = step.workload.searched if step.workload else ()
         self._is_constrained = bool(step.workload and step.workload.logical_names)
@@ -86,16 +90,15 @@ class Space:
         return math.prod(self._sizes.values())
 
     def shapes(self, devices: int) -> list[Shape]:
-        pinned = dict.fromkeys(self.axes.idle, 1) | self._sizes
-        return pinned_shapes(devices, self.axes.names, pinned)
+        return pinned_shapes(devices, self.axes.names, self._unused | self._sizes)
 
     def chooser(self, devices: int, known: Sequence[TrialResult] = ()) -> "Chooser":
         """`known` are the outcomes on other numbers of devices."""
-        shapes = self.shapes(devices)
+        meshes = list(map(self._mesh, self.shapes(devices)))
 
         def all_trials() -> list[Trial]:
             found = layouts.layouts_on(
-                shapes, self.placement, self.axes, is_constrained=self._is_constrained
+                meshes, self.placement, self.axes, is_constrained=self._is_constrained
             )
             return trials_of(self._step, list(found), self._fixed)
 
@@ -125,20 +128,21 @@ class Space:
             TrialResult(trial, self._model.from_run(run), run.fits is not False)
         )
 
+    def _mesh(self, shape: Shape) -> DeviceMesh:
+        return as_mesh(dict(zip(self.axes.names, shape, strict=True)), self._types)
 
-def _arguments(step: AnyStep, devices: int, named: SearchAxes, hardware: Hardware) -> Placement:
-    """With their roles. A step that is built for each mesh is built for the first that it takes."""
-    if not step.varies_with_mesh:
-        return step.placement
-    errors = []
-    for shape in pinned_shapes(devices, named.names, dict.fromkeys(named.idle, 1)):
-        stopping.end_if_abandoned()
-        try:
-            mesh = as_mesh(dict(zip(named.names, shape, strict=True)))
-            return step.on(mesh, hardware).placement
-        except Exception as error:
-            errors.append(error)
-    raise errors[0]
+    def _arguments(self, step: AnyStep, devices: int) -> Placement:
+        """With their roles. One that varies with its mesh is built for the first that it takes."""
+        if not step.varies_with_mesh:
+            return step.placement
+        errors = []
+        for shape in pinned_shapes(devices, self.axes.names, self._unused):
+            stopping.end_if_abandoned()
+            try:
+                return step.on(self._mesh(shape), self._hardware).placement
+            except Exception as error:
+                errors.append(error)
+        raise errors[0]
 
 
 class Chooser:
@@ -181,6 +185,11 @@ class Chooser:
 
     def drop(self, shape: Shape) -> None:
         self.untried = [trial for trial in self.untried if trial.layout.shape != shape]
+
+    @property
+    def shapes(self) -> set[Shape]:
+        """Those that still have a trial."""
+        return {trial.layout.shape for trial in self.untried}
 
     def corrected(self, trial: Trial) -> Guess:
         """The guess, scaled by how wrong the guesses for its nearest neighbours were."""
