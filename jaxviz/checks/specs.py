@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cache, partial
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxviz.checks import report
 from jaxviz.checks.report import Finding, Report, Severity, merged
@@ -48,14 +49,16 @@ class SpecsReport(Report):
     pairs: tuple[SpecRow, ...]
 
 
-def check_specs(tree: Any, specs: Any, mesh: Any) -> SpecsReport:
+def check_specs(tree: Any, specs: Any, mesh: Any, *, args: Sequence[Any] = ()) -> SpecsReport:
     """Find every reason that `jit(..., out_shardings=specs)` would refuse to return `tree`.
 
     Args:
-        tree: Arrays or their shapes, as from `jax.eval_shape`.
+        tree: Arrays or their shapes, as from `jax.eval_shape`. Or the function that returns them,
+            which is then traced as `jit` would trace it under `jax.set_mesh(mesh)`.
         specs: A prefix of `tree` whose leaves are specs, shardings or None.
         mesh: The axes for bare specs: a JAX mesh, or a mapping of names to sizes. It may be None
             if there are only shardings.
+        args: The arguments of that function.
 
     Returns:
         A `Report`. In a notebook it also shows the two trees side by side.
@@ -70,6 +73,11 @@ def check_specs(tree: Any, specs: Any, mesh: Any) -> SpecsReport:
         raise TypeError(
             f"mesh must be a JAX mesh or a mapping such as {{'data': 8}}, not {mesh!r}."
         )
+    is_traced = isinstance(tree, FunctionType | MethodType | partial | jax.stages.Wrapped)
+    if is_traced:
+        tree = _traced(tree, args, mesh)
+    elif args:
+        raise TypeError("args= is for a function, as in check_specs(init, specs, mesh, args=...).")
     placement = inspect(tree)  # This refuses tracers and oversized trees.
     trees.shallow_flatten(specs)  # And this, specs that contain themselves.
     is_record = tree is placement
@@ -80,8 +88,31 @@ def check_specs(tree: Any, specs: Any, mesh: Any) -> SpecsReport:
         message = "This sharding's devices, or their order, differ from the other shardings'."
         fix = "build every sharding on one mesh."
         walk.findings.append(Finding("mixed-devices", "error", tuple(fewest), message, fix))
+    if not is_traced and any(info.abstract for info in placement.alike):
+        walk.findings += map(_retracing_finding, walk.closures)
     findings = [*walk.findings, *report.coverage_findings(placement)]
     return SpecsReport(merged(findings), pairs=tuple(walk.pairs))
+
+
+def _traced(init: Any, args: Sequence[Any], mesh: Any) -> Any:
+    """The shapes that `jit` gets. JAX keeps a trace for each mesh, so `init` may run anew."""
+    if not isinstance(args, tuple | list):
+        raise TypeError("args= takes a tuple of the function's arguments, as in args=(key,).")
+    if mesh is None:
+        return jax.eval_shape(init, *args)
+    if isinstance(mesh, Mapping):
+        mesh = AbstractMesh(tuple(mesh.values()), tuple(mesh), (AxisType.Auto,) * len(mesh))
+    with jax.set_mesh(mesh) if isinstance(mesh, Mesh) else jax.sharding.use_abstract_mesh(mesh):
+        return jax.eval_shape(init, *args)
+
+
+def _retracing_finding(path: str) -> Finding:
+    message = (
+        "This static field is compared by identity. If the function that returns the tree builds "
+        "it, jit under jax.set_mesh builds another, and refuses the specs. Shapes do not show that."
+    )
+    fix = "pass that function in place of its shapes: jv.check_specs(init, specs, mesh, args=args)."
+    return Finding("partly-checked", "note", (path,), message, fix)
 
 
 class _Walk:
@@ -91,6 +122,7 @@ class _Walk:
         self.mesh, self.compares_types = mesh, compares_types
         self.findings: list[Finding] = []
         self.pairs: list[SpecRow] = []
+        self.closures: list[str] = []  # The paths of static fields that a new trace may make anew.
         self.orders: defaultdict[tuple[Device, ...], list[str]] = defaultdict(list)
         self._paths_on = cache(lambda mesh: self.orders[read_mesh(mesh).devices])
 
@@ -111,11 +143,11 @@ class _Walk:
             )
             self._structure(path, node, spec, message, fix)
         elif self.compares_types and kind != spec_kind and children.keys() == specs.keys():
-            message = (
-                f"The two {_type_name(node)}s differ in their keys' types or in static fields."
-            )
-            fix = "build the specs from this very tree, with jax.tree.map."
-            self._structure(path, node, spec, message, fix)
+            self._structure(path, node, spec, *_static_mismatch(node, spec))
+        else:
+            for name, value in _static_fields(node).items():
+                if _is_closure(value):
+                    self.closures.append(_join(path, name))
         for key, child in children.items():
             if key not in specs:
                 message = "Only the tree side has this key."
@@ -185,6 +217,40 @@ def _children(node: Any) -> tuple[Any, dict[str, Any]]:
     if children and not children[0][0]:
         return None, {}
     return structure, {jax.tree_util.keystr(keys, simple=True): child for keys, child in children}
+
+
+def _static_fields(node: Any) -> dict[str, Any]:
+    """The fields of a dataclass, such as a `TrainState`, that are part of its structure."""
+    if not is_dataclass(node):
+        return {}
+    _, children = _children(node)
+    return {x.name: getattr(node, x.name, None) for x in fields(node) if x.name not in children}
+
+
+def _is_closure(value: Any) -> bool:
+    """Whether it equals no other of its making. An optax optimizer is a tuple of closures."""
+    if isinstance(value, tuple):
+        return any(map(_is_closure, value))
+    is_local = isinstance(value, FunctionType) and "<locals>" in value.__code__.co_qualname
+    return is_local or isinstance(value, MethodType | partial)
+
+
+def _static_mismatch(node: Any, spec: Any) -> tuple[str, str]:
+    ours, theirs = _static_fields(node), _static_fields(spec)
+    remade = [name for name in ours if _is_closure(ours[name]) and ours[name] != theirs.get(name)]
+    if not remade:
+        message = f"The two {_type_name(node)}s differ in their keys' types or in static fields."
+        return message, "build the specs from this very tree, with jax.tree.map."
+    message = (
+        f"The two {_type_name(node)}s differ in the static {listed(remade)}, which JAX compares by "
+        "identity. A function that builds its own optimizer or model makes a new one in each "
+        "trace, and jit under jax.set_mesh does not reuse a trace that was made outside it."
+    )
+    fix = (
+        f"build what goes into {listed(remade)} once, outside the function that returns the tree, "
+        "and then make the specs from that function's shapes."
+    )
+    return message, fix
 
 
 def _not_a_spec(node: Any, spec: Any, node_is_leaf: bool) -> tuple[str, str]:

@@ -1,24 +1,24 @@
 """`check`: the mistakes that a tree's placement alone reveals.
 
 `check` comes first. Each function that it calls yields one family of findings, and is followed by
-its own helpers.
+its own helpers. Replication has a file of its own, `large_replicated.py`.
 """
 
 import math
-import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Set
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from jaxviz.checks import report
-from jaxviz.checks.report import Finding, Report, Severity, merged
-from jaxviz.checks.specs import nearest_spec, spec_findings
+from jaxviz.checks.large_replicated import replication_findings
+from jaxviz.checks.report import Finding, Report, merged
+from jaxviz.checks.specs import spec_findings
 from jaxviz.placement import patterns
 from jaxviz.placement.devices import Device, DeviceMesh, Roster
 from jaxviz.placement.reader import inspect
 from jaxviz.placement.records import Placement, moments_of
-from jaxviz.placement.roles import INPUT, OPTIMIZER, MomentMatches, is_prng_key
+from jaxviz.placement.roles import INPUT, OPTIMIZER, MomentMatches, is_prng_key, names_weight
 from jaxviz.placement.specs import (
     Entries,
     LeafInfo,
@@ -33,26 +33,28 @@ from jaxviz.text import count, listed, ranges, size
 _Side = TypeVar("_Side", bound=Hashable)
 _Devices = tuple[Device, ...]
 
-# Chosen so that healthy models raise no alarm. A replicated leaf under _LARGE bytes is never a
-# finding, and one of _HUGE bytes can be one even if its sharded peers are larger still.
-_LARGE, _HUGE = 2**20, 2**27
-_TOLERATED = 0.05  # The share of a device's bytes that may be wasted without a warning.
-
 _MOVE_FIX = (
-    "move it with jax.device_put(leaf, sharding), or create the whole tree in place with "
-    "jax.jit(init, out_shardings=...)."
+    "move it with jax.device_put(leaf, sharding), where the sharding is on the weights' devices. "
+    "Or create the whole tree in place with jax.jit(init, out_shardings=shardings)."
 )
 _ONE_MESH_FIX = (
     "build one mesh, and jax.device_put(leaf, NamedSharding(mesh, spec)) these leaves onto it; "
     "restore a checkpoint to targets on that mesh."
 )
+# The second way takes its shardings from a fresh state, so it suits any optimizer's structure.
+_MOMENTS_FIX = (
+    "jit does not pass shardings on to zeros, so call optimizer.init(params) outside jit. To keep "
+    "the values that the state has, move it: jax.tree.map(lambda old, new: jax.device_put(old, "
+    "new.sharding) if new.committed else old, opt_state, optimizer.init(params))."
+)
+_PMAP_FIX = (
+    "make the whole state for one device, optimizer included, and then call "
+    "flax.jax_utils.replicate(state) once."
+)
 _STACKED_FIX = (
     "when stacking layers with vmap or scan, name the new dimension: "
-    "transform_metadata={nnx.PARTITION_NAME: None}, or metadata_params in linen."
-)
-_ANNOTATION_FIX = (
-    "before nnx.update, jax.device_put the value to the annotated sharding. If the array is where "
-    "it should be, correct the annotation, since Flax also applies it to optimizer state."
+    "transform_metadata={nnx.PARTITION_NAME: None}, or in linen "
+    "metadata_params={nn.PARTITION_NAME: None}."
 )
 
 
@@ -77,17 +79,21 @@ def check(tree: Any) -> Report:
     moments = moments_of(placement)
     mismatches = list(_misplaced_moments(placement, moments))
     explained = {path for finding in mismatches for path in finding.paths}
+    unreplicated = list(_without_device_axis(placement))
+    explained.update(path for finding in unreplicated for path in finding.paths)
+    explained.update(_pmap_inputs(placement))
     strays = list(_mixed_devices(placement, moments, explained))
     elsewhere = {path for finding in strays for path in finding.paths}
     findings = [
         *report.coverage_findings(placement),
         *_unplaced(alike),
         *_unusable(alike),
+        *unreplicated,
         *strays,
         *_mixed_axis_types(placement, elsewhere),
         *mismatches,
-        *_large_replicated(placement, moments),
-        *_stale_annotations(alike),
+        *replication_findings(placement, moments),
+        *_stale_annotations(placement),
         *_aliased(placement),
     ]
     return Report(merged(findings))
@@ -118,13 +124,44 @@ def _aliased(placement: Placement) -> Iterator[Finding]:
         message = (
             "One array is at several paths. Its bytes count once, and donating the tree raises."
         )
-        yield Finding("aliased", "note", paths, message, "before donating, copy one with jnp.copy.")
+        fix = "before donating, give each path its own array: jax.tree.map(jnp.copy, tree)."
+        yield Finding("aliased", "note", paths, message, fix)
+
+
+def _without_device_axis(placement: Placement) -> Iterator[Finding]:
+    """Optimizer state that was made after the weights were replicated for `pmap`, or never was."""
+    if not (devices := _pmap_size(placement)):
+        return
+    paths = []
+    for leaf in placement:
+        if leaf.info.optimizer and leaf.info.placeable and leaf.shape[:1] != (devices,):
+            paths.append(leaf.path)
+    if paths:
+        message = (
+            f"The weights are replicated for pmap, but this has no leading axis of {devices} "
+            "devices. pmap raises, unless in_axes leaves it unmapped."
+        )
+        yield Finding("optimizer-mismatch", "warning", tuple(paths), message, _PMAP_FIX)
+
+
+def _pmap_inputs(placement: Placement) -> Iterator[str]:
+    """A batch or keys with a device axis, which `pmap` sends to the devices by design."""
+    if devices := _pmap_size(placement):
+        for leaf, role in zip(placement, placement.roles, strict=True):
+            is_state = role == OPTIMIZER or names_weight(leaf.path)
+            if leaf.shape[:1] == (devices,) and not is_state:
+                yield leaf.path
+
+
+def _pmap_size(placement: Placement) -> int:
+    """How many copies there are of `pmap` state, or 0 if the tree has none."""
+    return max((placement[path].shape[0] for path in placement.pmap_replicas), default=0)
 
 
 def _mixed_devices(
     placement: Placement, moments: MomentMatches, explained: set[str]
 ) -> Iterator[Finding]:
-    """Uncommitted leaves in `explained` are left out, since another finding covers them."""
+    """Leaves in `explained` are left out, unless they are committed."""
     alike = placement.alike
     real = {x: x.holder.devices for x in alike if x.holder and not x.holder.planned}
     if not real:
@@ -139,7 +176,8 @@ def _mixed_devices(
     for info, paths in alike.items():
         if info.status == "host" and info.shape and info.item_bits and committed:
             message = f"On the host, so every call copies it to {_devices_text(home)}."
-            yield Finding("mixed-devices", "warning", tuple(paths), message, _MOVE_FIX)
+            if unexplained := tuple(path for path in paths if path not in explained):
+                yield Finding("mixed-devices", "warning", unexplained, message, _MOVE_FIX)
         elif info not in real or is_home(info.holder):
             continue
         elif info in anchors:
@@ -200,8 +238,7 @@ def _committed_finding(paths: tuple[str, ...], devices: _Devices, home: _Devices
             f"Its mesh has the devices in the order {mine}, and the others' {usual}. "
             "The meshes print alike, but JAX raises 'incompatible devices'."
         )
-        fix = "build one mesh, use it everywhere, and jax.device_put these leaves onto it."
-        return Finding("device-order", "error", paths, message, fix)
+        return Finding("device-order", "error", paths, message, _ONE_MESH_FIX)
     message = (
         f"Committed to {_devices_text(devices)}, while the rest is on {_devices_text(home)}. "
         "A call that uses both raises 'incompatible devices'."
@@ -288,8 +325,7 @@ def _misplaced_moments(placement: Placement, moments: MomentMatches) -> Iterator
             tuple(moment.path for moment, _ in leaves),
             f"The optimizer state of {count(len(specs), 'parameter')} is {where}, but "
             f"{listed(named)}. {cost if wasted else 'It must be copied before it can be used.'}",
-            "jit does not pass shardings on to zeros. Call optimizer.init(params) outside jit, or "
-            "give it the parameters' shardings: jax.jit(optimizer.init, out_shardings=...).",
+            _MOMENTS_FIX,
         )
 
 
@@ -305,112 +341,15 @@ def _is_worse(moment: LeafInfo, parameter: LeafInfo) -> bool:
     return fewer_devices or math.prod(moment.shard_shape) > math.prod(parameter.shard_shape)
 
 
-class _Suspect(NamedTuple):
-    """Replicated leaves that are alike, and their peers that are sharded."""
-
-    paths: tuple[str, ...]
-    info: LeafInfo
-    mesh: DeviceMesh
-    split: Counter[LeafInfo]
-    has_sibling: bool
-
-
-def _large_replicated(placement: Placement, moments: MomentMatches) -> Iterator[Finding]:
-    """The smallest wastes pass, for as long as they add up to little of a device's bytes."""
-    suspects = list(_suspects(placement))
-    copied = _bytes_with_moments(placement, moments) if suspects else {}
-
-    def waste(suspect: _Suspect) -> float:
-        ways = max(math.prod(peer.shard_counts) for peer in suspect.split)
-        return sum(copied[path] for path in suspect.paths) * (1 - 1 / ways)
-
-    wasted = 0.0
-    for suspect in sorted(suspects, key=waste):
-        total = placement.bytes_per_device[suspect.mesh.devices[0]]
-        wasted += waste(suspect)
-        if wasted >= _TOLERATED * total:
-            yield _replication_finding(suspect, "warning", waste(suspect), total)
-        elif suspect.has_sibling:  # Cheap, but hardly meant: other layers shard the same weight.
-            yield _replication_finding(suspect, "note", waste(suspect), total)
-
-
-def _bytes_with_moments(placement: Placement, moments: MomentMatches) -> dict[str, int]:
-    """Each leaf's bytes on a device, with those of its optimizer state if that is replicated."""
-    nbytes = {leaf.path: 0 if leaf.tied_to else leaf.info.device_bytes for leaf in placement}
-    for moment in moments.matched:
-        leaf = placement.leaves[moment.leaf]
-        if _is_suspect(leaf.info):
-            nbytes[placement.paths[moment.parameters[0]]] += nbytes[leaf.path]
-    return nbytes
-
-
-def _suspects(placement: Placement) -> Iterator[_Suspect]:
-    """Peers are the matrices under the same top-level key, or failing those, all matrices.
-
-    That keeps data parallelism, where only the batch or the optimizer state is sharded, quiet.
-    """
-    matrices = {x for x in placement.alike if x.holder and len(x.shape) > 1 and not x.optimizer}
-    if not any(map(_is_suspect, matrices)) or not any(x.is_split for x in matrices):
-        return
-    infos = {
-        leaf.path: leaf.info
-        for leaf, role in zip(placement, placement.roles, strict=True)
-        if leaf.info in matrices and role != INPUT
-    }
-    templates = dict(zip(infos, patterns.templates(tuple(infos)), strict=True))
-    split_siblings = {(templates[p], x.shape) for p, x in infos.items() if x.is_split}
-    everywhere = Counter(infos.values())
-    branches: defaultdict[str, Counter[LeafInfo]] = defaultdict(Counter)
-    for path, info in infos.items():
-        branches[path.partition("/")[0]][info] += 1
-    suspects = defaultdict(list)
-    for path, info in infos.items():
-        if _is_suspect(info):
-            has_sibling = (templates[path], info.shape) in split_siblings
-            suspects[info, path.partition("/")[0], has_sibling].append(path)
-
-    for (info, branch, has_sibling), paths in suspects.items():
-        peers = branches[branch] if branches[branch].total() > 1 else everywhere
-        split = Counter({peer: number for peer, number in peers.items() if peer.is_split})
-        if not split or not info.holder:
-            continue
-        typical = statistics.median_low(peer.nbytes for peer in split.elements())
-        mostly_split = 2 * split.total() >= peers.total() - 1
-        if has_sibling or (mostly_split and info.nbytes >= min(typical, _HUGE)):
-            yield _Suspect(tuple(paths), info, info.holder, split, has_sibling)
-
-
-def _is_suspect(info: LeafInfo) -> bool:
-    is_copied = info.replicas > 1 and not info.is_split and not info.unreduced
-    return is_copied and info.device_bytes >= _LARGE
-
-
-def _replication_finding(
-    suspect: _Suspect, severity: Severity, waste: float, total: int
-) -> Finding:
-    paths, info, mesh, split, _ = suspect
-    used = {axis for peer in split for axis in used_axes(peer.entries)}
-    axes = sorted(info.replica_axes, key=lambda axis: (axis not in used, -mesh.sizes[axis]))
-    fix = f"no mesh axis divides it; pad a dimension to a multiple of {mesh.sizes[axes[0]]}."
-    for axis in axes:
-        if spec := nearest_spec(info.shape, (axis,), mesh.sizes):
-            fix = f"shard it as {format_spec(spec)}, which divides."
-            break
-    fix += " If it is meant, use report.ignoring('large-replicated', glob)."
-    message = (
-        f"{info.type_text} ({size(info.nbytes)}) is replicated on {mesh.roster}, while its "
-        f"peers are sharded. That wastes {size(waste)} of each device's {size(total)}. "
-        "Inside jit, a constraint that does not divide replicates in silence."
-    )
-    return Finding("large-replicated", severity, paths, message, fix)
-
-
-def _stale_annotations(alike: dict[LeafInfo, list[str]]) -> Iterator[Finding]:
+def _stale_annotations(placement: Placement) -> Iterator[Finding]:
+    alike = placement.alike
     mesh_axes = {axis for info in alike if info.holder for axis in info.holder.axis_names}
     for info, paths in alike.items():
         names, rank = info.annotation, len(info.shape)
         # Optimizer state copies its parameter's annotation, whatever its own shape.
         if names is None or info.optimizer or not used_axes(names) or not info.placeable:
+            continue
+        if paths[0] in placement.pmap_replicas:  # pmap does not read annotations.
             continue
         disagrees = _disagrees(info, names, mesh_axes)
         if len(names) > rank or (len(names) < rank and (len(names) > 1 or disagrees)):
@@ -421,7 +360,13 @@ def _stale_annotations(alike: dict[LeafInfo, list[str]]) -> Iterator[Finding]:
             yield Finding("annotation-mismatch", "warning", tuple(paths), message, _STACKED_FIX)
         elif disagrees:
             message = f"The annotation is {names}, but the array is {info.place_text}."
-            yield Finding("annotation-mismatch", "warning", tuple(paths), message, _ANNOTATION_FIX)
+            fix = (
+                "before nnx.update, place the value with "
+                f"jax.device_put(value, NamedSharding(mesh, {format_spec(names)})). If the array "
+                "is where it should be, correct the annotation, since Flax also applies it to "
+                "optimizer state."
+            )
+            yield Finding("annotation-mismatch", "warning", tuple(paths), message, fix)
 
 
 def _disagrees(info: LeafInfo, names: Entries, mesh_axes: set[str]) -> bool:

@@ -24,7 +24,7 @@ from jaxviz.figures.table import (
     draw_table,
     mesh_columns,
 )
-from jaxviz.placement import patterns
+from jaxviz.placement import patterns, pmap
 from jaxviz.placement.devices import PLANNED, Device, DeviceMesh, Roster
 from jaxviz.placement.records import Placement
 from jaxviz.placement.roles import INPUT, PARAMETER
@@ -115,8 +115,8 @@ def device_table(
     terse = terse or any(len(every_row[index].info.place_text) > 30 for index in order)
 
     @cache
-    def cells(info: LeafInfo, tone: str) -> tuple[list[str], list[str]]:
-        fills, texts = _cells(info, tone, devices, is_muted)
+    def cells(info: LeafInfo, is_split: bool, tone: str) -> tuple[list[str], list[str]]:
+        fills, texts = _cells(info, is_split, tone, devices, is_muted)
         if len(described) > len(devices):
             fills.append(_fill(info, tone) if _is_off_device(info) else theme.CLEAR)
             texts.append("")
@@ -125,8 +125,8 @@ def device_table(
     rows = []
     for index in order:
         row, tone = every_row[index], tones[index]
-        place = row.info.describe_place(terse=terse)
-        fills, texts = cells(row.info, tone)
+        place = pmap.PLACE_TEXT if row.is_pmap_replica else row.info.describe_place(terse=terse)
+        fills, texts = cells(row.info, row.is_split, tone)
         rows.append(
             table.Row(
                 label=row.label,
@@ -202,7 +202,7 @@ def _is_off_device(info: LeafInfo) -> bool:
 
 def _tones(rows: Sequence[LeafRow], most_held: int) -> list[str]:
     """Where nothing but the batch is split, replication is the plan and deserves no mark."""
-    splits_state = any(row.info.is_split and row.role == PARAMETER for row in rows)
+    splits_state = any(row.is_split and row.role == PARAMETER for row in rows)
     tones = []
     for row in rows:
         is_replicated = row.info.replicas > 1 and not row.info.is_split
@@ -224,7 +224,7 @@ def _fill(info: LeafInfo, tone: str) -> str:
 
 
 def _cells(
-    info: LeafInfo, tone: str, devices: Sequence[Device | None], is_muted: bool
+    info: LeafInfo, is_split: bool, tone: str, devices: Sequence[Device | None], is_muted: bool
 ) -> tuple[list[str], list[str]]:
     """The colour and the shard number of each device's cell in one row."""
     fills, texts = [theme.CLEAR] * len(devices), [""] * len(devices)
@@ -236,7 +236,7 @@ def _cells(
     held = {column: position for column, position in positions.items() if position is not None}
     for column, number in zip(held, shard_numbers(info, list(held.values())), strict=True):
         fills[column] = _fill(info, tone)
-        if info.is_split:
+        if is_split:
             texts[column] = str(number)
             if fills[column] == theme.WHOLE:
                 colour = shard_colour(info, number)
@@ -270,7 +270,12 @@ def _hover(row: LeafRow, tone: str) -> list[str]:
     place = theme.clip(info.place_text, 80)
     lines = [name, f"{row.role}, {info.type_text}, {size(info.nbytes)} whole, {place}"]
     remarks = [row.oddity, info.note]
-    if info.holder:
+    if row.is_pmap_replica:
+        remarks.append(
+            f"Its leading axis holds {info.shape[0]:,} copies for pmap, {size(info.shard_bytes)} "
+            "each. jv.check_replicas compares them."
+        )
+    elif info.holder:
         shards = f"{count(math.prod(info.shard_counts), 'shard')} of {info.shard_shape}"
         copies = f"{info.replicas:,} replicas of each" if info.replicas > 1 else "no replicas"
         remarks.append(f"{shards}, {size(info.shard_bytes)} each; {copies}.")
@@ -308,7 +313,7 @@ def _facts(
         reading.append(f"Showing {matched} under {only.strip()!r}; totals count all.")
     if hidden := len(rows) - drawn:
         reading.append(f"{count(hidden, 'smaller row')} not drawn but counted; filter to see them.")
-    if any(row.info.is_split for row in rows):
+    if any(row.is_split for row in rows):
         reading.append("A cell is the shard that its device holds; equal numbers are replicas.")
     if is_folded and meshes and len(placement.roster) > MOST_DEVICES:
         reading.append("Columns step along one axis at a time.")

@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, cached_property
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from msgspec.structs import replace
 
 from jaxviz.display import Shown
@@ -55,7 +56,7 @@ def as_tree(given: Any) -> Any:
 
 
 def read_items(items: Sequence[trees.TreeLeaf]) -> Placement:
-    reader = _InfoReader()
+    reader = _InfoReader(items)
     first_paths: dict[int, str] = {}
     paths = cache(lambda: {item.path for item in items})
     leaves = []
@@ -99,9 +100,29 @@ def item_bits(dtype: Any) -> int:
 class _InfoReader:
     """Reads each distinct mesh and sharding once, however many leaves share it."""
 
-    def __init__(self) -> None:
-        self._mesh = cache(read_mesh)
+    def __init__(self, items: Sequence[trees.TreeLeaf]) -> None:
+        self._items = items
+        self._mesh = cache(self._read_mesh)
         self._array = cache(self._read_array)
+
+    def _read_mesh(self, mesh: Any) -> DeviceMesh:
+        """An abstract mesh stands for the tree's concrete mesh of the same axes, if it has one.
+
+        `nnx.eval_shape` under `jax.set_mesh` leaves such meshes, and `jit` reads them that way.
+        """
+        own = read_mesh(mesh)
+        if not own.planned:
+            return own
+        twins = {other for other in self._real_meshes if replace(other, real_devices=None) == own}
+        return twins.pop() if len(twins) == 1 else own
+
+    @cached_property
+    def _real_meshes(self) -> list[DeviceMesh]:
+        meshes = set()
+        for item in self._items:
+            with suppress(AttributeError, TypeError):  # It has no mesh, or only a bare spec.
+                meshes.add(item.value.sharding.mesh)
+        return [read_mesh(mesh) for mesh in meshes if isinstance(mesh, Mesh) and not mesh.empty]
 
     def info(self, item: trees.TreeLeaf) -> LeafInfo:
         value, context = item.value, item.context

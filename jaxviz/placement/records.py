@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from jaxviz.display import Drawn
-from jaxviz.placement import documents, patterns
+from jaxviz.placement import documents, patterns, pmap
 from jaxviz.placement.devices import Device, DeviceMesh, Roster, as_device, display_order
 from jaxviz.placement.roles import (
     MomentMatches,
@@ -254,6 +254,14 @@ class Placement(Drawn):
         return roles_of(self.paths, (leaf.info for leaf in self.leaves))
 
     @cached_property
+    def pmap_replicas(self) -> frozenset[str]:
+        """The paths of `pmap` state: leaves whose leading axis has a copy for each device."""
+        if not (meshes := pmap.pmap_meshes(self.alike)):
+            return frozenset()
+        infos = [leaf.info for leaf in self.leaves]
+        return pmap.replicated_paths(self.paths, infos, self.roles, meshes)
+
+    @cached_property
     def by_path(self) -> dict[str, Leaf]:
         """The leaves, keyed by path."""
         return dict(zip(self.paths, self.leaves, strict=True))
@@ -303,12 +311,14 @@ class Placement(Drawn):
         if self.devices:
             amount = f"at most {size(max(self.bytes_per_device.values()))} a device"
         lines = [f"{count(len(self), 'leaf')} on {self.roster}; {amount}"]
-        groups = patterns.fold(self.paths, [leaf.info for leaf in self.leaves])
+        keys = [(leaf.info, leaf.path in self.pmap_replicas) for leaf in self.leaves]
+        groups = patterns.fold(self.paths, keys)
         for members in groups[:_PRINTED_ROWS]:
-            info = self.leaves[members[0]].info
+            info, is_pmap_replica = keys[members[0]]
+            place = pmap.PLACE_TEXT if is_pmap_replica else info.place_text
             label = patterns.folded_glob(tuple(self.paths[member] for member in members))
             held = size(len(members) * info.shard_bytes) if info.holder else info.note
-            lines.append(f"  {label}  {len(members)} × {info.type_text}  {info.place_text}  {held}")
+            lines.append(f"  {label}  {len(members)} × {info.type_text}  {place}  {held}")
         if len(groups) > _PRINTED_ROWS:
             lines.append(f"  and {count(len(groups) - _PRINTED_ROWS, 'more row')}; see .leaves")
         return printable("\n".join(lines))

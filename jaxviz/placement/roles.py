@@ -44,8 +44,12 @@ def names_optimizer(path: str) -> bool:
     return _OPTIMIZER_PATH.search(f"/{path}") is not None
 
 
-def _names_weight(path: str) -> bool:
+def names_weight(path: str) -> bool:
     return _WEIGHT_PATH.search(path) is not None
+
+
+def names_data(path: str) -> bool:
+    return any(map(_DATA_NAME.fullmatch, path.split("/")))
 
 
 def is_prng_key(info: LeafInfo) -> bool:
@@ -92,7 +96,7 @@ def _named_roles(paths: tuple[str, ...]) -> list[str]:
 
 
 def _named_role(path: str) -> str:
-    if _INPUT_PATH.search(f"/{path}") and not _names_weight(path):
+    if _INPUT_PATH.search(f"/{path}") and not names_weight(path):
         return INPUT
     return OTHER if _OTHER_PATH.search(f"/{path}") else PARAMETER
 
@@ -183,7 +187,7 @@ def _batched(arguments: _Arguments, updated: set[str]) -> set[str]:
 def _is_weights(name: str, arrays: list[_Array], updated: set[str]) -> bool:
     # The arrays of a batch agree on the number of examples.
     is_ragged = len({array.info.shape[0] for array in arrays}) > 1
-    if any(_names_weight(array.path) or array.info.annotation for array in arrays):
+    if any(names_weight(array.path) or array.info.annotation for array in arrays):
         return is_ragged or not _DATA_NAME.fullmatch(name)
     if all(_is_counter(array.info) for array in arrays):
         return False

@@ -43,6 +43,12 @@ class LeafRow:
     moments: tuple[str, ...] = ()
     moment_names: tuple[str, ...] = ()
     oddity: str = ""
+    is_pmap_replica: bool = False
+
+    @property
+    def is_split(self) -> bool:
+        """Whether devices hold different parts of it."""
+        return self.info.is_split and not self.is_pmap_replica
 
     @property
     def all_paths(self) -> tuple[str, ...]:
@@ -74,9 +80,10 @@ def leaf_rows(
     kept = _filtered(placement, pattern, keep_moments) if pattern else range(len(paths))
     places = {info: _placing(info) for info in placement.alike}
     # A moment shares its parameter's row only if they agree in all of this.
+    replicas = placement.pmap_replicas
     states = [
-        (places[leaf.info], leaf.tied_to is None, faults.get(leaf.path), leaf.path in apart)
-        for leaf in leaves
+        (places[leaf.info], leaf.tied_to is None, faults.get(path), path in apart, path in replicas)
+        for path, leaf in zip(paths, leaves, strict=True)
     ]
     joined = _joined_moments(placement, states, kept) if join_moments else {}
     absorbed = {moment for moments in joined.values() for moment, _ in moments}
@@ -95,6 +102,7 @@ def leaf_rows(
             tied_to=first.tied_to,
             moments=tuple(paths[moment] for moment, _ in moments),
             moment_names=tuple(dict.fromkeys(name for _, name in moments)),
+            is_pmap_replica=first.path in replicas,
         )
 
     keys = [

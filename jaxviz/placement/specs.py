@@ -258,6 +258,13 @@ class LeafInfo(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
         return ", ".join(words)
 
 
+def with_axis(info: LeafInfo, dimension: int, axis: str) -> LeafInfo:
+    """The leaf with that dimension also sharded over `axis`."""
+    spec = list(info.entries)
+    spec[dimension] = entry_of((*axes_of(spec[dimension]), axis))
+    return msgspec.structs.replace(info, spec=tuple(spec))
+
+
 def _terse_spec(spec: Entries) -> str:
     """Such as "(data, fsdp), –"."""
     words = []

@@ -1,7 +1,7 @@
 """Which spec a plan gives each leaf, what a device then holds, and what is wrong with that."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,9 +25,12 @@ from jaxviz.placement.specs import (
     LeafInfo,
     axes_of,
     entry_of,
+    format_spec,
     padded,
     problems,
+    trimmed,
     used_axes,
+    with_axis,
 )
 from jaxviz.planning.parsing import Rules
 from jaxviz.text import closest, count, size
@@ -37,6 +40,7 @@ _HIGHEST_USUAL_FRACTION = 0.95
 _HEADROOM = 0.02  # The allocator cannot pack its share to the last byte.
 # Explaining an unused rule takes a pass over the paths, so only so many get one.
 _EXPLAINED_RULES = 20
+_MOST_ADVISED_RULES = 4  # Chosen: a preset is easier to take than more rules than this.
 
 
 @dataclass(frozen=True, repr=False)
@@ -177,19 +181,66 @@ def state_findings(preview: Placement, hardware: Hardware | None) -> list[Findin
     infos = [leaf.info for leaf in preview.leaves]
     groups = patterns.fold(preview.paths, infos)
     largest = max(groups, key=lambda group: len(group) * infos[group[0]].device_bytes)
-    whole = preview.whole_bytes
-    fewest = math.ceil(whole / hardware.memory_bytes)
-    if fewest > len(preview.roster):
-        fix = f"use more devices: split evenly, {size(whole)} takes {count(fewest, 'device')}."
-    else:
-        replicated = Counter[str]()
-        for info in infos:
-            replicated.update(dict.fromkeys(info.replica_axes, info.device_bytes))
-        axis = max(replicated, key=replicated.__getitem__, default="another axis")
-        fix = f"shard the largest leaves over {axis!r} too; the 'fsdp' preset does so."
+    fix = _memory_fix(preview, hardware)
     paths = tuple(preview.paths[index] for index in largest)
     what = f"The arrays alone take {size(held)} a device, before any activation"
     return [over_memory(what, hardware, fix, paths=paths)]
+
+
+def _memory_fix(preview: Placement, hardware: Hardware) -> str:
+    """Specs for the leaves that save most, if that is enough. Otherwise, more devices."""
+    savings = []
+    for info, paths in preview.alike.items():
+        finer = _fully_sharded(info)
+        savings.append((len(paths) * (info.device_bytes - finer.device_bytes), finer, paths))
+    excess = sum(preview.bytes_per_mesh.values()) - hardware.usable_bytes
+    specs: dict[str, Entries] = {}
+    for saved, finer, paths in sorted(savings, key=lambda saving: -saving[0]):
+        specs |= dict.fromkeys(paths, trimmed(finer.entries))
+        excess -= saved
+        if excess <= 0:
+            if rules := _rules_text(specs, preview.paths):
+                return f"shard the largest leaves over more axes. As a plan's first rules: {rules}."
+            return f"shard every weight over all devices: {_fsdp_call(len(preview.roster))}."
+    whole = preview.whole_bytes
+    # A power of two is the likeliest to divide the weights.
+    devices = 2 ** math.ceil(math.log2(whole / hardware.usable_bytes))
+    if devices <= len(preview.roster):
+        return "pad the largest leaves, or choose mesh axes whose sizes divide their dimensions."
+    return (
+        f"use more devices: split evenly, {size(whole)} fits on {count(devices, 'device')}, "
+        f"as with {_fsdp_call(devices)}."
+    )
+
+
+def _fsdp_call(devices: int) -> str:
+    return f"jv.Plan.preset('fsdp', tree, {devices})"
+
+
+def _rules_text(specs: dict[str, Entries], paths: tuple[str, ...]) -> str | None:
+    """A few rules that give these paths their specs and match no other, if there are such."""
+    chosen = tuple(specs)
+    groups = patterns.fold(chosen, specs.values())
+    if len(groups) > _MOST_ADVISED_RULES:
+        return None
+    rules = []
+    for group in groups:
+        glob = patterns.folded_glob(tuple(chosen[index] for index in group))
+        spec = specs[chosen[group[0]]]
+        if any(specs.get(paths[index]) != spec for index in patterns.matching(glob, paths)):
+            return None
+        rules.append(f"{glob!r}: {format_spec(spec)}")
+    return f"{{{', '.join(rules)}}}"
+
+
+def _fully_sharded(info: LeafInfo) -> LeafInfo:
+    """The leaf with each axis that replicates it on the longest dimension that it divides."""
+    sizes = info.holder.sizes if info.holder else {}
+    for axis in info.replica_axes:
+        lengths = info.shard_shape
+        if fitting := [d for d, length in enumerate(lengths) if length % sizes[axis] == 0]:
+            info = with_axis(info, max(fitting, key=lengths.__getitem__), axis)
+    return info
 
 
 def fraction_findings(what: str, nbytes: int, hardware: Hardware | None) -> list[Finding]:
@@ -290,8 +341,7 @@ def _annotation_findings(plan: RuleSet, group: LeafGroup) -> Iterator[Finding]:
                 f"The annotation names {name!r}, which is neither a mesh axis nor in "
                 "logical_axes, so that dimension is replicated."
             )
-            example = {name: plan.device_mesh.axis_names[-1]}
-            fix = f"map it, as in logical_axes={example}, or to None if that is meant."
+            fix = _mapping_fix(plan, group, dimension, name)
             yield Finding("unknown-axis", "warning", (), message, fix)
             continue
         chosen = _choose_logical(plan, group.info.annotation or ())
@@ -301,8 +351,18 @@ def _annotation_findings(plan: RuleSet, group: LeafGroup) -> Iterator[Finding]:
             f"{name!r} maps to {targets[0]!r}, but the rule {winner!r} → {axes!r} won that "
             f"mesh axis, so dimension {dimension} is replicated."
         )
-        fix = f"map {name!r} to another axis, or add ({name!r}, None) last in logical_axes."
+        fix = _mapping_fix(plan, group, dimension, name)
         yield Finding("repeated-axis", "warning", (), message, fix)
+
+
+def _mapping_fix(plan: RuleSet, group: LeafGroup, dimension: int, name: str) -> str:
+    """Only an axis that the leaf has left free, and that divides the dimension, would shard it."""
+    shape = group.info.shape
+    for axis, devices in reversed(plan.device_mesh.sizes.items()):
+        divides = dimension < len(shape) and devices > 1 and shape[dimension] % devices == 0
+        if divides and axis not in used_axes(group.spec):
+            return f"add {(name, axis)} last in logical_axes, or {(name, None)} if that is meant."
+    return f"no free mesh axis divides it, so add {(name, None)} last in logical_axes."
 
 
 def _unused_finding(

@@ -324,7 +324,7 @@ def as_they_are(
 
 def _require_same_devices(leaves: Sequence[Leaf]) -> None:
     paths = {x.info.mesh: x.path for x in reversed(leaves) if x.info.mesh and x.committed}
-    by_devices = {mesh.devices: path for mesh, path in paths.items() if mesh.devices}
+    by_devices = {mesh.devices: path for mesh, path in paths.items() if not mesh.planned}
     by_size = {mesh.size: path for mesh, path in paths.items()}
     if len(by_devices) > 1 or len(by_size) > 1:
         one, other, *_ = sorted(by_size.values() if len(by_size) > 1 else by_devices.values())

@@ -94,6 +94,12 @@ fixed = made(multihost_utils.broadcast_one_to_all(drawn))
 record("fixed", healthy | {"head": fixed}, across_processes=True)
 record("one copy", {"w": made(same, spoiled=jax.devices()[3])}, across_processes=True)
 record("own", {"w": made(same), "step": jax.numpy.array(rank)}, across_processes=True)
+def pmapped(values):
+    return {"params": jax.pmap(lambda x: x)(np.stack([values] * 2))}
+record("pmap drawn", pmapped(drawn), across_processes=True)
+record("pmap alone", pmapped(drawn))
+shared = pmapped(multihost_utils.broadcast_one_to_all(drawn))
+record("pmap fixed", shared, across_processes=True)
 record("other trees", {"w": [made(same)] * (rank + 1)}, across_processes=True)
 sockets = psutil.Process().net_connections()
 answers["listening"] = [s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN]
@@ -143,6 +149,14 @@ class TestTwoProcesses:
         [(_, _, message, fix)] = answers[0]["one copy"]
         assert f"The copy on {answers[0]['devices'][3]} (process 1) differs" in message
         assert "check_transfers" in fix
+
+    def test_pmap_state_is_compared_with_the_other_process(self, answers):
+        for one in answers:
+            [(code, paths, _, fix)] = one["pmap drawn"]
+            assert (code, paths) == ("replicas-differ", ["params"])
+            assert "broadcast_one_to_all" in fix
+            assert one["pmap fixed"] == []
+            assert "across_processes=True" in one["pmap alone"][0][3]
 
     def test_what_cannot_be_compared_is_said(self, answers):
         for one in answers:

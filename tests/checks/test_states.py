@@ -127,3 +127,19 @@ def test_gradients_that_were_never_averaged(state):
 
     assert [f.code for f in jv.check_replicas(step(False)).findings] == ["replicas-differ"]
     assert not jv.check_replicas(step(True)).findings
+
+
+@pytest.mark.parametrize("mesh", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+def test_nnx_eval_shape_under_a_mesh_is_on_that_mesh(mesh):
+    def make():
+        init = nnx.with_partitioning(nnx.initializers.ones, (None, "model"))
+        return nnx.Linear(8, 8, use_bias=False, kernel_init=init, rngs=nnx.Rngs(0))
+
+    x = jax.ShapeDtypeStruct((8, 8), "float32", sharding=NamedSharding(mesh, P("data")))
+    with jax.set_mesh(mesh):
+        model = nnx.eval_shape(make)
+        compiled = jax.jit(nnx.Linear.__call__).lower(model, x).compile()
+        run = jv.dry_run(lambda model, x: model(x), model, x, compiler="cpu")
+    assert run.argument_bytes == compiled.memory_analysis().argument_size_in_bytes
+    assert len(jv.inspect((model, x)).devices) == 8
+    assert not jv.check((model, x)).findings

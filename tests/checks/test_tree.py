@@ -140,7 +140,6 @@ def test_an_optimizer_initialised_under_jit(mesh, tmp_path):
     finding = jv.check(state).findings[0]
     assert "0/w is P('data', 'model')" in finding.message
     assert "3.5 KiB" in finding.message
-    assert "out_shardings" in finding.fix
     jv.inspect(state).save(tmp_path / "state.json")
     assert jv.check(jv.load(tmp_path / "state.json")) == jv.check(state)
 

@@ -142,13 +142,13 @@ def test_a_plan_is_over_memory_until_it_is_sharded():
     tree = jv.example("llama-3-70b")
     [finding] = jv.Plan("data=8").check(tree, hardware="h100").findings
     assert (finding.code, finding.severity) == ("over-memory", "error")
-    assert "'data'" in finding.fix
+    assert "jv.Plan.preset('fsdp', tree, 8)" in finding.fix
     assert "mlp" in finding.paths[0]
     assert len(finding.paths) == 80
     fsdp = jv.Plan.preset("fsdp", tree, 8)
     assert fsdp.check(tree, hardware="h100").ok
     assert jv.Plan("data=8").check(tree).ok
-    assert "takes 25 devices" in str(fsdp.check(tree, hardware="tpu-v5e"))
+    assert "fits on 32 devices" in str(fsdp.check(tree, hardware="tpu-v5e"))
 
 
 @pytest.mark.parametrize(
