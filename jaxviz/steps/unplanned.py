@@ -34,8 +34,21 @@ def as_written(step: Step, hardware: Hardware | None) -> Arrangement:
             numbers = range(len(step.slots))
             places = [ArrayPlace(named, specs.get(number, PartitionSpec())) for number in numbers]
             return Arrangement(named, places, is_set=False)
+    if own is None:
+        _require_no_bare_spec(step)
     where = as_they_are(step.arrays, own or named or ONE_DEVICE, step.jit.sharding_of)
     return where if own else dataclasses.replace(where, is_set=False)
+
+
+def _require_no_bare_spec(step: Step) -> None:
+    """JAX refuses one where no mesh is set. To replicate the array instead would hide that."""
+    for item in step.items:
+        is_abstract = isinstance(item.value, jax.ShapeDtypeStruct)
+        if is_abstract and isinstance(jit.bare_spec(item.value), PartitionSpec):
+            raise ValueError(
+                f"{item.path} has a spec but no mesh, and none is set. "
+                "Pass plan=jv.Plan({'data': 8}), with your axes, or call this under jax.set_mesh."
+            )
 
 
 def _could_feed_a_pmap(info: LeafInfo) -> bool:

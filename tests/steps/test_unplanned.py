@@ -50,6 +50,7 @@ def test_a_pmap_has_the_memory_and_collectives_that_jax_compiles(name):
     sent = re.findall(r"= f32\[([\d,]+)\]\S* (all-[a-z]+)\(", compiled.as_text())
     expected = [(kind, ("i",), 4 * np.prod(list(map(int, s.split(",")))), 1) for s, kind in sent]
     assert seen(run) == expected
+    assert all(c.source.startswith("test_unplanned.py:") for c in run.collectives)
     assert bool(expected) == (name != "unnamed")
     assert run.ok
 
@@ -97,6 +98,8 @@ def test_a_step_with_no_mesh_runs_on_one_device(make):
 def test_a_step_that_needs_a_mesh_is_told_how_to_get_one():
     with pytest.raises(ValueError, match=r"traced for one device.*plan="):
         jv.dry_run(lambda x: jax.lax.with_sharding_constraint(x, P("data")), struct(8))
+    with pytest.raises(ValueError, match=r"x has a spec but no mesh.*plan="):
+        jv.dry_run(lambda x: x, struct(8, sharding=P("data")))
 
 
 ROWS = NamedSharding(mesh_of(), P("data"))
