@@ -1,14 +1,15 @@
 """Reading a jaxpr, running it without its shardings, and tracing with one shard in a `shard_map`.
 
 `jax.extend` exposes jaxprs, but promises nothing about the names of primitives or their
-parameters, and both change between releases. `check_function` learns them here and nowhere else.
+parameters, and both change between releases. `check_function` learns them only here and in
+`jaxpr_graph`.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxviz._jax_internals import hooks
 
 Function = Callable[..., Any]
+# An equation's id, after those of the equations around it. Calls may share one inner jaxpr.
+Position = tuple[int, ...]
 
 # These only say where a value lives, or how its type treats mesh axes.
 PLACEMENTS = {
@@ -52,18 +55,20 @@ DRAWS = {"random_bits", "random_gamma", "rng_bit_generator"}
 _CALLBACKS = {"debug_print", "debug_callback", "io_callback", "inspect_sharding"}
 
 # Part of every jit's cache key, so the user's own calls never meet a trace with single shards.
-_SINGLE_SHARDS = jax.make_user_context(False)
+# Under `single_shards` it holds the layouts of the pmaps.
+_SINGLE_SHARDS = jax.make_user_context(None)
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Every equation, at any depth."""
     for eqn in jaxpr.eqns:
         yield eqn
-        for inner in _inner_jaxprs(eqn):
+        for inner in inner_jaxprs(eqn):
             yield from equations(inner)
 
 
-def _inner_jaxprs(eqn: Any) -> Iterator[Any]:
+def inner_jaxprs(eqn: Any) -> Iterator[Any]:
+    """The jaxprs among an equation's parameters."""
     for value in eqn.params.values():
         for part in value if isinstance(value, tuple) else (value,):
             if isinstance(part, Jaxpr | ClosedJaxpr):
@@ -81,9 +86,9 @@ def manual_axes(params: Mapping[str, Any]) -> dict[str, int]:
     return {name: size for name, size in params["mesh"].shape.items() if name in names}
 
 
-def source_of(eqn: Any) -> str:
-    """The file, line and column of the user's code that made an equation, or its primal."""
-    return source_info_util.summarize(eqn.source_info).rpartition(" (")[0]
+def hide_frames(folder: str) -> None:
+    """Or JAX may take a frame in this folder for the user's, and name it as a source."""
+    source_info_util.register_exclusion(folder)
 
 
 def summed_dims(eqn: Any, position: int) -> Sequence[int]:
@@ -100,12 +105,20 @@ def summed_dims(eqn: Any, position: int) -> Sequence[int]:
     return range(eqn.invars[position].aval.ndim)
 
 
-def _scan_groups(params: Mapping[str, Any]) -> tuple[int, int]:
+def scan_groups(params: Mapping[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "ft_in" in params:  # Newer JAX describes the three groups of operands as a tree.
         constants, carried, _ = map(len, params["ft_in"].unpack())
         return constants, carried
     return params["num_consts"], params["num_carry"]
+
+
+def constant_bits(eqn: Any, fraction: float) -> Any:
+    """The result of a `random_bits` that always draws this fraction of its type's range."""
+    kind = eqn.outvars[0].aval
+    bits = lax.full(kind.shape, int(fraction * 2 ** (8 * kind.dtype.itemsize)), kind.dtype)
+    # Newer JAX can draw several streams at once, and always gives a list.
+    return [bits] * len(eqn.outvars) if eqn.primitive.multiple_results else bits
 
 
 def outside_refs(jaxpr: Any) -> list[Any]:
@@ -123,7 +136,7 @@ class Interpreter:
     """Evaluates a jaxpr while JAX traces it, leaving every sharding out.
 
     A jaxpr names its mesh in parameters and in types, so `eval_jaxpr` cannot run it on one device.
-    Subclasses change single operations, by overriding `compute` and `before_shard_sum`.
+    Subclasses change single operations, by overriding `edit`, `compute` and `before_shard_sum`.
 
     Args:
         devices: Where each `shard_map` runs on its shards. With none, the jaxpr must have been
@@ -133,6 +146,7 @@ class Interpreter:
     def __init__(self, devices: Sequence[Any]) -> None:
         self._devices = devices
         self._axis_sizes: dict[str, int] = {}
+        self._position: list[int] = []
 
     def run(self, jaxpr: Any, *args: Any, consts: Sequence[Any] | None = None) -> list[Any]:
         """The results of `jaxpr` on `args`. `consts` replaces the constants that it holds."""
@@ -145,9 +159,15 @@ class Interpreter:
             return _without_mesh(atom.val) if isinstance(atom, Literal) else values[atom]
 
         for eqn in jaxpr.eqns:
-            results = self._apply(eqn, [read(atom) for atom in eqn.invars])
-            values.update(zip(eqn.outvars, results, strict=True))
+            self._position.append(id(eqn))
+            operands = self.edit(tuple(self._position), [read(atom) for atom in eqn.invars])
+            values.update(zip(eqn.outvars, self._apply(eqn, operands), strict=True))
+            self._position.pop()
         return [read(atom) for atom in jaxpr.outvars]
+
+    def edit(self, position: Position, operands: list[Any]) -> list[Any]:
+        """The operands that the equation at this position gets."""
+        return operands
 
     def compute(self, eqn: Any, bind: Function, operands: Sequence[Any]) -> Any:
         """The result of an operation that is neither control flow nor a sum over shards."""
@@ -164,7 +184,7 @@ class Interpreter:
         if name in _CALLBACKS and not eqn.outvars:
             return []  # The run as placed has printed or logged already.
         if name in CALLS:
-            return self.run(next(_inner_jaxprs(eqn)), *operands)
+            return self.run(next(inner_jaxprs(eqn)), *operands)
         if name == "scan":
             return self._scan(params, operands)
         if name == "while":
@@ -210,7 +230,7 @@ class Interpreter:
         return lax.psum(self.before_shard_sum(terms), axes, axis_index_groups=groups)
 
     def _scan(self, params: Any, operands: list[Any]) -> list[Any]:
-        shared, carried = _scan_groups(params)
+        shared, carried = scan_groups(params)
 
         def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
             results = self.run(params["jaxpr"], *operands[:shared], *carry, *slices)
@@ -266,14 +286,30 @@ def _all_copies(value: Any, shape: tuple[int, ...]) -> Any:
     return jnp.tile(value, tuple(np.floor_divide(shape, value.shape)))
 
 
+class PmapLayout(NamedTuple):
+    """How the arrays of a `pmap`, which each have a device axis, become those of a single device.
+
+    Attributes:
+        shapes: Those of its operands, by which the call is recognised.
+        is_batch: For each operand, whether the devices' parts are joined. Else the first is taken.
+        result_shapes: The shapes that its results have on all devices.
+        is_result_shared: For each result, whether it is the same on every device.
+    """
+
+    shapes: tuple[tuple[int, ...], ...]
+    is_batch: tuple[bool, ...]
+    result_shapes: tuple[tuple[int, ...], ...]
+    is_result_shared: tuple[bool, ...]
+
+
 @contextmanager
-def single_shards() -> Iterator[None]:
+def single_shards(pmaps: Sequence[PmapLayout] = ()) -> Iterator[None]:
     """In this thread, the body of each `shard_map` gets whole arrays, and its axes have size 1.
 
     That is what a `shard_map` means on one device. A finished jaxpr cannot tell it, since a mean
     over a shard and a `pmean` both hold their counts as plain numbers, so the function must be
     traced again. JAX has no public way to reach a `shard_map` inside a function, so we step in
-    where its private primitive is bound.
+    where its private primitive is bound. A `pmap` is bound as a `shard_map` too.
     """
     from jax._src.shard_map import shard_map_p
 
@@ -281,7 +317,7 @@ def single_shards() -> Iterator[None]:
         _bound_by(_shard_map, shard_map_p),
         _bound_by(_all_to_all, primitives.all_to_all_p),
         _bound_by(_axis_index, primitives.axis_index_p),
-        _SINGLE_SHARDS(True),
+        _SINGLE_SHARDS(tuple(pmaps)),
     ):
         yield
 
@@ -334,9 +370,9 @@ def _bind_whole(bind: Function, args: Sequence[Any], params: dict[str, Any]) -> 
         results = _on_single_shard(flat, params, *operands)
         return trees[0].update(results).with_aux(_whole(out_specs))
 
-    operands = _typed(args, _whole(args), params["mesh"])
+    operands = _whole_operands(args, params)
     results = bind(*operands, **_whole_params(params) | {"subfuns": (whole_body,)})
-    return results.update(_typed(list(results), out_specs, params["mesh"]))
+    return results.update(_as_written(list(results), out_specs, args, params))
 
 
 def _bind_whole_before_0_10(bind: Function, args: Sequence[Any], params: dict[str, Any]) -> Any:
@@ -346,10 +382,10 @@ def _bind_whole_before_0_10(bind: Function, args: Sequence[Any], params: dict[st
     whole_body = partial(_on_single_shard, body.call_wrapped, params)
     results = bind(
         linear_util.wrap_init(whole_body, debug_info=body.debug_info),
-        *_typed(operands, _whole(operands), params["mesh"]),
+        *_whole_operands(operands, params),
         **_whole_params(params) | {"out_specs_thunk": lambda: _whole(out_specs())},
     )
-    return _typed(results, out_specs(), params["mesh"])
+    return _as_written(results, out_specs(), operands, params)
 
 
 def _whole(values: Sequence[Any]) -> tuple[PartitionSpec, ...]:
@@ -367,6 +403,50 @@ def _on_single_shard(body: Function, params: Mapping[str, Any], *operands: Any) 
     for axis in axes:
         call = jax.vmap(call, axis_name=axis, axis_size=1)
     return [result.reshape(result.shape[len(axes) :]) for result in call()]
+
+
+def _pmap_layout(operands: Sequence[Any], params: Mapping[str, Any]) -> PmapLayout | None:
+    """In a jaxpr, what the body closes over comes before the operands that were bound."""
+    shapes = tuple(map(np.shape, operands))
+    for layout in _SINGLE_SHARDS.value:
+        if shapes and not params["check_vma"] and layout.shapes[-len(shapes) :] == shapes:
+            return layout
+    return None
+
+
+def _device_dim(spec: Any) -> int | None:
+    return next((dim for dim, entry in enumerate(spec) if entry is not None), None)
+
+
+def _whole_operands(operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+    """A `pmap`'s body squeezes the device axis, so its operands keep one of length 1."""
+    whole = list(operands)
+    if layout := _pmap_layout(operands, params):
+        for slot, is_batch in enumerate(layout.is_batch[-len(operands) :]):
+            if (dim := _device_dim(params["in_specs"][slot])) is not None:
+                parts = jnp.moveaxis(whole[slot], dim, 0)
+                single = lax.collapse(parts, 0, 2) if is_batch else parts[0]
+                whole[slot] = jnp.expand_dims(single, dim)
+    return _typed(whole, _whole(whole), params["mesh"])
+
+
+def _as_written(
+    results: Sequence[Any], specs: Sequence[Any], operands: Sequence[Any], params: Mapping[str, Any]
+) -> list[Any]:
+    """The results of a single shard, in the shapes and types that the code after it expects."""
+    results = list(results)
+    if layout := _pmap_layout(operands, params):
+        for slot, shape in enumerate(layout.result_shapes):
+            if (dim := _device_dim(specs[slot])) is None:
+                continue
+            single = jnp.squeeze(results[slot], dim)
+            devices, *part = shape[dim], *shape[:dim], *shape[dim + 1 :]
+            is_batch = bool(part) and list(single.shape) == [devices * part[0], *part[1:]]
+            if list(single.shape) == part:
+                results[slot] = jnp.broadcast_to(results[slot], shape)
+            elif is_batch and not layout.is_result_shared[slot]:
+                results[slot] = jnp.moveaxis(single.reshape(devices, *part), 0, dim)
+    return _typed(results, specs, params["mesh"])
 
 
 def _typed(values: Sequence[Any], specs: Sequence[Any], mesh: Any) -> list[Any]:

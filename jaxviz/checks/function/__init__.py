@@ -1,7 +1,7 @@
 """`check_function`: does a function give the same result sharded as on one device?
 
-`references` runs the check. It makes its calls through `calls`, reruns them with `replay`, judges
-the values with `comparison`, and takes its findings from `diagnosis`.
+`references` runs the check. It runs the function through `calls`, judges the values with
+`comparison`, and takes its findings from `diagnosis`. `dataflow` and `averaging` read the jaxpr.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,8 @@ def check_function(
     """Run `fn(*args)` as placed and on one device, and compare what it returns and updates.
 
     A difference passes if rounding can explain it, which is measured by running again with noise.
-    On one device, the body of a `shard_map` gets whole arrays and its axes have size 1.
+    On one device, the body of a `shard_map` or `pmap` gets the whole batch, and its axes have
+    size 1.
 
     Args:
         fn: The function, jitted or not. It gets copies, so it may donate or update its arguments.

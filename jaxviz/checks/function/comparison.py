@@ -97,6 +97,13 @@ def distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.where(same, 0, gaps)
 
 
+def log_distance(one: np.ndarray, other: np.ndarray) -> float:
+    """How far apart two leaves are, on a scale where a tiny update counts like a large one."""
+    rounding = epsilon(one.dtype) * np.nan_to_num(np.abs(widened(one)), posinf=0).sum()
+    total = np.nan_to_num(distance(one, other), posinf=1).sum() + rounding
+    return float(np.log(max(total, np.finfo(np.float64).tiny)))
+
+
 @dataclass(frozen=True)
 class Tolerance:
     """What the caller allows. `rough` says that no rerun can measure noise well."""

@@ -1,17 +1,20 @@
 """Running a function as placed, choosing a reference for it, and comparing the two."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxviz._jax_internals.jaxprs import shard_maps
-from jaxviz.checks.function import calls, comparison, diagnosis, shard_counts
-from jaxviz.checks.function.calls import Call, Trace
+from jaxviz._jax_internals.jaxpr_graph import Site
+from jaxviz._jax_internals.jaxprs import DRAWS, shard_maps
+from jaxviz.checks.function import calls, comparison, diagnosis
+from jaxviz.checks.function.averaging import Averaging, Reading
+from jaxviz.checks.function.calls import Call, Called, Changes, Replayed, Trace
 from jaxviz.checks.function.comparison import FunctionReport, Mismatch, Rerun, Tolerance, Values
-from jaxviz.checks.function.replay import Called, Changes, Replayed, has_half_precision
+from jaxviz.checks.function.dataflow import Flow, original
 from jaxviz.checks.replicas import replica_findings
 from jaxviz.checks.report import Finding, Report, merged
 from jaxviz.placement.reader import inspect
@@ -22,17 +25,20 @@ _COMPILER_FIX = (
     "or upgrade JAX."
 )
 _SHARD_MAP_FIX = (
-    "in each shard_map, look for a sum, mean or maximum over a sharded dimension that lacks its "
-    "psum, pmean or pmax, and for a mean of means over unequal counts."
+    "in each shard_map or pmap, look for a sum, mean or maximum over a sharded dimension that "
+    "lacks its psum, pmean or pmax, and for a mean of means over unequal counts. The reference is "
+    "fn with a single shard. If fn is meant to depend on the size of a shard, as each shard's own "
+    f"batch statistics do, {_GIVE_REFERENCE}"
 )
-_SHARD_MAP_CAVEAT = (
-    " The reference is fn with whole arrays in each shard_map. If fn is meant to depend on the "
-    f"size of a shard, as each shard's own batch statistics do, {_GIVE_REFERENCE}"
+_ON_UPDATES = (
+    " These are the updates before they are added to the weights, with 1 for a step size of 0."
 )
 _REFERENCE_FIX = (
     "shrink both functions to the first operation that differs. In a shard_map, look for a missing "
     "psum or pmean. If both compute the same, shard the inputs another way or upgrade JAX."
 )
+# A reading of a constant must shrink the difference by more than rounding could: by about a tenth.
+_GAIN = 0.1
 
 
 class _NoReferenceError(ValueError):
@@ -46,13 +52,12 @@ class _NoReferenceError(ValueError):
 
 @dataclass
 class _Compared:
-    """One comparison. `fix` is for a mismatch that shows no cause, and `caveat` for every one."""
+    """One comparison. `fix` is for a mismatch that shows no cause."""
 
     fix: str = ""
     mismatches: list[Mismatch] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     ratio: float = 0.0
-    caveat: str = ""
 
 
 def check(
@@ -75,19 +80,16 @@ def check(
                 "Return its results."
             )
         replicas = replica_findings(placed)
+        mesh = call.mesh or next(iter(calls.meshes([arguments.arrays, placed])), None)
+        got, sizes = calls.to_host(placed), mesh.shape if mesh else {}
         try:
-            got = calls.to_host(placed)
-            outcome = _compare(call, got, reference, tolerance)
+            outcome = _compare(call, got, reference, tolerance, sizes, not Report(replicas).ok)
         except _NoReferenceError as error:
-            if Report(tuple(replicas)).ok:
+            if Report(replicas).ok:
                 raise
             outcome = _Compared(findings=[diagnosis.partly_checked(error.cause, error.fix)])
 
-    mesh = call.mesh or next(iter(calls.meshes([arguments.arrays, placed])), None)
-    sizes = mesh.shape if mesh else {}
-    differences = diagnosis.differences(outcome.mismatches, arguments.initial, sizes, outcome.fix)
-    findings = [replace(found, fix=found.fix + outcome.caveat) for found in differences]
-    findings += [*outcome.findings, *replicas]
+    findings = [*outcome.findings, *replicas]
     used = inspect([arguments.arrays, placed]).roster
     if len(used) < 2 and reference is None:
         message = "No argument or result is on more than one device, so this proves little."
@@ -98,21 +100,75 @@ def check(
 
 
 def _compare(
-    call: Call, got: Values, reference: calls.Function | None, tolerance: Tolerance
+    call: Call,
+    got: Values,
+    reference: calls.Function | None,
+    tolerance: Tolerance,
+    sizes: Mapping[str, int],
+    has_drifted: bool,
 ) -> _Compared:
     """Compare `got`, the values as placed, with `reference` or with the function on one device."""
+    flow = Flow(call.trace, call.arguments) if call.trace else None
+    single, analysis = None, None
+    if call.trace and flow and flow.graph.shard_maps:
+        try:
+            single = _SingleShard(call, call.trace, flow, tolerance)
+        except _NoReferenceError:
+            if reference is None:
+                raise
+        analysis = diagnosis.Analysis(flow, single.averaging if single else Averaging(flow, None))
+        if not flow.sizes.keys() <= sizes.keys():  # A pmap's axis is on no argument's mesh.
+            sizes = flow.sizes
+
     if reference is not None:
-        return _with_reference(call, got, reference, tolerance)
-    if call.trace and shard_maps(call.trace.jaxpr):
-        return _with_whole_arrays(call, call.trace, got, tolerance)
-    rerun = _on_one_device(call, "fn")
-    return _compared(call, got, rerun, [rerun], tolerance, _COMPILER_FIX)
+        outcome, single = _with_reference(call, got, reference, tolerance), None
+    elif single:
+        outcome = single.compare(got)
+        outcome.findings += diagnosis.averaged_twice(single.averaging)
+    else:
+        rerun = _on_one_device(call, "fn")
+        outcome = _compared(call, got, rerun, [rerun], tolerance, _COMPILER_FIX)
+    if analysis:
+        outcome.findings += diagnosis.repeated_draws(analysis)
+
+    initial, remark = call.arguments.initial, ""
+    if flow and not outcome.mismatches and flow.weights.keys() <= got.keys():
+        _check_weights_moved(outcome, flow.weights, got, initial, single)
+        if outcome.mismatches:
+            initial, remark, has_drifted = {}, _ON_UPDATES, True
+
+    # A pmap's copies are the rows of one array, so the check of replicas does not see them.
+    has_drifted |= bool(flow and flow.per_device_results())
+    differences = diagnosis.Differences(analysis, initial, sizes, reference is not None)
+    causes = differences.findings(outcome.mismatches, outcome.fix, has_drifted)
+    outcome.findings[:0] = [replace(found, message=found.message + remark) for found in causes]
+    return outcome
+
+
+def _check_weights_moved(
+    outcome: _Compared,
+    weights: Mapping[str, str],
+    got: Values,
+    initial: Values,
+    single: "_SingleShard | None",
+) -> None:
+    """Weights that stay as they were agree whatever the fault, so compare their updates too."""
+    moved = diagnosis.moved_share(weights, got, initial)
+    # In 16 bits a fault can also hide where most updates round away.
+    is_coarse = any(got[path].dtype.itemsize < 4 for path in weights)
+    updates = None
+    if single and (moved == 0 or (is_coarse and moved < 0.5)):
+        updates = single.compare_updates()
+    if moved == 0 and all(found.code != "nothing-checked" for found in outcome.findings):
+        outcome.findings.append(diagnosis.nothing_moved(weights, got, updates is not None))
+    if updates and updates.mismatches:
+        outcome.mismatches, outcome.ratio = updates.mismatches, updates.ratio
 
 
 def _on_one_device(call: Call, name: str) -> Rerun:
     try:
         if call.trace and shard_maps(call.trace.jaxpr):
-            return Replayed(call, calls.trace_whole(call), Changes())
+            return Replayed(call, _trace_whole(call, Flow(call.trace, call.arguments)), Changes())
         if call.trace:
             with contextlib.suppress(Exception):  # An unknown operation may still run when called.
                 return Replayed(call, call.trace, Changes())
@@ -147,43 +203,142 @@ def _with_reference(
     return outcome
 
 
-def _with_whole_arrays(call: Call, written: Trace, got: Values, tolerance: Tolerance) -> _Compared:
-    """Against the function with a single shard in each `shard_map`, where that has a meaning."""
-    changes = Changes(fixed_draws=shard_counts.draws_per_shard(written))
-    notes = []
-    try:
-        whole = calls.trace_whole(call)
-        rerun = Replayed(call, whole, changes)
-        if changes.fixed_draws:
-            got = Replayed(call, written, changes._replace(keeps_shards=True)).values
-            notes.append(diagnosis.FIXED_DRAWS)
-    except Exception as error:
-        raise _NoReferenceError("fn", f"with whole arrays in each shard_map, {error}") from error
+class _SingleShard:
+    """A function with a single shard in each `shard_map` and `pmap`, as its own reference."""
 
-    # A result for each device, such as a loss that is not averaged yet, has no whole form.
-    apart = [path for path, x in got.items() if rerun.values.get(path, x).shape != x.shape]
-    if len(apart) == len(got):
-        raise _NoReferenceError("fn", "the shape of its result depends on the number of shards")
-    if apart:
-        message = "Its shape depends on the number of shards, so it was not compared."
-        notes.append(diagnosis.partly_checked(message, _GIVE_REFERENCE, apart))
+    def __init__(self, call: Call, written: Trace, flow: Flow, tolerance: Tolerance) -> None:
+        self._call, self._written, self._flow, self._tolerance = call, written, flow, tolerance
+        try:
+            self._whole = _trace_whole(call, flow)
+        except Exception as error:
+            raise _no_meaning(error) from error
+        self._whole_flow = Flow(self._whole, call.arguments)
+        self.averaging = Averaging(flow, self._whole_flow)
+        self._has_draws = any(x.op in DRAWS and x.scope.shard_map for x in flow.graph.nodes)
 
-    def against(rerun: Rerun) -> _Compared:
-        is_coarse = has_half_precision(written.jaxpr)
-        noise = _with_own_noise(rerun, call, changes) if is_coarse else [rerun]
-        return _compared(call, got, rerun, noise, tolerance, _SHARD_MAP_FIX, apart)
+    def compare(self, got: Values) -> _Compared:
+        """Compare the values as placed."""
+        changes = Changes(fixed_draws=self._has_draws)
+        outcome = self._compare(None if self._has_draws else got, changes, changes)
+        if outcome.mismatches and (cause := self._fixed_shards()):
+            raise _NoReferenceError("fn", f"a shard_map needs all its shards, since {cause}")
+        if self._has_draws:
+            outcome.findings.append(diagnosis.FIXED_DRAWS)
+        return outcome
 
-    outcome = against(rerun)
-    if outcome.mismatches and (divisions := shard_counts.fixed_divisions(written, whole)):
-        second = against(Replayed(call, whole, changes._replace(skipped_divisions=divisions)))
-        if second.ratio < outcome.ratio:
-            outcome = second
-            notes += map(diagnosis.device_count, sorted(divisions))
-    if outcome.mismatches and (cause := shard_counts.fixed_shards(written, whole)):
-        raise _NoReferenceError("fn", f"a shard_map needs all its shards, since {cause}")
-    outcome.findings += notes
-    outcome.caveat = _SHARD_MAP_CAVEAT
-    return outcome
+    def compare_updates(self) -> _Compared | None:
+        """Compare what would be added to the weights, if that is anything but zero or NaN."""
+        if self._flow.weights != self._whole_flow.weights:
+            return None
+        as_written = Changes(True, self._has_draws, self._flow.forced_updates())
+        as_whole = Changes(False, self._has_draws, self._whole_flow.forced_updates())
+        updates = Replayed(self._call, self._written, as_written).values
+        if not any(np.nan_to_num(comparison.widened(updates[x])).any() for x in self._flow.weights):
+            return None
+        others = [path for path in updates if path not in self._flow.weights]
+        return self._compare(updates, as_written, as_whole, others)
+
+    def _compare(
+        self,
+        got: Values | None,
+        as_written: Changes,
+        as_whole: Changes,
+        skipped: Sequence[str] = (),
+    ) -> _Compared:
+        call, readings = self._call, self.averaging.readings()
+        constants = [self.averaging.operands(reading) for reading in readings]
+        try:
+            rerun = Replayed(call, self._whole, as_whole._replace(constants=constants))
+            if got is None:
+                got = Replayed(call, self._written, as_written._replace(keeps_shards=True)).values
+        except Exception as error:
+            raise _no_meaning(error) from error
+
+        apart = self._per_shard(got, rerun.values)
+        if len(apart) == len(got):
+            raise _NoReferenceError("fn", "each shard has a result of its own")
+        skipped = list({*apart, *skipped})
+        chosen = _best_readings(rerun, readings, {x: got[x] for x in got if x not in skipped})
+        is_coarse = calls.has_half_precision(self._written.jaxpr)
+        noise = _with_own_noise(rerun, call, as_written) if is_coarse else [rerun]
+        outcome = _compared(call, got, rerun, noise, self._tolerance, _SHARD_MAP_FIX, skipped)
+        outcome.findings += map(diagnosis.constant_read, chosen)
+        if apart:
+            message = "Each shard has its own, which one device does not, so it was not compared."
+            outcome.findings.append(diagnosis.partly_checked(message, _GIVE_REFERENCE, apart))
+        return outcome
+
+    def _per_shard(self, got: Values, expected: Values) -> list[str]:
+        """A result for each shard, such as a loss that is not averaged yet, has no whole form."""
+        per_device = self._flow.per_device_results() - self._flow.weights.keys()
+        apart = []
+        for path, value in got.items():
+            whole = expected.get(path, value)
+            # Rows that differ on one device too are a batch's, such as its predictions.
+            is_batch = whole.ndim > 1 and comparison.distance(whole, whole[:1]).any()
+            if whole.shape != value.shape or (path in per_device and not is_batch):
+                apart.append(path)
+        return apart
+
+    def _fixed_shards(self) -> str | None:
+        """How the function assumes the size of a shard, if it does so and traces all the same."""
+        has_pmap = any(mapped.is_pmap for mapped in self._flow.graph.shard_maps)
+        sites = _slices(self._whole_flow) - _slices(self._flow)
+        if sites and not has_pmap:  # As a pipeline's stage unwraps its weights with w[0].
+            return f"{min(sites)} takes all of a shard, but a part of the whole array"
+        for node in self._flow.graph.nodes:
+            has_index = any(original(x).op == "axis_index" for x in node.inputs)
+            if node.op == "mul" and has_index and self.averaging.has_fixed_constant(node):
+                return f"{node.scope.site} multiplies axis_index by a fixed number"
+        return None
+
+
+def _no_meaning(error: Exception) -> _NoReferenceError:
+    return _NoReferenceError("fn", f"with whole arrays in each shard_map or pmap, {error}")
+
+
+def _trace_whole(call: Call, flow: Flow) -> Trace:
+    """Only a trace tells whether a `pmap`'s operand that is equal on all devices is a batch."""
+    first, second = flow.pmap_layouts(False), flow.pmap_layouts(True)
+    if first == second:
+        return calls.trace_whole(call, first)
+    if not any(any(layout.is_batch) for layout in first):  # The whole batch is constant.
+        first, second = second, first
+    with contextlib.suppress(Exception):
+        return calls.trace_whole(call, first)
+    return calls.trace_whole(call, second)
+
+
+def _slices(flow: Flow) -> set[Site]:
+    """Where a function takes a part of an array."""
+    slices = (node for node in flow.graph.nodes if node.op in ("slice", "dynamic_slice"))
+    return {node.scope.site for node in slices if node.shape != node.inputs[0].shape}
+
+
+def _best_readings(rerun: Replayed, readings: Sequence[Reading], got: Values) -> list[Reading]:
+    """Leave `rerun` at the readings that bring it nearest to `got`, and return them."""
+
+    def gap(chosen: set[Reading]) -> float:
+        rerun.rescale([(x.times, x.over) if x in chosen else (1, 1) for x in readings])
+        shared = got.keys() & rerun.values.keys()
+        return sum(comparison.log_distance(got[path], rerun.values[path]) for path in shared)
+
+    if not readings:
+        return []
+    best: set[Reading] = set()
+    least = gap(best)
+    # All counts at once come first, since a leaf may need several before it gets any nearer.
+    counts = {x[:2]: x for x in readings if not x.is_shard_length}
+    flips = [set(counts.values()), *({x} for x in readings)]
+    for flip in flips:
+        others = {x for x in best if any(x[:2] == y[:2] for y in flip)} - flip
+        trial = (best ^ flip) - others
+        # A reading must earn its place, and loses it on a tie.
+        margin = _GAIN if len(trial) >= len(best) else -_GAIN
+        if (size := gap(trial)) < least - margin:
+            best, least = trial, size
+    gap(best)
+    return [reading for reading in readings if reading in best]
 
 
 def _compared(
@@ -200,7 +355,7 @@ def _compared(
     untouched = {path: initial[path] for path in got | reference.values if path in initial}
     got, expected = untouched | got, untouched | reference.values
     for path in skipped:
-        del got[path]
+        got.pop(path, None)
         expected.pop(path, None)
     findings = list(diagnosis.other_shapes(got, expected))
     got = {p: x for p, x in got.items() if p in expected and x.shape == expected[p].shape}

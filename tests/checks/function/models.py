@@ -83,11 +83,14 @@ class LinenMoe(Linen):
 class NnxMlp(nnx.Module):
     def __init__(self, dtype, axis, rngs):
         self.hidden = nnx.Linear(WIDTH, WIDTH, dtype=dtype, rngs=rngs)
-        self.dropout = nnx.Dropout(0.1, rngs=rngs)
+        self.dropout, self.axis = nnx.Dropout(0.1, rngs=rngs), axis
         self.head = nnx.Linear(WIDTH, CLASSES, dtype=dtype, rngs=rngs)
 
     def __call__(self, x):
-        return self.head(self.dropout(nnx.relu(self.hidden(x))))
+        key = self.dropout.rngs()
+        if self.axis:
+            key = jax.random.fold_in(key, jax.lax.axis_index(self.axis))
+        return self.head(self.dropout(nnx.relu(self.hidden(x)), rngs=key))
 
 
 class NnxCnn(nnx.Module):

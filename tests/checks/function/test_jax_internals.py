@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.sharding import PartitionSpec as P
 
-from jaxviz._jax_internals import flax_state, jaxprs
+from jaxviz._jax_internals import flax_state, jaxpr_graph, jaxprs
 from tests.helpers import mesh_of, output_of, python
 
 X = np.arange(16, dtype="float32").reshape(8, 2)
@@ -54,12 +54,48 @@ def test_calls_and_placements_have_these_names():
     assert names(varying) - jaxprs.PLACEMENTS == {"shard_map"}
 
 
-def test_a_shard_map_tells_its_axes_and_an_equation_its_source():
+def test_a_shard_map_tells_its_axes_and_a_product_what_it_sums():
     [eqn] = jaxprs.shard_maps(jax.make_jaxpr(mapped(abs, P("data"), axis_names={"data"}))(X))
     assert jaxprs.manual_axes(eqn.params) == {"data": 4}
     [product] = jax.make_jaxpr(lambda x: lax.dot(x, X.T))(X).eqns
-    assert "test_jax_internals.py:" in jaxprs.source_of(product)
     assert [list(jaxprs.summed_dims(product, side)) for side in (0, 1)] == [[1], [0]]
+
+
+def graph_of(fn):
+    return jaxpr_graph.Graph(jax.make_jaxpr(fn)(X))
+
+
+def test_the_primitives_that_move_values_have_these_names():
+    known = {x.name for x in gc.get_objects() if issubclass(type(x), Primitive)}
+    listed = jaxpr_graph.COPIES | jaxpr_graph.JOINS | jaxpr_graph.EQUALIZING
+    ours, newer = {"enter", "exit", "carry", "loop", "stacked"}, {"stack", "unstack"}
+    assert not (listed | jaxpr_graph.SCATTERING) - ours - newer - known
+
+
+def test_an_operation_and_its_transpose_share_a_site_that_no_other_has():
+    def body(x):
+        return lax.pmean(jnp.sum(x**2), "data") / 3
+
+    divisions = [node for node in graph_of(jax.grad(mapped(body))).nodes if node.op == "div"]
+    sites = {(x.inputs[1].constant, x.scope.is_backward): x.scope.site for x in divisions}
+    assert sites[4, False] == sites[4, True] != sites[3, False] == sites[3, True]
+    assert str(sites[3, True]).startswith("test_jax_internals.py:")
+    assert all(node.scope.is_differentiated for node in divisions)
+
+
+def test_a_draw_has_the_site_of_its_own_call():
+    def draw(_):
+        first = jax.random.bernoulli(jax.random.key(0), 0.5, (3,))
+        return first, jax.random.bernoulli(jax.random.key(1), 0.5, (3,))
+
+    first, second = (x.scope.site for x in graph_of(draw).nodes if x.op in jaxprs.DRAWS)
+    assert second.line == first.line + 1
+
+
+def test_a_pmap_is_told_from_a_shard_map():
+    [pmap] = graph_of(jax.pmap(lambda x: lax.psum(x, "i"), "i")).shard_maps
+    [other] = graph_of(mapped(abs, P("data"), check_vma=False)).shard_maps
+    assert (pmap.is_pmap, pmap.sizes, other.is_pmap) == (True, {"i": 8}, False)
 
 
 CONTROL_FLOW = {

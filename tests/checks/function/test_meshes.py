@@ -96,7 +96,7 @@ def test_a_gradient_that_jax_has_summed_already(kind):
     args = normal((8, 8), mesh=mesh), normal((16, 8), "data", mesh=mesh)
     right, wrong = (mapped(fn, (P(), P("data")), mesh=mesh) for fn in (gradient, summed_twice))
     assert not jv.check_function(right, *args).findings
-    assert "check_vma" in jv.check_function(wrong, *args).findings[0].fix
+    assert "check_vma" in jv.check_function(wrong, *args).findings[0].message
 
 
 @pytest.mark.xfail(
@@ -175,21 +175,6 @@ def test_a_mean_of_means_over_unequal_counts():
     assert "unequal counts" in jv.check_function(fn, X).findings[0].fix
 
 
-@pytest.mark.parametrize("quarter", [lambda g: g / MESH.shape["data"], lambda g: 1 / 4 * g])
-def test_a_fixed_number_of_devices_is_read_as_one_and_named(quarter):
-    def gradient(w, x, collective):
-        return quarter(collective(jax.grad(loss)(w, x)))
-
-    def check(collective):
-        body = partial(gradient, collective=collective)
-        return jv.check_function(mapped(body, (P(), P("data")), check_vma=False), W, X)
-
-    [note] = check(lambda g: lax.psum(g, "data")).findings
-    assert note.severity == "note"
-    assert "test_meshes.py:" in note.message
-    assert check(lambda g: lax.psum(g, ("data", "model"))).mismatches
-
-
 def test_dropout_in_a_shard_map_hides_no_missing_pmean():
     def dropped(x, key, axes):
         keep = jax.random.bernoulli(jax.random.fold_in(key, lax.axis_index("data")), 0.9, x.shape)
@@ -210,10 +195,9 @@ def test_a_result_for_each_shard_is_left_out_and_named():
 
 
 NO_MEANING = {
-    "shape of its result": lambda x: x.mean()[None],
+    "a result of its own": lambda x: x.mean()[None],
     "takes all of a shard": lambda x: x[:4].repeat(len(x) // 4, 0),
     "multiplies axis_index": lambda x: x + lax.axis_index("data") * 4,
-    "length of a shard": lambda x: x * lax.pmean(x.sum() / 4, "data"),
     "with whole arrays": lambda x: lax.ppermute(x, "data", [(0, 1), (1, 2), (2, 3), (3, 0)]),
 }
 

@@ -1,0 +1,258 @@
+"""What a function's jaxpr says about its values, without running it.
+
+Which values differ between shards, which results are updated weights, and which operands of a
+`pmap` are a batch.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxviz._jax_internals import jaxprs
+from jaxviz._jax_internals.jaxpr_graph import (
+    ADDITIONS,
+    CHOICES,
+    COPIES,
+    EQUALIZING,
+    JOINS,
+    SCATTERING,
+    Graph,
+    Node,
+    ShardMap,
+)
+from jaxviz.checks.function.calls import Arguments, Edits, Trace
+from jaxviz.checks.replicas import on_host
+
+_KEEPS_ROWS = {"enter", "copy", "carry", "convert_element_type", *jaxprs.ELEMENTWISE_MATH}
+
+
+class Flow:
+    """Which arguments and which shards each value of a traced function depends on.
+
+    Attributes:
+        results: The node of each result, by path.
+        varying: The mesh axes along which a value in a `shard_map` differs between shards.
+        used_by_model: The values that reach a matmul or a sum.
+        weights: For each result that is a weight plus its update, the path of that weight.
+    """
+
+    def __init__(self, trace: Trace, arguments: Arguments) -> None:
+        self.graph = Graph(trace.jaxpr)
+        self.results = dict(zip(trace.paths, self.graph.results, strict=True))
+        self.sizes = {a: n for each in self.graph.shard_maps for a, n in each.sizes.items()}
+        self._paths = dict(zip(self.graph.arguments, arguments.paths, strict=True))
+        self._initial = arguments.initial
+        self.varying: dict[Node, frozenset[str]] = {}
+        for node in self.graph.nodes:
+            self.varying[node] = self._varying(node)
+
+        updates: dict[str, Node] = {}
+        self._state = {x for x, path in self._paths.items() if path in arguments.optimizer_state}
+        for path, node in self.results.items():
+            updated = _updated_arguments(node)
+            for argument in updated:
+                if self._paths[argument] not in arguments.optimizer_state:
+                    updates.setdefault(path, argument)
+            self._state.update(updated)
+        # Running statistics and metrics are updated too, but the model does not compute with them.
+        sums = [x for x in self.graph.nodes if x.op in jaxprs.PRODUCTS or x.op == "reduce_sum"]
+        self.used_by_model = ancestors(sums)
+        weights = {path: x for path, x in updates.items() if x in self.used_by_model}
+        self._weights = weights or {path: x for path, x in updates.items() if x.shape}
+        self.weights = {path: self._paths[x] for path, x in self._weights.items()}
+
+    def _varying(self, node: Node) -> frozenset[str]:
+        """As check_vma would have it, which JAX does not work out when that is off."""
+        mapped = node.scope.shard_map
+        if mapped is None or node.op == "exit":
+            return frozenset()
+        axes = frozenset().union(*(self.varying[x] for x in node.inputs))
+        if node.op == "enter" and (mapped.is_pmap or _is_key(node)) and self._is_replicated(node):
+            return axes
+        if node.op == "enter" or node.op in SCATTERING:
+            return axes | {axis for axis in node.axes if self.sizes.get(axis, 1) > 1}
+        return axes - node.axes if node.op in EQUALIZING else axes
+
+    def _is_replicated(self, node: Node) -> bool:
+        """Whether a value holds equal copies along its leading dimension, as pmap's state does."""
+        if node.op in ("argument", "constant"):
+            value = self._initial[self._paths[node]] if node in self._paths else on_host(node.value)
+            return not node.shape or len({row.tobytes() for row in value}) == 1
+        if node.op == "exit":
+            return _is_in_pmap(node) and not self.varying[node.inputs[0]]
+        if node.op == "broadcast_in_dim":
+            source = node.inputs[0].shape
+            return source == node.shape[1:] or source[:1] != node.shape[:1]
+        return node.op in _KEEPS_ROWS and all(map(self._is_replicated, node.inputs))
+
+    def shard_count(self, axes: Iterable[str]) -> int:
+        """The number of shards along these axes together."""
+        return math.prod(self.sizes.get(axis, 1) for axis in axes)
+
+    def unreduced_axes(self, node: Node) -> frozenset[str]:
+        """The axes along which a shard's result differs, though it is handed out as one value."""
+        if node.op != "exit":
+            return frozenset()
+        return self.varying[node.inputs[0]] - (frozenset() if _is_in_pmap(node) else node.axes)
+
+    def per_device_results(self) -> set[str]:
+        """The results that come from a value which differs between the devices of a `pmap`."""
+        exits = [x for x in self.graph.nodes if _is_in_pmap(x) and self.unreduced_axes(x)]
+        reached = descendants(self.graph, exits)
+        return {path for path, node in self.results.items() if node in reached}
+
+    def pmap_layouts(self, with_constant_batches: bool) -> list[jaxprs.PmapLayout]:
+        """How to give each `pmap` a single device.
+
+        An operand that differs between devices is a batch, and one that does not is state. But a
+        mask of ones is a batch too. `with_constant_batches` takes an operand for one if it is as
+        long as a batch and is not updated.
+        """
+        layouts = []
+        for mapped in self.graph.shard_maps:
+            if mapped.is_pmap:
+                batches = self._batches(mapped, with_constant_batches)
+                layout = jaxprs.PmapLayout(
+                    shapes=tuple(entry.inputs[0].shape for entry in mapped.entries),
+                    is_batch=tuple(entry in batches for entry in mapped.entries),
+                    result_shapes=tuple(x.shape for x in mapped.exits),
+                    is_result_shared=tuple(not self.unreduced_axes(x) for x in mapped.exits),
+                )
+                layouts.append(layout)
+        return layouts
+
+    def _batches(self, pmap: ShardMap, with_constant_batches: bool) -> list[Node]:
+        mapped = [x for x in pmap.entries if x.axes and not _is_key(x)]
+        batches = [x for x in mapped if self.varying[x]]
+        if any(len(x.shape) < 2 for x in batches):
+            raise ValueError("a pmap takes a different number on each device, and not a batch")
+        if with_constant_batches:
+            arrays = [x for x in mapped if len(x.shape) > 1 and original(x) not in self._state]
+            lengths = {x.shape[1] for x in batches or arrays[-1:]}
+            batches += [x for x in arrays if x.shape[1] in lengths]
+        return batches
+
+    def forced_updates(self) -> Edits:
+        """Edits that make each weight's result its update alone, neither skipped nor zeroed."""
+        edits: Edits = {}
+        for path, weight in self._weights.items():
+            *outer, addition, kept = _updated_arguments(self.results[path])[weight]
+            for node, chosen in zip(outer, [*outer, addition][1:], strict=True):
+                if node.op in CHOICES:
+                    edits[node.scope.position, 0] = _choosing(node, chosen)
+            slot = addition.inputs.index(kept)
+            edits[addition.scope.position, slot] = jnp.zeros_like
+            _force(addition.inputs[1 - slot], edits)
+        return edits
+
+
+def ancestors(nodes: Iterable[Node]) -> set[Node]:
+    """These values, and all that they are computed from."""
+    found = set(nodes)
+    pending = list(found)
+    while pending:
+        new = set(pending.pop().inputs) - found
+        found |= new
+        pending += new
+    return found
+
+
+def descendants(graph: Graph, nodes: Iterable[Node]) -> set[Node]:
+    """These values, and all that is computed from them."""
+    found = set(nodes)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
+def original(node: Node) -> Node:
+    """The value that this one is a copy of."""
+    while node.op in COPIES:
+        node = node.inputs[0]
+    return node
+
+
+def _is_in_pmap(node: Node) -> bool:
+    return node.scope.shard_map is not None and node.scope.shard_map.is_pmap
+
+
+def _is_key(node: Node) -> bool:
+    if node.dtype is not None and jnp.issubdtype(node.dtype, jax.dtypes.prng_key):
+        return True
+    return node.dtype == np.uint32 and node.shape[-1:] == (2,)
+
+
+def is_scalar(node: Node) -> bool:
+    """Whether a value is one number, or a broadcast of one."""
+    while node.shape and node.op in COPIES:
+        node = node.inputs[0]
+    return not node.shape
+
+
+def is_zero(node: Node) -> bool:
+    """Whether a value is the constant zero, or a carry that starts at zero or at `0 * x`."""
+    if node.op == "carry":
+        node = original(node.inputs[0])
+        if node.op == "mul":
+            return any(operand.constant == 0 for operand in node.inputs)
+    return node.constant == 0
+
+
+def _updated_arguments(result: Node) -> dict[Node, list[Node]]:
+    """The arguments to which a result adds something, with the fewest operations first.
+
+    Each comes with the nodes from the result down to the last addition, and that one's operand.
+    """
+    found: dict[Node, list[Node]] = {}
+    queue, seen = [(result, list[Node](), False)], set()
+    for node, route, has_added in queue:  # Breadth first: the queue grows as it is read.
+        if (node, has_added) in seen or not node.is_float:
+            continue
+        seen.add((node, has_added))
+        if node.op == "argument" and has_added and node.shape == result.shape:
+            found[node] = route
+        onward: Sequence[Node] = ()
+        if node.op in COPIES or node.op in ("carry", "loop"):
+            onward = node.inputs[:1]
+        elif node.op in CHOICES or node.op in ADDITIONS:
+            onward = node.inputs
+        elif node.op == "mul" and has_added and any(map(is_scalar, node.inputs)):
+            onward = node.inputs  # Weight decay.
+        for operand in onward:
+            if has_added:
+                queue.append((operand, route, True))
+            elif node.op in ADDITIONS:
+                queue.append((operand, [*route, node, operand], True))
+            else:
+                queue.append((operand, [*route, node], False))
+    return found
+
+
+def _choosing(choice: Node, branch: Node) -> Callable[[Any], Any]:
+    index = choice.inputs.index(branch, 1) - 1
+    return lambda old: jnp.full_like(old, index)
+
+
+def _force(update: Node, edits: Edits) -> None:
+    """Take out what zeroes an update after the gradient: a step size of 0, or a skipping branch."""
+    pending, seen = [update], set()
+    while pending:
+        node = pending.pop()
+        if node in seen or node.scope.is_differentiated or not node.is_float:
+            continue
+        seen.add(node)
+        if node.op == "mul":
+            for slot, operand in enumerate(node.inputs):
+                if is_scalar(operand):
+                    edits[node.scope.position, slot] = lambda x: jnp.where(x == 0, 1, x)
+        if node.op in CHOICES and is_scalar(node.inputs[0]):
+            live = [branch for branch in node.inputs[1:] if branch.constant != 0]
+            if len(live) == 1:
+                edits[node.scope.position, 0] = _choosing(node, live[0])
+        if node.op in COPIES | JOINS | jaxprs.SHARD_SUMS or node.op in ("mul", "div"):
+            pending += [operand for operand in node.inputs if not is_scalar(operand)]
