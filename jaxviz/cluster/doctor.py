@@ -11,7 +11,7 @@ import jax
 
 from jaxviz.checks.report import Finding, Report
 from jaxviz.checks.transfers import check_transfers
-from jaxviz.cluster import environment, launch
+from jaxviz.cluster import environment, fixes, launch
 from jaxviz.cluster.environment import OPEN_MPI_RANK, visible_gpus
 from jaxviz.hardware import machine
 from jaxviz.placement.devices import as_device
@@ -66,7 +66,7 @@ def check_environment(environ: Mapping[str, str], gpus: int = 0) -> Report:
     if not _is_launched(environ):
         return Report()
     if problem := _undetected_mpi(environ):
-        return Report([Finding("mpi-undetected", "error", (), problem, launch.USE_MPI4PY)])
+        return Report([Finding("mpi-undetected", "error", (), problem, fixes.USE_MPI4PY)])
     under_mpirun = OPEN_MPI_RANK in environ
     listed = visible_gpus(environ) is not None
     if gpus and not listed:
@@ -74,9 +74,9 @@ def check_environment(environ: Mapping[str, str], gpus: int = 0) -> Report:
     seen = visible_gpus(environ)
     if "SLURM_STEP_NODELIST" not in environ and not under_mpirun:
         nodes = environ.get("SLURM_JOB_NUM_NODES", environ.get("SLURM_NNODES", "1"))
-        return Report(
-            [launch.no_srun_finding(int(nodes), int(environ.get("SLURM_NTASKS", "1")), seen)]
-        )
+        tasks = int(environ.get("SLURM_NTASKS", "1"))
+        rewrite = fixes.rewrite_counts(seen, environment.IDS_VARIABLE in environ)
+        return Report([fixes.no_srun_finding(int(nodes), tasks, rewrite)])
     if not seen:
         return Report()  # A job on CPUs or TPUs, or GPUs that Slurm does not manage.
     task, tasks = environment.local_task(environ)
@@ -93,15 +93,22 @@ def check_environment(environ: Mapping[str, str], gpus: int = 0) -> Report:
     except ValueError:
         right = []
     bound = tasks > 1 and seen < on_node
-    if right and listed and not bound:
+    if _is_alone(environ) and not chosen:
+        fix = fixes.keep_one_process(seen, "mpirun" if under_mpirun else "srun")
+    elif right and listed and not bound:
         fix = (
-            f"Call {launch.ADAPTIVE_CALL}, which is {right} in this process. "
+            f"Call {fixes.ADAPTIVE_CALL}, which is {right} in this process. "
             "doctor cannot see that call, so then give it --skip=launch."
         )
+    elif under_mpirun and "SLURM_GPUS_PER_TASK" in environ:
+        # Slurm's task is mpirun's daemon, so all of a node's processes share one task's GPUs.
+        fix = fixes.rewrite_counts(tasks, bool(chosen)).task_per_gpu
     elif under_mpirun:
         fix = f"Start one process for each GPU, with mpirun -N {on_node}."
+        if chosen:
+            fix += f" Unset {environment.IDS_VARIABLE}."
     else:
-        fix = f"Ask for --ntasks-per-node={on_node} --gpus-per-node={on_node}, and bind no GPUs."
+        fix = fixes.rewrite_counts(on_node, bool(chosen)).task_per_gpu
     facts = (
         f"This process is one of {count(tasks, 'task')} on its node and sees {count(seen, 'GPU')}"
     )
@@ -136,8 +143,8 @@ def _undetected_mpi(environ: Mapping[str, str]) -> str | None:
 
 def _cpu_fallback(environ: Mapping[str, str]) -> list[Finding]:
     """The error of a process that has GPUs, given that JAX found none."""
-    setting = "JAX_PLATFORMS" if environ.get("JAX_PLATFORMS") else "JAX_PLATFORM_NAME"
-    chose_cpu = environ.get(setting, "").startswith("cpu")
+    settings = ("JAX_PLATFORMS", "JAX_PLATFORM_NAME")
+    chose_cpu = [name for name in settings if environ.get(name, "").startswith("cpu")]
     gpus = visible_gpus(environ)
     if gpus is None and not chose_cpu:
         # A job's cgroup leaves the files of other jobs' GPUs in place, but denies access.
@@ -146,7 +153,7 @@ def _cpu_fallback(environ: Mapping[str, str]) -> list[Finding]:
         return []
     message = f"This process is given {count(gpus, 'GPU')}, but JAX would compute on the CPU."
     if chose_cpu:
-        fix = f"Unset {setting}, which chooses the CPU."
+        fix = f"Unset {' and '.join(chose_cpu)}, by which the CPU is chosen."
     else:
         fix = (
             'Install JAX for the GPU, as in pip install "jax[cuda12]". If it is installed, '

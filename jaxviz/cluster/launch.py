@@ -2,6 +2,7 @@
 
 The script is never run. slurm.py lays the job over nodes, and launchers.py finds the command that
 starts the program. This file hands each task its GPUs, and words what is wrong with the outcome.
+fixes.py writes the corrected options.
 """
 
 import operator
@@ -13,15 +14,15 @@ from typing import NamedTuple
 
 from jaxviz import limits
 from jaxviz.checks.report import Finding, Report
-from jaxviz.cluster import environment, launchers, slurm
+from jaxviz.cluster import environment, fixes, launchers, slurm
 from jaxviz.cluster.environment import IDS_VARIABLE
+from jaxviz.cluster.fixes import Rewrite
 from jaxviz.cluster.launchers import JobStep
 from jaxviz.cluster.shell import Budget, Expander
 from jaxviz.cluster.slurm import TASKS_OR_GPUS_PER_NODE, Request, Share, Spread, gpus_in, tasks_in
 from jaxviz.text import count, ranges
 
 # Sentences that `jaxviz doctor` says too.
-ADAPTIVE_CALL = "jax.distributed.initialize(local_device_ids=jv.local_device_ids())"
 SLURM_DEFAULT = (
     "Under Slurm, jax.distributed.initialize() gives each process one GPU, [SLURM_LOCALID]."
 )
@@ -40,14 +41,13 @@ OPEN_MPI_5 = (
     "JAX detects Open MPI 5 only from version 0.11.2, and then needs mpi4py. Before that, "
     "jax.distributed.initialize() cannot tell the processes apart."
 )
-USE_MPI4PY = (
-    'Install mpi4py and call jax.distributed.initialize(cluster_detection_method="mpi4py"), '
-    "or start the program with srun."
-)
 IDS_FROM_ZERO = "A process numbers the GPUs that it can see from 0."
 
 _LOADS_OPEN_MPI_5 = re.compile(r"^[ \t]*(module|ml) [^#\n]*openmpi[/-]5\b", re.I | re.M)
-_ASK_THE_JOB = "Run `srun jaxviz doctor` in the job, to see what each task is given."
+_ASK_THE_JOB = (
+    "Run `srun jaxviz doctor` in the job, to see what each task is given. If all is well, accept "
+    'this with report.ignoring("launch-unclear").'
+)
 
 # What a program passes as local_device_ids: ids, a function of its variables, or nothing.
 Ids = Sequence[int] | Callable[[Mapping[str, str]], Sequence[int] | None] | None
@@ -114,13 +114,15 @@ def check_launch(
     """Predict which GPUs a job uses, from the text of its sbatch script, which is never run.
 
     Args:
-        script_text: The script itself, not its path.
+        script_text: The script itself, not its path. Without directives, srun's options make the
+            job.
         gpus_per_node: How many GPUs the cluster's nodes have.
         local_device_ids: What the program passes to `jax.distributed.initialize`: ids, or the
             function `jv.local_device_ids` itself.
 
     Returns:
-        A report that also counts the GPUs which the job gets and uses.
+        A report that also counts the GPUs which the job gets and uses. It is not `ok` if the script
+        leaves a count open.
 
     Example:
         >>> script = "#SBATCH --nodes=2 --gres=gpu:4\\nsrun python train.py"
@@ -133,58 +135,97 @@ def check_launch(
     ids = local_device_ids if callable(local_device_ids) else _as_ids(local_device_ids)
     script = slurm.read_script(script_text)
     report = _predict(script, gpus_per_node, ids)
-    return replace(report, findings=[*report.findings, *map(_unclear_note, script.remarks)])
+    move = "If it is meant to count, move it above the first command, with no indent."
+    remarks = [_unclear_note(remark, move) for remark in script.remarks]
+    return replace(report, findings=[*report.findings, *remarks])
 
 
 def _predict(script: slurm.Script, node_gpus: int | None, ids: Ids) -> LaunchReport:
-    job = script.job
+    job, step = script.job, launchers.find_step(script.body, {}, defaults=True)
+    makes_job = step.launcher == "srun" and not script.has_directives
+    if makes_job:
+        job, _ = launchers.job_and_step(step)
+    elif not script.has_directives:  # What the script hides may be what asks for GPUs.
+        job = Request(unknown=step.request.unknown)
     try:
         spreads = slurm.job_spreads(job, node_gpus)
     except slurm.OpenQuestion as question:
-        return _uncounted_report(script, str(question))
+        return _uncounted_report(job, step, str(question))
     allocated = _if_all_agree(map(gpus_in, spreads))
-    variables = _job_variables(job, spreads)
+    variables = {} if makes_job else _job_variables(job, spreads)
     step = launchers.find_step(script.body, variables, defaults=True)
-    directives = _suggested_directives(spreads[0], job)
-    replacement = _replacement_advice(directives, step.launcher)
+    strict = launchers.find_step(script.body, variables, defaults=False)
+    script_notes = _script_notes(script.body, step, strict)
+    if makes_job:
+        _, step = launchers.job_and_step(step)
+    meant = _meant_spread(job, spreads[0] if step.launcher else min(spreads, key=len), node_gpus)
+    rewrite = fixes.rewrite_script(job, meant, step.launcher, ids is not None or bool(step.ids))
+    # Without a launcher on one node, the program is one process, and is to stay so.
+    new_options = rewrite.task_per_gpu if step.launcher or len(meant) > 1 else rewrite.one_task
     try:
         slurm.require_accepted_job(job)
         placed = _launcher_spreads(spreads, job, step)
         if step.launcher:
-            outcomes, notes = _judge(placed, job, step, ids, replacement)
+            outcomes, notes = _judge(placed, job, step, ids, rewrite)
         else:
-            tasks = min(map(tasks_in, spreads))
-            notes = [no_srun_finding(min(map(len, spreads)), tasks, spreads[0][0].gpus)]
+            nodes, tasks = min(map(len, spreads)), min(map(tasks_in, spreads))
+            notes = [fixes.no_srun_finding(nodes, tasks, rewrite)]
             outcomes = list(map(_without_srun, spreads))
     except slurm.OpenQuestion as question:
-        return LaunchReport([_unclear_note(str(question), _ASK_THE_JOB)], allocated)
+        notes = [_undecided(str(question), _ASK_THE_JOB), *_dropped_nodes(job, step, rewrite)]
+        return LaunchReport(notes, allocated)
     except slurm.Refusal as refusal:
-        return LaunchReport([_refused_error(str(refusal), replacement)], allocated, 0)
+        return LaunchReport([_refused_error(str(refusal), new_options)], allocated, 0)
     used = _if_all_agree(sum(node.used for node in nodes) for nodes in outcomes)
     if allocated is None or used is None:
-        notes.append(_uneven_note(placed, outcomes, directives))
-    strict = launchers.find_step(script.body, variables, defaults=False)
-    notes += _script_notes(script.body, step, strict)
-    notes += _site_notes(job, step, spreads[0], placed[0], node_gpus, replacement)
+        notes.append(_uneven_warning(placed, outcomes, new_options))
+    notes = [*_dropped_nodes(job, step, rewrite), *notes, *script_notes]
+    notes += _site_notes(job, step, spreads[0], placed[0], node_gpus, new_options)
     return LaunchReport(notes, allocated, used, outcomes[0], exact=len(placed) == 1)
 
 
-def _uncounted_report(script: slurm.Script, reason: str) -> LaunchReport:
+def _uncounted_report(job: Request, step: JobStep, reason: str) -> LaunchReport:
     """What can still be said of a job whose GPUs cannot be counted."""
-    job = script.job
-    if job.unknown:
-        notes = [_unclear_note(reason, _ASK_THE_JOB)]
-    else:
+    fix = _ASK_THE_JOB
+    if not job.unknown:
         try:
             slurm.require_accepted_job(job)
         except slurm.Refusal as refusal:
-            return LaunchReport([_refused_error(str(refusal), "Remove one of them.")], used=0)
-        notes = [_unclear_note(reason, "Write --gpus-per-node, or pass gpus_per_node=.")]
-    step = launchers.find_step(script.body, {}, defaults=True)
+            fix = "Remove one of these options."
+            return LaunchReport([_refused_error(str(refusal), fix)], used=0)
+        place = "on the srun line" if job.command == "srun" else "in the directives"
+        fix = f"Write --gpus-per-node {place}, or pass gpus_per_node=."
+        if step.request.asks_for_gpus:
+            reason = "Only srun asks for GPUs, and it cannot add any to the job of the directives."
+    rewrite = fixes.rewrite_counts(None)
+    notes = [_undecided(reason, fix), *_dropped_nodes(job, step, rewrite)]
     if not step.launcher and not step.request.unknown:
+        nodes = job.counts.get("nodes", 1) - job.dropped_nodes
         tasks = job.counts.get("ntasks", job.counts.get("ntasks-per-node", 1))
-        notes.append(no_srun_finding(job.counts.get("nodes", 1), tasks, None))
+        notes.append(fixes.no_srun_finding(nodes, tasks, rewrite))
     return LaunchReport(notes)
+
+
+def _meant_spread(job: Request, given: Spread, node_gpus: int | None) -> Spread:
+    """The job with the nodes that Slurm drops, which a fix must keep."""
+    if not job.dropped_nodes:
+        return given
+    tasks = job.counts["ntasks"] + job.dropped_nodes
+    meant = slurm.job_spreads(replace(job, counts=job.counts | {"ntasks": tasks}), node_gpus)[0]
+    return meant if all(share.gpus for share in meant) else given
+
+
+def _dropped_nodes(job: Request, step: JobStep, rewrite: Rewrite) -> list[Finding]:
+    if not job.dropped_nodes:
+        return []
+    tasks = job.counts["ntasks"]
+    message = (
+        f"The script asks for {tasks + job.dropped_nodes:,} nodes and only {count(tasks, 'task')}, "
+        f"so Slurm gives it {count(tasks, 'node')}."
+    )
+    start = "" if step.launcher else "Start the program with srun. "
+    fix = f"{start}{rewrite.task_per_gpu}\nOr, if that is enough, write --nodes={tasks}."
+    return [Finding("dropped-nodes", "warning", (), message, fix)]
 
 
 def _job_variables(job: Request, spreads: list[Spread]) -> dict[str, str]:
@@ -222,12 +263,13 @@ def _launcher_spreads(spreads: list[Spread], job: Request, step: JobStep) -> lis
 
 
 def _judge(
-    spreads: list[Spread], job: Request, step: JobStep, ids: Ids, replacement: str
+    spreads: list[Spread], job: Request, step: JobStep, ids: Ids, rewrite: Rewrite
 ) -> tuple[list[tuple[Node, ...]], list[Finding]]:
     """Who takes which GPU in each spread, and what is wrong with that."""
     under_srun = step.launcher == "srun"
     bind = slurm.binding(job, step.request) if under_srun else "none"
-    ids = _ids_from_script(step.ids) if ids is None else ids
+    passed = ids is not None
+    ids = ids if passed else _ids_from_script(step.ids)
     if under_srun and ids is not None:
         slurm.require_settled_binding(spreads[0], job, step.request)
     outcomes = [_assign_gpus(spread, bind, ids) for spread in spreads]
@@ -236,12 +278,13 @@ def _judge(
     if (fault := faults[0]) is None:
         if not _hides_peers(spreads[0], bind):
             return outcomes, []
-        fix = _launch_fix(replacement, spreads, bind, ids)
-        return outcomes, [Finding("bound-gpus", "note", (), BOUND_GPUS, fix)]
+        return outcomes, [Finding("bound-gpus", "note", (), BOUND_GPUS, rewrite.task_per_gpu)]
     if None in faults:
         fault = replace(fault, severity="warning", message=f"As drawn: {fault.message}")
     sentences = [fault.message, *_causes(spreads[0], job, step, bind, ids)]
-    fix = _launch_fix(replacement, spreads, bind, ids)
+    fix = rewrite.task_per_gpu
+    if not job.dropped_nodes:  # Ids would not bring those back.
+        fix = _one_process_fix(spreads, step, bind, passed) or fix + _ids_option(spreads, bind)
     if ids is None and step.lost_ids:
         cause, remedy = _why_ids_are_lost(step)
         sentences.append(cause)
@@ -376,6 +419,8 @@ def _causes(spread: Spread, job: Request, step: JobStep, bind: str, ids: Ids) ->
     if first.granted < first.gpus:
         holder = "--exclusive" if job.exclusive else "The job"
         sentences.append(f"{holder} holds {first.gpus} GPUs a node; the step gets {first.granted}.")
+    if empty := sum(not share.tasks for share in spread):
+        sentences.append(f"{step.launcher} starts no task on {empty:,} of {len(spread):,} nodes.")
     overruled = asked.get("ntasks-per-node", first.tasks) != first.tasks and "ntasks" not in asked
     if overruled and step.launcher == "srun":
         sentences.append("srun ignores its --ntasks-per-node for the directives' task count.")
@@ -391,47 +436,32 @@ def _binder(job: Request, step: Request) -> str:
     return "--gpus-per-task" if "gpus-per-task" in job.counts | step.counts else "--ntasks-per-gpu"
 
 
-def _suggested_directives(spread: Spread, job: Request) -> str:
-    """One unbound task for each GPU, on the nodes, GPUs and CPUs that the job asked for."""
-    gpus, tasks = gpus_in(spread), tasks_in(spread)
-    each, left_over = divmod(gpus, len(spread))
-    typed = job.typed.get("gres") or next(iter(job.typed.values()), "")
-    model = "" if "," in typed else "".join(typed.rpartition(":")[:2])
-    options = [f"--nodes={len(spread)}"]
-    if left_over:
-        options += [f"--ntasks={gpus}", f"--gpus-per-task={model}1", "--gpu-bind=none"]
-    else:
-        mixed = "," in typed and job.gpus_per_node == each
-        per_node = typed if mixed else f"{model}{each}"
-        options += [f"--ntasks-per-node={each}", f"--gpus-per-node={per_node}"]
-    if per_gpu := job.counts.get("cpus-per-gpu"):
-        options.append(f"--cpus-per-gpu={per_gpu}")
-    elif (cpus := tasks * job.counts.get("cpus-per-task", 1) // gpus) > 1:
-        options.append(f"--cpus-per-task={cpus}")
-    return "\n".join(f"#SBATCH {option}" for option in options)
+def _one_process_fix(spreads: list[Spread], step: JobStep, bind: str, passed: bool) -> str:
+    """How a job's only process gets all of its GPUs, or "" if it is not such a job."""
+    [first, *others], gpus = spreads, gpus_in(spreads[0])
+    if others or tasks_in(first) > 1 or not _would_mend(fixes.all_ids(gpus), first, bind):
+        return ""
+    if passed:
+        return f"Call {fixes.ADAPTIVE_CALL}."
+    if step.ids or step.lost_ids:
+        return f"Set {IDS_VARIABLE} to {fixes.all_ids(gpus)}. {_why_ids_are_lost(step)[1]}".strip()
+    let_through = " Give srun --export=ALL." if step.request.export else ""
+    return fixes.keep_one_process(gpus, step.launcher) + let_through
 
 
-def _replacement_advice(directives: str, launcher: str) -> str:
-    included = f", {launcher}'s included" if launcher else ""
-    return f"Use these in place of the other task, CPU and GPU options{included}:\n{directives}"
-
-
-def _launch_fix(replacement: str, spreads: list[Spread], bind: str, ids: Ids) -> str:
-    without = "" if ids is None else f", without local_device_ids or {IDS_VARIABLE}"
-    advice = (
-        f"Run one task for each GPU and call jax.distributed.initialize(){without}. {replacement}"
-    )
+def _ids_option(spreads: list[Spread], bind: str) -> str:
+    """The call that mends the job as it is, if one does."""
     if _hides_peers(spreads[0], bind) or _first_fault(
         _assign_gpus(spreads[0], bind, environment.local_device_ids), None
     ):
-        return advice
-    call = ADAPTIVE_CALL
+        return ""
+    call = fixes.ADAPTIVE_CALL
     plain = list(range(spreads[0][0].gpus // spreads[0][0].tasks))
     if len(plain) <= 16 and not any(
         _first_fault(_assign_gpus(each, bind, plain), None) for each in spreads
     ):
         call = f"jax.distributed.initialize(local_device_ids={plain})"
-    return f"{advice}\nOr keep the script and call {call}."
+    return f"\nOr keep the script and call {call}."
 
 
 def _hides_peers(spread: Spread, bind: str) -> bool:
@@ -441,43 +471,32 @@ def _hides_peers(spread: Spread, bind: str) -> bool:
 def _why_ids_are_lost(step: JobStep) -> tuple[str, str]:
     """Why the script's JAX_LOCAL_DEVICE_IDS does not arrive, and the remedy."""
     reasons, remedies = [], []
-    if not step.exported:
+    if step.lost_ids and not step.exported:
         reasons.append(f"{IDS_VARIABLE} is set but not exported, so no task gets it.")
         remedies.append(f"Add `export {IDS_VARIABLE}` before the {step.launcher} line.")
-    if step.request.export:
+    if step.lost_ids and step.request.export:
         reasons.append(f"--export keeps {IDS_VARIABLE} from the tasks.")
         remedies.append("Give srun --export=ALL.")
     return " ".join(reasons), " ".join(remedies)
 
 
-def _uneven_note(
-    spreads: list[Spread], outcomes: list[tuple[Node, ...]], directives: str
-) -> Finding:
+def _uneven_warning(spreads: list[Spread], outcomes: list[tuple[Node, ...]], fix: str) -> Finding:
     what = "tasks and GPUs are spread over the nodes, and Slurm need not spread them evenly"
     if len(set(map(len, spreads))) > 1:
         what = "many nodes the job gets"
     message = f"The script leaves open how {what}."
     if any(node.stranded for nodes in outcomes for node in nodes):
         message += " A task may then find no GPU."
-    return _unclear_note(message, f"Say what each node gets, for example:\n{directives}")
-
-
-def no_srun_finding(nodes: int, tasks: int, gpus: int | None) -> Finding:
-    message = "Without srun, JAX does not detect Slurm and jax.distributed.initialize() raises. "
-    fix = "Start the program with srun, as in `srun python train.py`."
-    if nodes > 1:
-        message += f"One process runs, on the first of {nodes:,} nodes."
-        return Finding("no-srun", "error", (), message, fix)
-    if tasks > 1 and (gpus or 0) > 1:
-        message += f"One process runs, though {tasks:,} tasks were asked for."
-        return Finding("no-srun", "warning", (), message, fix)
-    message += "One process does not need it, and uses all the GPUs of its node."
-    fix = "Nothing, unless the program calls initialize(): then start it with srun."
-    return Finding("no-srun", "note", (), message, fix)
+    return _undecided(message, fix)
 
 
 def _refused_error(message: str, fix: str) -> Finding:
     return Finding("launch-refused", "error", (), message, fix)
+
+
+def _undecided(message: str, fix: str) -> Finding:
+    """A count is open, so the launch has not been shown to be ok."""
+    return Finding("launch-unclear", "warning", (), message, fix)
 
 
 def _unclear_note(message: str, fix: str = "Nothing, if that is as meant.") -> Finding:
@@ -497,7 +516,7 @@ def _script_notes(body: str, step: JobStep, without_defaults: JobStep) -> list[F
         return notes
     if _LOADS_OPEN_MPI_5.search(body):
         message = f"The script loads Open MPI 5. {OPEN_MPI_5}"
-        return [*notes, Finding("mpi-undetected", "warning", (), message, USE_MPI4PY)]
+        return [*notes, Finding("mpi-undetected", "warning", (), message, fixes.USE_MPI4PY)]
     message = f"mpirun is taken to be Open MPI 4. {OPEN_MPI_5}"
     return [*notes, _assumed_note(message, "Run `mpirun jaxviz doctor` in the job to be sure.")]
 
@@ -508,7 +527,7 @@ def _site_notes(
     held: Spread,
     placed: Spread,
     node_gpus: int | None,
-    replacement: str,
+    new_options: str,
 ) -> list[Finding]:
     """`held` is the job as the directives ask for it, and `placed` as the step lays it out."""
     if job.exclusive and not node_gpus:
@@ -527,4 +546,4 @@ def _site_notes(
         f"srun needs {needed:,} CPUs and the directives ask for {cpus:,}. It is refused unless "
         "the cluster gives more by itself, as one that allocates whole nodes does."
     )
-    return [_assumed_note(message, replacement)]
+    return [_assumed_note(message, new_options)]

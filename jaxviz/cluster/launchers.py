@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxviz.cluster import slurm
 from jaxviz.cluster.environment import IDS_VARIABLE, OPEN_MPI_RANK, VISIBLE_VARIABLES
@@ -29,6 +29,8 @@ _CHORES = {
 _LAUNCHERS = {"srun": "srun", "mpirun": "mpirun", "mpiexec": "mpirun"}
 # Commands that start processes of their own.
 _SPAWNERS = {*_LAUNCHERS, "torchrun", "torch.distributed.run", "ssh", "pdsh", "ibrun", "jsrun"}
+# Commands that make a job from options of their own.
+_ALLOCATORS = {"salloc", "sbatch"}
 
 _SLOTS = "It has one slot for each task that the directives ask for."
 _MPIRUN_TOTAL = ("np", "n", "c")
@@ -84,6 +86,14 @@ def find_step(body: str, environment: Mapping[str, str], defaults: bool) -> JobS
     return main
 
 
+def job_and_step(step: JobStep) -> tuple[Request, JobStep]:
+    """Outside a job, srun makes one from its options, and runs its step on all of it."""
+    job = replace(step.request, command="srun", export="")
+    if per_gpu := job.counts.get("ntasks-per-gpu"):
+        job.unknown = [*job.unknown, slurm.NTASKS_PER_GPU_VARIES.format(per_gpu)]
+    return job, replace(step, request=Request(export=step.request.export))
+
+
 def _step_without_launcher(steps: list[JobStep]) -> JobStep:
     """With no launcher in sight, one may be hidden in another script or in a variable."""
     programs = [step for step in steps if step.python]
@@ -95,6 +105,8 @@ def _read_step(command: Command, shell: Shell) -> JobStep | None:
     names = list(map(_basename, command.words))
     start = next((index for index, name in enumerate(names) if name in _LAUNCHERS), None)
     step = JobStep("" if start is None else _LAUNCHERS[names[start]], background=command.background)
+    if allocators := sorted(_ALLOCATORS.intersection(names[:start])):
+        step.request.unknown.append(f"The options of {allocators[0]} are not read.")
     if start is None and not _runs_python(command.words):
         step.request.unknown += _why_uncountable(command.words, direct=True)
         step.python = any(map(_SPAWNERS.__contains__, " ".join(names).split()))
@@ -132,10 +144,11 @@ def _read_step(command: Command, shell: Shell) -> JobStep | None:
 def _read_srun(words: list[str], request: Request, environment: dict[str, str]) -> list[str]:
     """Fill in `request`, leave in `environment` what tasks get, and return their command."""
     found, program = slurm.parse_options(words, until_command=True)
+    inherited = INHERITED if "SLURM_PROCID" in environment else {}  # Only a job has them.
     for name, value in found:
         if name == "export" or "$" not in value:
             request.apply(name, value)
-        elif name not in _CHANGE_NO_COUNT and value.strip("${}") not in INHERITED.get(name, ()):
+        elif name not in _CHANGE_NO_COUNT and value.strip("${}") not in inherited.get(name, ()):
             request.unknown.append(f"srun's --{name} is {value[:40]!r}, known only when it runs.")
     export = request.export or environment.get("SLURM_EXPORT_ENV", "ALL")
     request.export = ""  # From here on it says only whether variables are held back.

@@ -43,7 +43,7 @@ _EXCLUSIVE_PAIRS = (
     ("ntasks-per-gpu", "gpus-per-task"),
 )
 _GPU_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task")
-
+NTASKS_PER_GPU_VARIES = "What srun makes of --ntasks-per-gpu={} varies with its version."
 
 _Options = list[tuple[str, str]]
 
@@ -52,7 +52,8 @@ _Options = list[tuple[str, str]]
 class Request:
     """The options of the directives or of one launcher. `counts` and `typed` go by long name.
 
-    `typed` holds those GPU options that name a model, as in "a100:4".
+    `typed` holds those GPU options that name a model, as in "a100:4". `command` is the one that
+    makes the job: sbatch, or an srun that runs outside any job.
     """
 
     counts: dict[str, int] = field(default_factory=dict)
@@ -65,6 +66,17 @@ class Request:
     overcommit: bool = False
     round_robin: bool = False
     unknown: list[str] = field(default_factory=list)
+    command: str = "sbatch"
+
+    @property
+    def dropped_nodes(self) -> int:
+        """Slurm gives a job no more nodes than tasks, whatever it asks for."""
+        nodes = self.counts.get("nodes", self.named_nodes)
+        return max(0, nodes - self.counts.get("ntasks", nodes))
+
+    @property
+    def asks_for_gpus(self) -> bool:
+        return any(map(self.counts.get, _GPU_OPTIONS))
 
     @property
     def gpus_per_node(self) -> int | None:
@@ -127,6 +139,10 @@ class Script:
     job: Request
     body: str
     remarks: tuple[str, ...]
+
+    @property
+    def has_directives(self) -> bool:
+        return any(line.lstrip().startswith("#SBATCH") for line in self.body.split("\n"))
 
 
 def read_script(text: str) -> Script:
@@ -298,7 +314,10 @@ def job_spreads(job: Request, node_gpus: int | None) -> list[Spread]:
     spreads = []
     for nodes in dict.fromkeys(min(size, tasks or size) for size in node_counts):
         limits.require(nodes, NODES, "nodes", "Check the numbers.")
-        for task_counts in _splits(tasks or nodes * (tasks_per_node or 1), nodes, most_tasks):
+        task_choices = _splits(tasks or nodes * (tasks_per_node or 1), nodes, most_tasks)
+        if job.exclusive and not per_task:  # Slurm deals tasks evenly over whole nodes.
+            task_choices = task_choices[:1]
+        for task_counts in task_choices:
             if per_node:
                 choices = [[per_node] * nodes]
             elif per_task:
@@ -361,9 +380,7 @@ def _narrowed(spread: Spread, job: Request, step: Request) -> list[Spread]:
     nodes = min(nodes, len(spread))
     inherited = [share.tasks for share in spread]
     if per_gpu := asked("ntasks-per-gpu"):
-        raise OpenQuestion(
-            f"What srun makes of --ntasks-per-gpu={per_gpu} varies with its version."
-        )
+        raise OpenQuestion(NTASKS_PER_GPU_VARIES.format(per_gpu))
     total = tasks or (nodes * tasks_per_node if tasks_per_node else sum(inherited[:nodes]))
     inherits_count = "ntasks" in job.counts or "ntasks-per-node" in job.counts
     if not tasks and total != sum(inherited) and inherits_count:
@@ -419,23 +436,29 @@ def require_possible(spread: Spread, node_gpus: int | None) -> None:
 
 
 def require_accepted_job(job: Request) -> None:
-    _require_consistent("sbatch", job.counts, set(job.typed))
+    _require_consistent(job.command, job.counts, set(job.typed))
     if {"cpus-per-gpu", "cpus-per-task"} <= job.counts.keys():
-        raise Refusal("sbatch refuses --cpus-per-gpu together with --cpus-per-task.")
+        raise Refusal(f"{job.command} refuses --cpus-per-gpu together with --cpus-per-task.")
     asked = job.counts.get
     tasks = asked("ntasks") or asked("nodes", 0) * asked("ntasks-per-node", 1)
     gpus, per_task = asked("gpus"), asked("gpus-per-task")
     fixed_size = job.most_nodes == asked("nodes")
     if gpus and per_task and tasks and fixed_size and tasks * per_task != gpus:
         raise Refusal(
-            f"sbatch refuses --gpus={gpus} with --gpus-per-task={per_task} and "
+            f"{job.command} refuses --gpus={gpus} with --gpus-per-task={per_task} and "
             f"{count(tasks, 'task')}."
         )
     per_node, tasks_per_node = job.gpus_per_node, asked("ntasks-per-node")
     if per_node and per_task and tasks_per_node and tasks_per_node * per_task != per_node:
         raise Refusal(
-            f"sbatch refuses {count(per_node, 'GPU')} a node with --gpus-per-task={per_task} and "
-            f"--ntasks-per-node={tasks_per_node}."
+            f"{job.command} refuses {count(per_node, 'GPU')} a node with "
+            f"--gpus-per-task={per_task} and --ntasks-per-node={tasks_per_node}."
+        )
+    # srun ignores such an --ntasks-per-node, with a warning.
+    room = (job.most_nodes or 0) * (tasks_per_node or 0)
+    if job.command == "sbatch" and 0 < room < tasks:
+        raise Refusal(
+            f"sbatch refuses --ntasks={tasks}: --nodes and --ntasks-per-node allow {room:,}."
         )
 
 
@@ -443,7 +466,8 @@ def require_accepted_step(spreads: list[Spread], job: Request, step: Request) ->
     """srun inherits each option that it is not given, except --gres."""
     inherited = job.counts.keys() - step.counts.keys() - {"gres"}
     counts = {name: job.counts[name] for name in inherited} | step.counts
-    _require_consistent("srun", counts, set(step.typed) | (inherited & job.typed.keys()))
+    typed = set(step.typed) | (inherited & job.typed.keys())
+    _require_consistent("srun", counts, typed, " It inherits the directives' options.")
     nodes = max(map(len, spreads))
     if step.counts.get("nodes", 1) > nodes:
         raise Refusal(f"srun asks for {step.counts['nodes']:,} nodes, and the job has {nodes:,}.")
@@ -468,8 +492,9 @@ def require_gpus_for_tasks(placed: list[Spread], job: Request, step: Request) ->
         )
 
 
-def _require_consistent(command: str, counts: dict[str, int], typed: set[str]) -> None:
-    source = " It inherits the directives' options." if command == "srun" else ""
+def _require_consistent(
+    command: str, counts: dict[str, int], typed: set[str], source: str = ""
+) -> None:
     for first, second in _EXCLUSIVE_PAIRS:
         if first in counts and second in counts:
             raise Refusal(f"{command} refuses --{first} together with --{second}.{source}")

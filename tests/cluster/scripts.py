@@ -8,7 +8,7 @@ HEALTHY = "-N2 --ntasks-per-node=4 --gres=gpu:4"
 
 
 def script(directives, body=SRUN):
-    lines = "".join(f"#SBATCH {line}\n" for line in directives.split("\n"))
+    lines = "".join(f"#SBATCH {line}\n" for line in directives.splitlines())
     return f"#!/bin/bash\n{lines}{body}\n"
 
 

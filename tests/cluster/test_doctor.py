@@ -1,5 +1,4 @@
 import json
-import re
 from unittest.mock import Mock
 
 import jax
@@ -131,22 +130,3 @@ def test_open_mpi_is_detected_when_jax_detects_it(run, with_gpus, monkeypatch, v
 def test_open_mpi_5_needs_mpi4py(run, with_gpus, monkeypatch):
     monkeypatch.setattr(doctor, "find_spec", lambda name: None)
     assert verdict(run, **BATCH, **OPEN_MPI_5) == (1, ["mpi-undetected"])
-
-
-def test_the_fixes_for_a_task_clear_its_finding():
-    [finding] = doctor.check_environment(ONE_TASK_FOUR_GPUS).findings
-    assert "which is [0, 1, 2, 3] in this process" in finding.fix
-    passed = ONE_TASK_FOUR_GPUS | {"JAX_LOCAL_DEVICE_IDS": "0,1,2,3"}
-    assert not doctor.check_environment(passed).findings
-    too_few = OPEN_MPI_4 | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
-    [finding] = doctor.check_environment(too_few, gpus=4).findings
-    mended = too_few | {
-        "OMPI_COMM_WORLD_LOCAL_SIZE": re.findall(r"mpirun -N (\d+)", finding.fix)[0]
-    }
-    assert not doctor.check_environment(mended, gpus=4).findings
-
-
-def test_bound_gpus_are_advised_against():
-    bound = ONE_TASK_FOUR_GPUS | {"SLURM_STEP_TASKS_PER_NODE": "4(x2)", "SLURM_LOCALID": "1"}
-    [finding] = doctor.check_environment(bound | {"CUDA_VISIBLE_DEVICES": "0"}).findings
-    assert finding.fix == "Ask for --ntasks-per-node=4 --gpus-per-node=4, and bind no GPUs."

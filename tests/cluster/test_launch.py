@@ -203,9 +203,46 @@ def test_counts_and_codes(directives, body, expected):
         (HEALTHY, "", 8, 8),
     ],
 )
-def test_what_is_left_open_is_a_note(directives, body, allocated, used):
+def test_a_launch_with_an_open_count_is_not_ok(directives, body, allocated, used):
     assert outcome(directives, body) == (allocated, used, [UNCLEAR])
-    assert jv.check_launch(script(directives, body)).ok
+    report = jv.check_launch(script(directives, body))
+    assert report.ok == (None not in (allocated, used))
+    assert report.ignoring(UNCLEAR).ok
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("srun -N2 --ntasks-per-node=4 --gpus-per-node=4 python x", (8, 8, [])),
+        ("srun -A lab -c2 --gres=gpu:3090:4 --mem=16G \\\n python x $*", (4, 1, [IDLE])),
+        ("N=2\nsrun -n1 cp a b\nsrun -N $N --gres=gpu:1 python x &", (2, 2, [])),
+        ("srun -N1 -n2 --gres=gpu:${1:-2} python x", (2, 2, ["launch-assumed"])),
+        ("srun --gres=gpu:$1 python x", (None, None, [UNCLEAR])),
+        ("srun -N $SLURM_NNODES --gres=gpu:1 python x", (None, None, [UNCLEAR])),
+        ("salloc -N2 srun --gres=gpu:1 python x", (None, None, [UNCLEAR])),
+        ("sbatch --gres=gpu:4 --wrap 'python x'", (None, None, [UNCLEAR])),
+    ],
+)
+def test_without_directives_srun_makes_the_job(text, expected):
+    report = jv.check_launch(text)
+    assert (report.allocated, report.used, codes(report)) == expected
+    assert "asks for no GPUs" not in str(report)
+    assert "#SBATCH" not in str(report)
+
+
+def test_srun_cannot_add_gpus_to_a_batch_job():
+    [finding] = jv.check_launch(script("-N2", "srun --gres=gpu:4 python x")).findings
+    assert finding.message.startswith("Only srun asks for GPUs")
+    assert "in the directives" in finding.fix
+
+
+@pytest.mark.parametrize("gpus", ["--gres=gpu:4", "--gpus=1", "--gpu-bind=closest -G4", "-t5"])
+@pytest.mark.parametrize("body", [SRUN, "python x"])
+def test_dropped_nodes_are_named(gpus, body):
+    report = jv.check_launch(script(f"--nodes=3 --ntasks=1 {gpus}", body))
+    [finding] = [finding for finding in report.findings if finding.code == "dropped-nodes"]
+    assert "3 nodes and only 1 task, so Slurm gives it 1 node" in finding.message
+    assert not report.ok
 
 
 @pytest.mark.parametrize(
@@ -230,13 +267,13 @@ def test_the_size_of_the_nodes_settles_questions():
     doubtful = jv.check_launch(script("-n4 --gpus-per-task=1"))
     assert [(f.code, f.severity) for f in doubtful.findings] == [
         (MISSING, "warning"),
-        (UNCLEAR, "note"),
+        (UNCLEAR, "warning"),
     ]
 
 
 @pytest.mark.parametrize(
     ("nodes", "tasks", "gpus", "severity"),
-    [(2, 2, 4, "error"), (1, 4, 4, "warning"), (1, 1, 4, "note"), (1, 8, 1, "note")],
+    [(2, 2, 4, "error"), (1, 4, 4, "note"), (1, 1, 4, "note"), (1, 8, 1, "note")],
 )
 def test_one_process_needs_no_srun(nodes, tasks, gpus, severity):
     report = jv.check_launch(script(f"-N{nodes} -n{tasks} --gres=gpu:{gpus}", "python x.py"))
@@ -268,6 +305,7 @@ def test_any_text_gives_a_report_or_a_value_error(pieces):
     except ValueError as error:
         assert re.match("Line|On the (srun|mpirun) line|JAX_LOCAL_DEVICE_IDS must", str(error))
     else:
+        assert not (report.ok and None in (report.allocated, report.used))
         assert "<img" not in report._repr_mimebundle_()["text/html"]
         assert "onerror" not in report.figure().to_json()
 

@@ -1,26 +1,16 @@
-"""The launch check against what real Slurm did with the same scripts.
-
-Each line of the fixture is a job on two nodes of eight GPUs, which were device files with no
-hardware behind them. Slurm was 22.05.8 or 24.11.5, and Open MPI 4.1.4, or 5.0.11 where the
-command has --bind-to. A job that failed has what was `said`, in the newer version's words. One
-that ran has the `gpus` that it held, and for each node a word for each task: the GPUs that it
-could see, and after "=" its JAX_LOCAL_DEVICE_IDS.
-"""
-
-import json
-from pathlib import Path
+"""The launch check against what real Slurm did with the same scripts."""
 
 import pytest
 
 import jaxviz as jv
+from tests.cluster.replay import RUNS
 from tests.cluster.scripts import HEALTHY, UNCLEAR, codes, script
 
 pytestmark = pytest.mark.once
 
-LINES = (Path(__file__).parents[1] / "fixtures/slurm-runs.jsonl").read_text().splitlines()
-RUNS = list(map(json.loads, LINES))
 # The check leaves these open: the layout is Slurm's choice, or differs between its versions.
 OPEN = {
+    ("", "srun -N2 --gres=gpu:2 --ntasks-per-gpu=1 python a.py"),
     (HEALTHY, "srun -N1 python a.py"),
     (
         "-N2 --ntasks-per-node=1 --gpus-per-node=4",
@@ -70,6 +60,7 @@ def test_the_check_agrees_with_slurm(run):
     elif "said" not in run:
         assert (report.allocated, report.used) == (run["gpus"], used_in(run))
         assert "launch-refused" not in codes(report)
+        assert ("dropped-nodes" in codes(report)) == ("setting nnodes" in run.get("warned", ""))
     elif "More processors" in run["said"]:  # A cluster that gives whole nodes runs some of these.
         assert "launch-refused" in codes(report) or "refused unless" in str(report)
     elif "not available" in run["said"] or "--gres=none" in run["body"]:
