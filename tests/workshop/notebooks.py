@@ -119,6 +119,7 @@ assert load("masked-mean").check(mean_over("data")).passed
 assert "wrong axis" in load("masked-mean").check(mean_over("model")).hint
 assert load("all-gather").check(lambda x, u, d: jax.lax.psum(jax.nn.relu(x @ u) @ d, "model"))
 assert load("stray-leaf").check("layers/7/down/bias").passed
+assert load("surprise-gather").check(lambda x, w: jnp.cumsum(jnp.tanh(x @ w), axis=1)).passed
 load("rows").check(P("model"))
 """,
     "09_inside_a_step": """
@@ -135,6 +136,15 @@ assert "all-gather" in grew.message and "sequence.mean" in grew.message and mapp
 assert mapped.traffic_bytes > 2 * recomputed.traffic_bytes == 2 * mended.traffic_bytes
 assert mended.ok and mended.compare(jv.load(baseline), tolerance=0.05).ok
 assert mended.listing()["gelu"].largest.spec == P("data")
+
+import json
+from IPython.utils.capture import capture_output
+closing = json.loads(Path("09_inside_a_step.ipynb").read_bytes())["cells"][-1]["source"]
+[line] = [line for line in closing if "run.listing()" in line]
+with capture_output() as shown:
+    exec(line, {"run": plain})
+kinds = [kind for output in shown.outputs for kind in output.data]
+assert kinds.count("application/vnd.plotly.v1+json") == 2 and "text/html" in shown.outputs[-1].data
 """,
 }
 # For the cells of 02 that are tagged "two-releases". They run a script in other processes.

@@ -110,6 +110,7 @@ LLAMA_MESH = {"data": 16, "model": 8}
 UNCHAINED = {"embedding": P(*BOTH[::-1]), "head/kernel": P(*BOTH), "kernel": P(None, *BOTH)}
 ON_EACH_DEVICE = {"in_specs": (P("data"), P()), "out_specs": P("data")}
 ELEMENTS = 250 * 64 + 16 * 128 + 256
+[(STRAY_KEYS, _)] = jax.tree.leaves_with_path({"layers": {7: {"down": {"bias": 0}}}})
 
 ALSO_RIGHT = [
     ("rows", [P(("data",))]),
@@ -118,6 +119,15 @@ ALSO_RIGHT = [
     ("array-bytes", [np.prod([4096, 256, 4])]),
     ("state-bytes", [jnp.asarray(10 * ELEMENTS)]),
     ("stray-leaf", [" 7/down/bias"]),
+    ("stray-leaf", [jax.tree_util.keystr(STRAY_KEYS)]),
+    ("stray-leaf", [jax.tree_util.keystr(STRAY_KEYS, simple=True, separator="/")]),
+    ("stray-leaf", ['state["layers"][7]["down"]["bias"]']),
+    ("sbatch", [script("--nodes=4 --ntasks=16 --gpus-per-node=4")]),
+    ("sbatch", [script("--nodes=4 --ntasks=16 --gpus=16")]),
+    (
+        "sbatch",
+        [script("-N4 --ntasks-per-node=1 --gres=gpu:4", "srun --ntasks=16 python train.py")],
+    ),
     ("spec-tree", [specs(conv=P(None, None, None, BOTH))]),
     ("spec-tree", [specs() | {"dense": P(BOTH), "head": None}]),
     ("sbatch", [script("--nodes=4 --gres=gpu:4 --ntasks-per-node=4", "srun python -m train")]),
@@ -154,6 +164,14 @@ WRONG = [
     ("stray-leaf", ["step"], "uncommitted"),
     ("stray-leaf", ["layers/7/up/bias"], "on all 8 simulated devices"),
     ("stray-leaf", ["*"], "names 49 leaves"),
+    ("stray-leaf", ["['layers'][6]['down']['bias']"], "layers/6/down/bias is"),
+    ("sbatch", [script("-N4 -n16 --ntasks-per-node=1 --gres=gpu:4")], "refuses --ntasks=16"),
+    (
+        "sbatch",
+        [script("-N4 -n16 --gres=gpu:4", "srun --gpus-per-task=1 python train.py")],
+        "Remove",
+    ),
+    ("sbatch", [script("-N4 -n12 --gres=gpu:4")], "too few tasks"),
     ("stray-leaf", ["layers.7"], "No leaf has that path"),
     ("spec-tree", [P()], "Start with dense/kernel"),
     ("spec-tree", [specs(conv=None, dense=None)], "the budget is 160 KiB"),

@@ -13,6 +13,7 @@ assert (bare.devices, four_tasks.devices, fixed.devices) == (2, 4, 4)
 assert (bare.ids, fixed.ids) == (((0,), (0,)), ((0, 1), (0, 1)))
 assert one_each.ok and with_ids.ok and one_each.used == with_ids.used == 4
 assert [device.process for device in snapshot["batch"].devices] == [0, 0, 1, 1]
+assert list(map(str, snapshot.devices)) == ["cpu:0", "cpu:1", "cpu:2048", "cpu:2049"]
 assert not psutil.Process().children()
 
 controls = {control.description: control for control in launch.widget.kwargs_widgets}

@@ -5,6 +5,7 @@ Match a layout, predict bytes, find a stray leaf, repair specs, and give a job's
 
 import math
 import re
+import textwrap
 from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Real
@@ -159,10 +160,13 @@ def _predict(placement: Placement, *drawn: str) -> Exercise:
 def stray_leaf() -> Exercise:
     state = _state()
     placement = inspect(state)
+    keys = [jax.tree_util.keystr(keys) for keys, _ in jax.tree.leaves_with_path(state)]
+    from_keystr = dict(zip(keys, placement.paths, strict=True))  # As in "['layers'][0]['up']…".
 
     def judge(path: Any) -> Verdict:
         require(path, str, "a path as text, such as 'layers/0/up/kernel'")
         path = path.strip()
+        path = from_keystr.get(path.removeprefix("state").replace('"', "'"), path)
         named = [placement.leaves[index] for index in patterns.matching(path, placement.paths)]
         if not named:
             hint = "No leaf has that path. The picture shows those of the first layer."
@@ -246,6 +250,16 @@ def _judge_script(script: Any) -> Verdict:
         return Verdict(False, "sbatch refuses a script whose first line is not like #!/bin/bash.")
     report = check_launch(script, _GPUS_PER_NODE)
     passed = False
+    caveat = ""
+    if report.allocated == _GPUS and report.findings:
+        # The exercise's cluster deals tasks evenly, as Slurm does where a job has whole nodes.
+        evenly = check_launch(f"#SBATCH --exclusive\n{textwrap.dedent(script)}", _GPUS_PER_NODE)
+        if evenly.allocated == _GPUS and not evenly.findings:
+            report = evenly
+            caveat = (
+                " Not every cluster deals tasks evenly or has CPUs to spare for them, so "
+                f"#SBATCH --ntasks-per-node={_GPUS_PER_NODE} is safer."
+            )
     if report.allocated not in (None, _GPUS):
         hint = f"The job must get {_GPUS} GPUs, and yours gets {report.allocated:,}."
     elif report.findings:  # Notes too: they mark what the check had to leave open or assume.
@@ -253,7 +267,7 @@ def _judge_script(script: Any) -> Verdict:
     elif not _starts_training(script):
         hint = "The script must still start train.py with srun."
     else:
-        passed, hint = True, f"{report.summary}, as predicted from the script's text."
+        passed, hint = True, f"{report.summary}, as predicted from the script's text.{caveat}"
     return Verdict(passed, hint, report.figure())
 
 
