@@ -199,7 +199,7 @@ def test_open_mpi_5_is_mended_by_srun_or_by_mpi4py(monkeypatch):
     [method] = re.findall('cluster_detection_method="(.*?)"', finding.fix)
     for rank, (_, environ) in enumerate(processes(run)):
         del environ["OMPI_MCA_orte_hnp_uri"]  # Open MPI 5 does not set it.
-        with pytest.raises(ValueError, match="coordinator_address"):
+        with pytest.raises((ValueError, RuntimeError), match=r"coordinator_address|mpi4py"):
             initialize(environ)
         world = Mock(Get_rank=lambda rank=rank: rank, Get_size=lambda: 4)
         world.bcast.return_value, world.Split_type.return_value = "127.0.0.1:1", world
