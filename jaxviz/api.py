@@ -19,11 +19,12 @@ from jaxviz.models import families
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import inspect, read_mesh
 from jaxviz.placement.records import Leaf
-from jaxviz.planning.plan import Plan, typed_like
+from jaxviz.planning.plan import Plan, require_plan, typed_like
 from jaxviz.planning.rules import main_mesh
 from jaxviz.text import count
 
 if TYPE_CHECKING:
+    from jaxviz.steps.design import Design
     from jaxviz.widgets.explorer import Explorer
 
 renderers.register()
@@ -138,7 +139,7 @@ def diff(before: Any, after: Any) -> Figure:
 
 def explore(
     tree: Any = None,
-    plan: Plan | None = None,
+    plan: "Plan | Design | None" = None,
     *,
     hardware: HardwareLike = None,
     step: Callable[..., Any] | None = None,
@@ -149,10 +150,11 @@ def explore(
     """Open the explorer, in which you try meshes and specs with widgets.
 
     Args:
-        tree: A pytree, a `Placement` or a `Step`. One array, shape or size opens a playground for
-            specs, and None offers the example models. With `step`, its arguments, as for
-            `jv.sweep`.
-        plan: The plan to start from. By default, the one that the tree follows now.
+        tree: A pytree, a `Placement`, a `Step`, or a design from `jv.load`. One array, shape or
+            size opens a playground for specs, and None offers the example models. With `step`,
+            its arguments, as for `jv.sweep`.
+        plan: The plan to start from. By default, the one that the tree follows now. A design
+            gives its hardware too.
         hardware: A `Hardware` or a preset's name, to hold memory against.
         step: A function to compile in dry runs.
         out_specs: The specs of the step's results, as for `jv.dry_run`.
@@ -172,7 +174,18 @@ def explore(
     from jaxviz.widgets.explorer import Explorer
     from jaxviz.widgets.session import Session, Subject
 
-    if step is not None or _is_step(tree):
+    design: Any = next(filter(_is_design, (plan, tree)), None)
+    if design is not None:
+        plan = design.plan if plan is None or plan is design else plan
+        hardware, compiler = hardware or design.hardware, compiler or design.compiler
+    plan = None if plan is None else require_plan(plan)
+    if design is not None and step is None and (tree is design or tree is None):
+        if (subject := Subject.of_design(design)) is None:
+            raise ValueError(
+                "This design is for a tree or a step of your own, which a file cannot hold. "
+                "Pass that first: jv.explore(step, design)."
+            )
+    elif step is not None or _is_step(tree):
         with limits.needing_internals("Exploring a step"):
             from jaxviz.steps.step import Step
         taken = Step.taking(step, tree, out_specs, donate_argnums)
@@ -184,7 +197,13 @@ def explore(
         subject = Subject.of(families.example(families.EXAMPLES[0]), families.EXAMPLES[0])
     else:
         subject = Subject.of(tree)
-    return Explorer(Session(subject, plan, as_hardware(hardware), compiler))
+    session = Session(subject, plan, as_hardware(hardware), compiler)
+    return Explorer(session, compiles_when_shown=design is not None)
+
+
+def _is_design(given: Any) -> bool:
+    module = sys.modules.get("jaxviz.steps.design")
+    return module is not None and isinstance(given, module.Design)
 
 
 def _is_step(given: Any) -> bool:

@@ -78,7 +78,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
         help="leave a part out; skip launch if your program passes local_device_ids",
     )
     opened = commands.add_parser(
-        "show", help="print a snapshot, plan, checkpoint, saved dry run or XLA dump"
+        "show", help="print a snapshot, plan, design, checkpoint, saved dry run or XLA dump"
     )
     opened.add_argument("path", metavar="PATH", help="a file or a folder, or hf://owner/name")
     opened.add_argument("--html", metavar="FILE", help="write one page that opens offline instead")

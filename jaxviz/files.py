@@ -1,4 +1,4 @@
-"""Opening a saved plan, snapshot or dry run."""
+"""Opening a saved plan, design, snapshot or dry run."""
 
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -8,21 +8,22 @@ import msgspec
 from jaxviz import limits
 from jaxviz.placement import documents
 from jaxviz.placement.records import Leaf, Placement
-from jaxviz.planning import export
+from jaxviz.planning import plan_file
 from jaxviz.planning.plan import Plan
 
 if TYPE_CHECKING:
+    from jaxviz.steps.design import Design
     from jaxviz.steps.run import DryRun
 
 
-def load(path: str | PathLike[str]) -> "Placement | Plan | DryRun":
+def load(path: str | PathLike[str]) -> "Placement | Plan | Design | DryRun":
     """Open a file that jaxviz saved. No device is needed.
 
     Args:
-        path: A file written by `plan.save`, `placement.save` or `run.save`.
+        path: A file written by the `save` of a plan, a candidate, a design, a placement or a run.
 
     Returns:
-        The `Plan`, the `Placement` or the dry run.
+        The `Plan`, the design, the `Placement` or the dry run.
 
     Example:
         >>> jv.Plan("data=4, model=2").save("plan.json")
@@ -32,7 +33,10 @@ def load(path: str | PathLike[str]) -> "Placement | Plan | DryRun":
     try:
         kind, document = documents.read(path)
         if kind == documents.PLAN:
-            return Plan(**export.read_plan(document))
+            saved = msgspec.convert(document, plan_file.SavedPlan, strict=False)
+            return Plan(**plan_file.unpack(saved))
+        if kind == documents.DESIGN:
+            return _read_design(document)
         if kind == documents.RUN:
             return _read_run(document)
         return Placement(tuple(Leaf(*fields) for fields in documents.read_snapshot(document)))
@@ -42,6 +46,13 @@ def load(path: str | PathLike[str]) -> "Placement | Plan | DryRun":
         ) from error
     except ValueError as error:
         raise ValueError(f"Cannot open {path}: {error}") from error
+
+
+def _read_design(document: Any) -> "Design":
+    with limits.needing_internals("Opening a design"):
+        from jaxviz.models.training_step import saved_step
+        from jaxviz.steps import design
+    return design.read(document, saved_step)
 
 
 def _read_run(document: Any) -> "DryRun":

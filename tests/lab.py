@@ -108,6 +108,14 @@ class Notebook:
     def command(self, name):
         self.page.evaluate("name => window.jupyterapp.commands.execute(name)", name)
 
+    def restart(self):
+        """Restart the kernel, and run all cells again."""
+        self.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        self.wait_for_kernel()
+        self.command("notebook:clear-all-cell-outputs")
+        expect(self.page.locator(".jp-OutputArea-output")).to_have_count(0)
+        self.command("notebook:run-all-cells")
+
     def value(self, expression):
         """The JSON value of an expression in the notebook's own kernel."""
         [session] = self.lab.api("sessions")

@@ -64,6 +64,7 @@ def results():
         "A sweep": sweep,
         "A search": jv.search(jv.Step(lambda x: x.sum(), tree["x"]), devices=1, compiler="cpu"),
         "A candidate": sweep.candidates[0],
+        "A design": sweep.candidates[0].design,
         "An exercise": exercise,
         "A verdict": exercise.check(True),
         "A job": cluster.Job((), 0, 0),

@@ -122,6 +122,7 @@ def _step_rows() -> dict[type, Renderer]:
     from jaxviz.figures import candidates, listing, step
     from jaxviz.steps.comparison import Comparison
     from jaxviz.steps.cost import Timing
+    from jaxviz.steps.design import Design
     from jaxviz.steps.listing import Line, Listing
     from jaxviz.steps.run import DryRun
     from jaxviz.steps.run_file import for_export
@@ -144,11 +145,22 @@ def _step_rows() -> dict[type, Renderer]:
             yield _plot(step.draw_sources(run))
         yield _plot(draw_device_map(run.placement))
 
+    def design_card(design: Design) -> str:
+        return cards.facts_card(step.design_facts(design)) + cards.plan_card(design.plan)
+
     def draw_ranking(sweep: Sweep) -> Figure | None:
         return Figure(candidates.draw_candidates(sweep)[0]) if sweep.candidates else None
 
     return {
         Step: _facts_row(step.step_facts),
+        Design: Renderer(
+            text=lambda design: f"{cards.facts_text(step.design_facts(design))}\n{design.plan}",
+            card=_card(design_card),
+            page=lambda design: [
+                design_card(design),
+                _plot(draw_mesh_map(design.plan.device_mesh, design.hardware)),
+            ],
+        ),
         Timing: _facts_row(step.timing_facts),
         DryRun: Renderer(
             text=step.dry_run_text,

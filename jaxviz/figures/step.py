@@ -18,6 +18,7 @@ from jaxviz.placement.specs import type_text
 from jaxviz.planning.assignment import by_role
 from jaxviz.steps.comparison import METRICS, Comparison
 from jaxviz.steps.cost import Timing
+from jaxviz.steps.design import Design
 from jaxviz.steps.dump import CPU, CUDA
 from jaxviz.steps.listing import Holder, holders
 from jaxviz.steps.records import Buffer, Collective, Moment
@@ -91,6 +92,22 @@ def comparison_card(comparison: Comparison) -> str:
 def step_facts(step: Step) -> Facts:
     if step.workload:
         yield from step.workload.facts()
+
+
+def design_facts(design: Design) -> Facts:
+    """All but its plan."""
+    if design.step and design.step.workload:
+        yield from design.step.workload.facts()
+    else:
+        yield "Model", design.example or "a tree or a step of your own"
+    yield "Hardware", design.hardware.name if design.hardware else "none chosen"
+    if design.compiler:
+        yield "Compiler", design.compiler
+    if design.total_bytes is not None:
+        yield (
+            "Memory",
+            f"{size(design.total_bytes)} a device, in the dry run that it was saved with",
+        )
 
 
 def dry_run_facts(run: DryRun) -> Facts:

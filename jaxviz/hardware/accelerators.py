@@ -19,7 +19,7 @@ from jaxviz.hardware.torus import CUBES, SHEET, Torus
 from jaxviz.text import size
 
 ATTACHED = "attached"
-_JAX_GPU_FRACTION = 0.75  # Unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
+JAX_GPU_FRACTION = 0.75  # Unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
 _READ = "read from this machine"
 
 # Each figure's range, and an example. The lower ends catch gigabytes given as bytes.
@@ -142,7 +142,7 @@ class Hardware(Shown):
     @property
     def usable_bytes(self) -> int:
         """The memory that JAX takes for itself, at `memory_fraction`."""
-        default = _JAX_GPU_FRACTION if self.platform == "gpu" else 1
+        default = JAX_GPU_FRACTION if self.platform == "gpu" else 1
         return int(self.memory_bytes * (self.memory_fraction or default))
 
     @property

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxviz import limits
 
 ATTENTION_TILE = 256  # The tokens along each side of a tile of attention scores.
+USUAL_LENGTH = 4096  # Of a sequence, for a model whose positions have no limit.
 _LONGEST_PATTERN = 8  # Chosen: the most layers in a pattern that repeats.
 # The values that a layer saves for the backward pass, beside its input. "none" saves all.
 SAVED = {"minimal": ("qkv", "o", "mlp"), "qkv": ("qkv",), "full": ()}

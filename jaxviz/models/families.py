@@ -27,6 +27,7 @@ REAL_EXAMPLES = ("transformer", "mlp", "cnn", "transformer-moe")  # The others h
 EXAMPLES = tuple(dict.fromkeys([*REAL_EXAMPLES, *CONFIGS]))
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 _REQUIRED: Any = object()
 
@@ -162,6 +163,22 @@ def find_config(model: Any) -> tuple[str, Config]:
     return name, _read_file(Path(name), name)
 
 
+def config_file(model: Any) -> Path | None:
+    """The file that `find_config` reads for `model`, if it is one of the user's own."""
+    if isinstance(model, Mapping) or not model:
+        return None
+    name = str(model).strip().strip("'\"")
+    if isinstance(model, str) and Path(name).name == name and matching_name(name, CONFIGS):
+        return None
+    file = _config_in(Path(name))
+    return file.absolute() if file.is_file() else None
+
+
+def _config_in(path: Path) -> Path:
+    path = path.expanduser()
+    return path / "config.json" if path.is_dir() else path
+
+
 def _downloaded(model: str) -> Path:
     try:
         return download_config(model)
@@ -175,8 +192,7 @@ def _nearest_example(name: str) -> str:
 
 
 def _read_file(path: Path, name: str) -> Config:
-    path = path.expanduser()
-    file = path / "config.json" if path.is_dir() else path
+    file = _config_in(path)
     if not file.is_file():
         raise FileNotFoundError(
             f"There is no file {file.absolute()}. Give a config.json or its folder. For a model "
@@ -270,11 +286,37 @@ def read_config(given: Mapping[str, Any]) -> Config:
     config = _gpt2(fields) if family == "gpt2" else _llama_like(fields, family)
     if family in ("mixtral", "qwen3_moe"):
         config = _with_experts(config, fields, family)
+    _require_few_stacks(config)
+    left_out = [what for name, what in _LEFT_OUT.items() if fields.get(name, float | bool, 0)]
+    return replace(config, left_out=(*dict.fromkeys(left_out), *fields.unknown(family)))
+
+
+def read_saved_config(saved: Mapping[str, Any]) -> Config:
+    """From the fields of a `Config` itself, as a design has them. People edit those too."""
+    fields = _Fields(saved)
+    for name in ("width", "mlp", "heads", "kv_heads", "vocabulary", "head"):
+        fields.get(name, Size)
+    for name in ("positions", "experts", "chosen_experts", "expert_mlp"):
+        fields.get(name, _Count, 0)
+    layers, windows = fields.get("layers", _Layers), fields.get("windows", list[_Count], [])
+    fields.get("activation", Literal[_ACTIVATIONS], "silu")
+    fields.get("dtype", Literal["float32", "bfloat16", "float16"], "bfloat16")
+    config = msgspec.convert(saved, Config, strict=False)
+    _require_multiple(config.heads, "heads", config.kv_heads, "kv_heads")
+    if config.head % 2 and not config.positions:
+        raise ValueError(f"Rotary positions need an even head, and this config's is {config.head}.")
+    if len(windows) not in (0, layers):
+        raise ValueError(f"The config has windows for {len(windows)} layers, of {layers}.")
+    if config.experts and not (config.expert_mlp and 0 < config.chosen_experts <= config.experts):
+        raise ValueError("The config's experts need an expert_mlp, and chosen_experts among them.")
+    _require_few_stacks(config)
+    return config
+
+
+def _require_few_stacks(config: Config) -> None:
     fix = "Give the layers a pattern that repeats."
     number = sum(len(run.stacks) for run in layer_runs(config))
     limits.require(number, _MOST_STACKS, "stacks of unlike layers", fix)
-    left_out = [what for name, what in _LEFT_OUT.items() if fields.get(name, float | bool, 0)]
-    return replace(config, left_out=(*dict.fromkeys(left_out), *fields.unknown(family)))
 
 
 def _gpt2(fields: _Fields) -> Config:

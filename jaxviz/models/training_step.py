@@ -11,11 +11,15 @@ import jax.numpy as jnp
 
 from jaxviz import limits
 from jaxviz.display import Shown
-from jaxviz.models.config import ATTENTION_TILE, REMATS, Config, Options
-from jaxviz.models.families import find_config, needing_flax
+from jaxviz.hardware.accelerators import Hardware
+from jaxviz.models.config import ATTENTION_TILE, REMATS, USUAL_LENGTH, Config, Options
+from jaxviz.models.families import config_file, find_config, needing_flax, read_saved_config
 from jaxviz.placement.devices import divisors
 from jaxviz.placement.specs import Entry, axes_of, entry_of
+from jaxviz.planning.contract import Call, Result
 from jaxviz.steps.arguments import Arrangement
+from jaxviz.steps.contract import arguments_of
+from jaxviz.steps.run_file import require_understood
 from jaxviz.steps.step import Step
 from jaxviz.steps.workload import LOGICAL_NAMES, Demands, Recipe, Variant, training_workload
 
@@ -78,11 +82,11 @@ def training_step(
         (8030261248, 65536)
     """
     name, config = find_config(model)
-    return TrainingStep(
+    step = TrainingStep(
         name,
         config,
         batch=batch,
-        length=(config.positions or 4096) if length is None else length,
+        length=(config.positions or USUAL_LENGTH) if length is None else length,
         remat=remat,
         accumulation=accumulation,
         param_dtype=param_dtype,
@@ -90,6 +94,8 @@ def training_step(
         compute_dtype=compute_dtype,
         capacity_factor=capacity_factor,
     )
+    step.file = config_file(model)
+    return step
 
 
 class TrainingStep(Shown, Step):
@@ -188,6 +194,13 @@ class TrainingStep(Shown, Step):
         specs = {path: tuple(x.spec) for path, x in places if not path.startswith("state/opt/")}
         return dataclasses.replace(where, logical_axes=_implied_logical_axes(specs))
 
+    def described_call(self, where: Arrangement, hardware: Hardware | None) -> Call:
+        """It returns the next state and the loss, so the seconds of a trace can be saved."""
+        if self.recipe is None:  # Its specs or its donation have been overridden.
+            return super().described_call(where, hardware)
+        arguments = arguments_of(list(self.arguments), self.arrays, self.call(), where)
+        return Call(arguments, (Result("state"), Result()), "tuple")
+
     def replace(self, **options: Any) -> "TrainingStep":
         """Make the same model's step with some options changed.
 
@@ -205,7 +218,15 @@ class TrainingStep(Shown, Step):
             raise TypeError(
                 f"There is no option {min(strays)!r}. Choose from {', '.join(self.options)}."
             )
-        return TrainingStep(self.model, self.config, **(self.options | options))
+        return self._with(self.config, self.options | options)
+
+    def renewed(self, code: Any) -> "TrainingStep":
+        return self._with(find_config(self.file)[1], self.options)
+
+    def _with(self, config: Config, options: Mapping[str, Any]) -> "TrainingStep":
+        step = TrainingStep(self.model, config, **options)
+        step.file = self.file
+        return step
 
     def init(self, key: jax.Array) -> dict[str, Any]:
         """Create a real state, to train with `step.fn(state, batch)`.
@@ -222,6 +243,26 @@ class TrainingStep(Shown, Step):
             (4, 128, 512)
         """
         return self._new_state(key)
+
+
+def saved_step(kind: str, model: str, config: Any, options: Mapping[str, Any]) -> Step:
+    """The step of a `Recipe` from a file, where its `config` is a dict."""
+    if kind != "training":
+        raise ValueError(
+            f"it has a {kind!r} step, which this jaxviz does not know. Upgrade jaxviz-explorer."
+        )
+    known = {"batch", "length", *vars(Options())}
+    if strays := options.keys() - known:
+        raise ValueError(
+            f"its step has the option {min(strays)!r}, which this jaxviz does not know. Choose "
+            f"from {', '.join(sorted(known))}, or upgrade jaxviz-explorer."
+        )
+    if missing := {"batch", "length"} - options.keys():
+        raise ValueError(f"its step lacks the option {min(missing)!r}. Add it, or save it again.")
+    architecture = read_saved_config(config)
+    require_understood(config, architecture, "$.step.config")
+    # An option that is newer than the file takes its default.
+    return TrainingStep(model, architecture, **{**vars(Options()), **options})
 
 
 class Saved(NamedTuple):

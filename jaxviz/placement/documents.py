@@ -1,8 +1,8 @@
 """Saved files: the versioned JSON envelope, and how meshes and placements are written in it.
 
-Snapshots, plans and dry runs share the envelope. A snapshot writes each mesh and each `LeafInfo`
-once, and refers to it by number. Its version 1 lacks only the optional field `role`, so one reader
-opens both versions.
+Snapshots, plans, designs and dry runs share the envelope. A snapshot writes each mesh and each
+`LeafInfo` once, and refers to it by number. Its version 1 lacks only the optional field `role`, so
+one reader opens both versions.
 """
 
 import json
@@ -21,8 +21,8 @@ from jaxviz import limits
 from jaxviz.placement.devices import Device, DeviceMesh
 from jaxviz.placement.specs import LeafInfo, problems
 
-SNAPSHOT, PLAN, RUN = "jaxviz-placement", "jaxviz-plan", "jaxviz-run"
-VERSIONS = {SNAPSHOT: 2, PLAN: 1, RUN: 2}
+SNAPSHOT, PLAN, DESIGN, RUN = "jaxviz-placement", "jaxviz-plan", "jaxviz-design", "jaxviz-run"
+VERSIONS = {SNAPSHOT: 2, PLAN: 1, DESIGN: 1, RUN: 2}
 
 _T = TypeVar("_T")
 _LeafFields = tuple[str, LeafInfo, str | None]  # The arguments of `Leaf`.
@@ -113,10 +113,10 @@ def read(path: str | PathLike[str]) -> tuple[str, dict[str, Any]]:
             "save it again."
         ) from error
     kind = document.pop("format", None) if isinstance(document, dict) else None
-    if kind not in (SNAPSHOT, PLAN, RUN):
+    if kind not in (SNAPSHOT, PLAN, DESIGN, RUN):
         raise ValueError(
-            'it is not a jaxviz file: its "format" names no plan, placement or dry run. '
-            "Choose a file written by plan.save, placement.save or run.save."
+            'it is not a jaxviz file: its "format" names no plan, design, placement or dry run. '
+            "Choose a file written by the save method of one of those."
         )
     version = document.pop("version", None)
     if type(version) is not int or version < 1:

@@ -243,17 +243,24 @@ def _fully_sharded(info: LeafInfo) -> LeafInfo:
     return info
 
 
+def needed_fraction(nbytes: int, hardware: Hardware) -> float | None:
+    """The share of a device that JAX must take for `nbytes`, if the usual one is too small."""
+    if not hardware.usable_bytes < nbytes <= hardware.memory_bytes:
+        return None
+    needed = nbytes / hardware.memory_bytes
+    wanted = max(needed, min(needed + _HEADROOM, _HIGHEST_USUAL_FRACTION))
+    return math.ceil(round(100 * wanted, 6)) / 100
+
+
 def fraction_findings(what: str, nbytes: int, hardware: Hardware | None) -> list[Finding]:
     """`what` takes `nbytes`, which the device holds but JAX's share of it may not."""
-    if hardware is None or not hardware.usable_bytes < nbytes <= hardware.memory_bytes:
+    if hardware is None or not (fraction := needed_fraction(nbytes, hardware)):
         return []
     needed, share = nbytes / hardware.memory_bytes, hardware.usable_bytes / hardware.memory_bytes
     message = (
         f"{what} {size(nbytes)} a device, {needed:.0%} of one {hardware.name}. JAX takes only "
         f"{share:.0%}, {size(hardware.usable_bytes)}, so as it stands this runs out of memory."
     )
-    wanted = max(needed, min(needed + _HEADROOM, _HIGHEST_USUAL_FRACTION))
-    fraction = math.ceil(round(100 * wanted, 6)) / 100
     fix = f"set XLA_PYTHON_CLIENT_MEM_FRACTION={fraction:.2f} before JAX starts."
     if fraction > _HIGHEST_USUAL_FRACTION:
         fix += " That leaves little for CUDA's own libraries, so it is safer to save some memory."

@@ -17,12 +17,12 @@ from jaxviz.checks.specs import nearest_spec
 from jaxviz.display import Shown
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import HardwareLike, as_hardware
-from jaxviz.placement import patterns, trees
+from jaxviz.placement import documents, patterns, trees
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import as_tree, dtype_named, inspect, read_items
 from jaxviz.placement.records import Leaf, Placement
 from jaxviz.placement.specs import Entries, LeafInfo, format_spec, partitions, trimmed
-from jaxviz.planning import assignment, export, presets, rules
+from jaxviz.planning import assignment, contract, export, plan_file, presets, rules
 from jaxviz.planning.assignment import RuleSet
 from jaxviz.planning.parsing import UnstatedTypes, as_logical_axes, as_mesh, as_rules, parse_mesh
 from jaxviz.text import count, listed, printable
@@ -283,25 +283,29 @@ class Plan(RuleSet, Shown):
         """
         return _place(self, tree, devices)
 
-    def to_code(self, tree: Any = None) -> str:
-        """Write the plan as source code that needs only JAX.
+    def to_code(self, tree: Any = None, *, hardware: HardwareLike = None) -> str:
+        """Write the plan as source code that does not import jaxviz.
 
         Args:
-            tree: The tree, `Placement` or `Step` that the rules were written for. The code then
-                ends with the call that gives the same paths.
+            tree: The tree or the `Step` that the rules were written for. The code then has only
+                what that needs, and for a step also `jit_step`. Without it, it serves any tree.
+            hardware: A `Hardware` or a preset's name. For GPUs, the layout of TPUs is left out.
 
         Returns:
-            Python source that defines `mesh` and `shardings(tree)`.
+            Python source that defines `mesh`, `shardings(tree)` and `use_plan()`.
 
         Example:
             >>> "def shardings(tree" in jv.Plan("data=8", {"w": P("data")}).to_code()
             True
         """
+        known = as_hardware(hardware)
         if tree is None:
-            return export.to_code(self, None)
-        placement = inspect(tree)
-        own = getattr(tree, "own_mesh", rules.main_mesh(placement))  # Only a step has one.
-        return export.to_code(typed_like(self, own), placement)
+            return export.to_code(self, contract.Contract(), known)
+        if as_tree(tree) is not tree and hasattr(tree, "contract"):  # Only a step has one.
+            plan = typed_like(self, tree.own_mesh)
+            return export.to_code(plan, tree.contract(plan, known), known)
+        plan = typed_like(self, rules.main_mesh(inspect(tree)))
+        return export.to_code(plan, contract.for_tree(plan, as_tree(tree)), known)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the plan to a file that `jv.load` opens.
@@ -314,7 +318,7 @@ class Plan(RuleSet, Shown):
             >>> jv.load("plan.json") == jv.Plan("data=8")
             True
         """
-        export.write_plan(path, self)
+        documents.write(path, documents.PLAN, plan_file.pack(self), indent=2)
 
     def __repr__(self) -> str:
         lines = ["Plan(", f"    mesh={dict(self.mesh)},"]

@@ -25,10 +25,11 @@ from jaxviz.placement import trees
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import dtype_named, read_mesh
 from jaxviz.placement.records import Leaf, Placement
-from jaxviz.placement.specs import Entry
+from jaxviz.placement.specs import Entry, padded
 from jaxviz.planning import assignment
 from jaxviz.planning.plan import Plan
 
+_OPEN = object()  # For None in out_specs, which as an empty tree would not be broadcast.
 _VALUES = (jax.Array, np.ndarray, np.generic, int, float, complex)
 _SAFE_NAME = re.compile(r"""(?:(?!['"\\])[ -~])+""")  # Printable ASCII, less quotes and backslash.
 # For a step that has no mesh. Its axis has a name that no spec of the step's is likely to use.
@@ -86,13 +87,14 @@ def own_jit(fn: Any, names: Sequence[str]) -> OwnJit:
 class FlatCall:
     """A step as a function from a list of arrays to a list of arrays, which is what JAX traces.
 
-    Arrays go by their number in those lists. Tracing fills in the last three attributes.
+    Arrays go by their number in those lists. Tracing fills in the last four attributes.
 
     Attributes:
         paths: The path of each array that goes in.
         donated: The numbers of the donated ones. A ref is always updated in place.
         result: The structure of the step's result. Its arrays come out first, and then those
             that the step changed in place without returning them.
+        numbers: The outputs that are Python numbers, such as an Equinox model's settings.
         successors: For each array that has a next value, the number of that value.
         in_place: The arrays whose next value comes from a change in place.
     """
@@ -111,12 +113,12 @@ class FlatCall:
         self._leaves = {i: leaf for i, leaf in enumerate(placement) if leaf.info.placeable}
         self.paths = [leaf.path for leaf in self._leaves.values()]
         starts = tuple(f"{name}/" for name in donated)
-        self.donated = {
-            number
-            for number, (slot, leaf) in enumerate(self._leaves.items())
-            if f"{leaf.path}/".startswith(starts) or isinstance(items[slot].value, jax.Ref)
-        }
+        values = [items[slot].value for slot in self._leaves]
+        self.refs = {n for n, value in enumerate(values) if isinstance(value, jax.Ref)}
+        named = {n for n, path in enumerate(self.paths) if f"{path}/".startswith(starts)}
+        self.donated = named | self.refs
         self.result: Any = None
+        self.numbers: set[int] = set()
         self.successors: dict[int, int] = {}
         self.in_place: set[int] = set()
 
@@ -153,6 +155,7 @@ class FlatCall:
         trees.shallow_flatten(result)  # Refuses a result that JAX could not walk.
         kept = jax.tree.map(lambda x: x if isinstance(x, _VALUES) else None, result)
         outputs, self.result = jax.tree.flatten(kept)
+        self.numbers = {n for n, output in enumerate(outputs) if not hasattr(output, "shape")}
         self._find_successors(arrays, arguments, next_values(before, result), outputs)
         return outputs
 
@@ -271,6 +274,63 @@ class Arrangement:
             return NamedSharding(mesh_for(place.mesh), place.spec, memory_kind=place.memory_kind)
 
         return list(map(sharding, self.places))
+
+
+def out_shardings(
+    own: OwnJit,
+    out_specs: Any,
+    call: FlatCall,
+    where: Arrangement,
+    devices: Sequence[Any] | None,
+    outputs: int,
+) -> list[NamedSharding | None]:
+    """For each output, the sharding that it must have, or None to leave it to the compiler."""
+    asked = _asked_specs(own.out_shardings if out_specs is None else out_specs, call)
+    found = [None if x is _OPEN else _on_mesh(x, where, devices) for x in asked]
+    found += [None] * (outputs - len(found))  # What the step changed in place comes last.
+    # A plan says where the state lives, in this call and in the next. Host memory is never left
+    # to the compiler, which would choose the device's.
+    if not where.is_planned and not any(place.memory_kind for place in where.places):
+        return found
+    in_shardings = where.shardings(devices)
+    for number, output in call.successors.items():
+        follows_out_specs = out_specs is not None and number not in call.in_place
+        if not call.is_state(number) or follows_out_specs:
+            continue
+        given = own.sharding_of(call.paths[number])
+        if found[output] is None or _is_overridden(given, where.places[number].spec):
+            found[output] = in_shardings[number]
+    return found
+
+
+def _asked_specs(asked: Any, call: FlatCall) -> list[Any]:
+    """What `out_specs`, or else the step's own `jit`, asks for each array of the result."""
+    prefix = jax.tree.map(lambda x: _OPEN if x is None else x, asked, is_leaf=lambda x: x is None)
+    result = call.result.unflatten([0] * call.result.num_leaves)
+    try:
+        return jax.tree.leaves(jax.tree.broadcast(prefix, result))
+    except ValueError as error:
+        raise ValueError(f"out_specs is not a prefix of the step's result. {error}") from None
+
+
+def _is_overridden(own: Any, planned: PartitionSpec) -> bool:
+    """Whether the plan overrides what the step's `in_shardings` say."""
+    if own is None:
+        return False
+    spec = getattr(own, "spec", own)
+    rank = max(len(spec), len(planned))
+    return padded(tuple(spec), rank) != padded(tuple(planned), rank)
+
+
+def _on_mesh(given: Any, where: Arrangement, devices: Sequence[Any] | None) -> NamedSharding:
+    if isinstance(given, PartitionSpec):
+        return NamedSharding(jax_mesh(where.mesh, devices), given)
+    if not isinstance(given, NamedSharding):
+        raise TypeError(f"out_specs holds {given!r}. Write each spec as P('data'), or P().")
+    is_own = not where.is_planned and given.mesh.size == where.mesh.size
+    mesh = jax_mesh(read_mesh(given.mesh) if is_own else where.mesh, devices)
+    kind = None if given.memory_kind == "device" else given.memory_kind
+    return NamedSharding(mesh, given.spec, memory_kind=kind)
 
 
 def jax_mesh(mesh: DeviceMesh, devices: Sequence[Any] | None) -> Mesh | AbstractMesh:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Jaxpr
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh
 
 from jaxviz._jax_internals.jaxprs import equations
 from jaxviz._jax_internals.jit import donated_inside
@@ -16,10 +16,8 @@ from jaxviz._jax_internals.meshes import pmaps_on
 from jaxviz.checks import axis_types
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
-from jaxviz.placement.reader import read_mesh
-from jaxviz.placement.specs import padded
 from jaxviz.steps import stand_ins, stopping
-from jaxviz.steps.arguments import ONE_DEVICE, Arrangement, FlatCall, jax_mesh
+from jaxviz.steps.arguments import ONE_DEVICE, Arrangement, FlatCall, jax_mesh, out_shardings
 from jaxviz.steps.dump import CUDA
 from jaxviz.steps.step import Step
 
@@ -40,7 +38,6 @@ _HAS_NO_MESH = (
     "No argument is on a mesh and none is set, so the step was traced for one device. If it needs "
     "a mesh, pass plan=jv.Plan({'data': 8}, rules=...), or give the arguments NamedShardings."
 )
-_OPEN = object()  # For None in out_specs, which as an empty tree would not be broadcast.
 
 
 class LoweredStep(NamedTuple):
@@ -188,65 +185,14 @@ def _trace(step: Step, where: Arrangement, devices: Sequence[Any] | None) -> tup
     jaxpr = jax.jit(call).trace(*structs).jaxpr.jaxpr
     if step.donated is None:
         call.donated |= donated_inside(jaxpr)
+    outputs = len(jaxpr.outvars)
     jitted = jax.jit(
         call,
-        out_shardings=_out_shardings(step, call, where, devices, len(jaxpr.outvars)),
+        out_shardings=out_shardings(step.jit, step.out_specs, call, where, devices, outputs),
         donate_argnums=tuple(sorted(call.donated)),
         keep_unused=True,  # An argument takes its memory whether or not it is read.
     )
     return jitted.trace(*structs), call
-
-
-def _out_shardings(
-    step: Step, call: FlatCall, where: Arrangement, devices: Sequence[Any] | None, outputs: int
-) -> list[NamedSharding | None]:
-    """For each output, the sharding that it must have, or None to leave it to the compiler."""
-    found = [None if x is _OPEN else _on_mesh(x, where, devices) for x in _asked_specs(step, call)]
-    found += [None] * (outputs - len(found))  # What the step changed in place comes last.
-    # A plan says where the state lives, in this call and in the next. Host memory is never left
-    # to the compiler, which would choose the device's.
-    if not where.is_planned and not any(place.memory_kind for place in where.places):
-        return found
-    in_shardings = where.shardings(devices)
-    for number, output in call.successors.items():
-        follows_out_specs = step.out_specs is not None and number not in call.in_place
-        if not call.is_state(number) or follows_out_specs:
-            continue
-        own = step.jit.sharding_of(call.paths[number])
-        if found[output] is None or _is_overridden(own, where.places[number].spec):
-            found[output] = in_shardings[number]
-    return found
-
-
-def _asked_specs(step: Step, call: FlatCall) -> list[Any]:
-    """What `out_specs`, or else the step's own `jit`, asks for each array of the result."""
-    asked = step.jit.out_shardings if step.out_specs is None else step.out_specs
-    prefix = jax.tree.map(lambda x: _OPEN if x is None else x, asked, is_leaf=lambda x: x is None)
-    result = call.result.unflatten([0] * call.result.num_leaves)
-    try:
-        return jax.tree.leaves(jax.tree.broadcast(prefix, result))
-    except ValueError as error:
-        raise ValueError(f"out_specs is not a prefix of the step's result. {error}") from None
-
-
-def _is_overridden(own: Any, planned: PartitionSpec) -> bool:
-    """Whether the plan overrides what the step's `in_shardings` say."""
-    if own is None:
-        return False
-    spec = getattr(own, "spec", own)
-    rank = max(len(spec), len(planned))
-    return padded(tuple(spec), rank) != padded(tuple(planned), rank)
-
-
-def _on_mesh(given: Any, where: Arrangement, devices: Sequence[Any] | None) -> NamedSharding:
-    if isinstance(given, PartitionSpec):
-        return NamedSharding(jax_mesh(where.mesh, devices), given)
-    if not isinstance(given, NamedSharding):
-        raise TypeError(f"out_specs holds {given!r}. Write each spec as P('data'), or P().")
-    is_own = not where.is_planned and given.mesh.size == where.mesh.size
-    mesh = jax_mesh(read_mesh(given.mesh) if is_own else where.mesh, devices)
-    kind = None if given.memory_kind == "device" else given.memory_kind
-    return NamedSharding(mesh, given.spec, memory_kind=kind)
 
 
 def _offloads(jaxpr: Jaxpr) -> bool:

@@ -122,7 +122,7 @@ def read(document: dict[str, Any], kind: type[_Run]) -> _Run:
         if is_required or field.name in document:
             expected.append((field.name, hints[field.name]))
     saved = msgspec.convert(document, msgspec.defstruct("Run", expected))
-    _require_understood(document, saved, "$")
+    require_understood(document, saved, "$")
     given = msgspec.structs.asdict(saved)
     for name, (_, _, unpack) in _PACKED.items():
         if name in given:
@@ -131,13 +131,13 @@ def read(document: dict[str, Any], kind: type[_Run]) -> _Run:
     return run if "unknown" in given else replace(run, unknown=_unknown_in_version_1(run))
 
 
-def _require_understood(written: Any, read: Any, path: str) -> None:
+def require_understood(written: Any, read: Any, path: str) -> None:
     """msgspec passes over a dataclass's unknown fields, and takes numbers of any size."""
     if isinstance(written, int | float):
         documents.require(abs(written) < _LARGEST, f"the number at `{path}` is out of range")
     elif isinstance(written, list):
         for index, (item, read_item) in enumerate(zip(written, read, strict=False)):
-            _require_understood(item, read_item, f"{path}[{index}]")
+            require_understood(item, read_item, f"{path}[{index}]")
     elif isinstance(written, dict) and not isinstance(read, Mapping | documents.Record):
         known = _field_names(read)
         for name, item in written.items():
@@ -146,7 +146,7 @@ def _require_understood(written: Any, read: Any, path: str) -> None:
                     f"it has the field `{path}.{name}`, which this jaxviz does not know. "
                     "Upgrade jaxviz-explorer if a newer one saved it, or else save it again."
                 )
-            _require_understood(item, getattr(read, name), f"{path}.{name}")
+            require_understood(item, getattr(read, name), f"{path}.{name}")
 
 
 def _field_names(record: Any) -> Collection[str]:

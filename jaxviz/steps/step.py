@@ -5,6 +5,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,11 +20,14 @@ from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import on_named_mesh, read_items, read_mesh
 from jaxviz.placement.records import Leaf, Placement, with_step_roles
 from jaxviz.placement.roles import INPUT
+from jaxviz.planning.contract import Call, Contract, for_tree
 from jaxviz.planning.parsing import as_mesh
-from jaxviz.steps import stand_ins
+from jaxviz.planning.plan import Plan
+from jaxviz.steps import contract, stand_ins
 from jaxviz.steps.arguments import (
     Arrangement,
     FlatCall,
+    as_planned,
     as_they_are,
     jax_mesh,
     main_mesh,
@@ -44,6 +48,7 @@ class AnyStep(ABC):
 
     workload: Workload | None = None
     recipe: Recipe | None = None
+    file: Path | None = None  # The config.json on this machine that its model was read from.
     varies_with_mesh = False  # Whether its arguments' shapes and specs may.
     may_name_axes = True  # Whether its code may name mesh axes.
 
@@ -64,6 +69,15 @@ class AnyStep(ABC):
     def own_mesh(self) -> DeviceMesh | None:
         """The mesh that it is written for, whose axis names and types a plan follows."""
         return None
+
+    @property
+    @abstractmethod
+    def code(self) -> Callable[..., Any] | None:
+        """The user's function that it is made from. A built-in step has none."""
+
+    @abstractmethod
+    def renewed(self, code: Any) -> "AnyStep":
+        """A new step like this one, from this `code` and from its `file` as that is now."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -88,6 +102,17 @@ class AnyStep(ABC):
     def demands(self, variant: Variant) -> Demands | None:
         """Its analytic FLOPs and bytes. With None, a search infers them from a dry run."""
         return None
+
+    def contract(self, plan: Plan, hardware: Hardware | None) -> Contract:
+        """All that exported code needs, to make the call that a dry run of this plan compiles."""
+        step = self.on(plan.device_mesh, hardware)
+        where = step.arranged(as_planned(step.arrays, plan))
+        found = for_tree(plan, step.arguments, step.arrays)
+        if tuple(where.logical_axes) != plan.logical_axes:
+            found = replace(found, implied_axes=tuple(where.logical_axes))
+        if workload := step.workload:
+            found = replace(found, job=workload.job, model=workload.model, options=workload.options)
+        return replace(found, call=step.described_call(where, hardware))
 
 
 class Step(AnyStep):
@@ -210,6 +235,19 @@ class Step(AnyStep):
                 return read_mesh(sharding.mesh.abstract_mesh)
         return None
 
+    @property
+    def code(self) -> Callable[..., Any] | None:
+        return None if self.workload else self.fn
+
+    def renewed(self, code: Any) -> "Step":
+        """The arguments keep their names, for the rules. They may have been donated since."""
+        step = self.overriding(None, None)
+        _names(code, list(self._all.values()))
+        step.fn, step.jit = code, own_jit(code, list(self._all))
+        if list(step.jit.static) != list(self.jit.static):
+            raise ValueError("Other arguments are static now.")
+        return step
+
     def arranged(self, where: Arrangement) -> Arrangement:
         """Where the arguments go, with anything that the step itself infers from that."""
         return where
@@ -249,6 +287,18 @@ class Step(AnyStep):
 
         donated = self.jit.donated if self.donated is None else self.donated
         return FlatCall(run, self.items, self._rebuild, self._as_given, donated)
+
+    def described_call(self, where: Arrangement, hardware: Hardware | None) -> Call:
+        """Its `jit`, for exported code. It takes a trace to tell what the step returns."""
+        call = self.call()
+        donated_inside = contract.trace(call, where, hardware)
+        if self.donated is None:
+            call.donated |= donated_inside
+        found = contract.describe_call(
+            self._all, self.arrays, call, self.jit, self.out_specs, where
+        )
+        options = dict(self.jit.compiler_options)
+        return replace(found, is_jitted=self.jit.fn is not self.fn, compiler_options=options)
 
     def _trace_in_place(self, call: FlatCall) -> None:
         """Explicit shardings are part of the arguments' types, so only those are kept."""
@@ -315,6 +365,13 @@ class _PerMeshStep(AnyStep):
     @property
     def fn(self) -> Callable[..., Any]:
         return self._default.fn
+
+    @property
+    def code(self) -> Callable[..., Any]:
+        return self.build
+
+    def renewed(self, code: Any) -> AnyStep:
+        return _PerMeshStep(code, self.mesh)
 
     @property
     def arguments(self) -> dict[str, Any]:

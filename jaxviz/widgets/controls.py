@@ -18,7 +18,7 @@ import traitlets
 from IPython import get_ipython
 from plotly.offline import get_plotlyjs
 
-from jaxviz.checks.report import Report
+from jaxviz.checks.report import Finding, Report
 from jaxviz.figures import cards
 from jaxviz.figures.theme import CONFIG, Drawing, with_page_ink
 from jaxviz.widgets.session import NOW, Session
@@ -70,11 +70,18 @@ class Controller:
         """The dry run of the present step, plan and hardware, if one has been made."""
         return self.forecast.run_for(self.session.state) if self.forecast else None
 
+    @property
+    def step_findings(self) -> list[Finding]:
+        """That the step raises, or that its code has changed and could not be followed."""
+        return self.forecast.findings_for(self.session.state) if self.forecast else []
+
     def reports(self) -> dict[str, Report]:
         """What is wrong, under a heading for each thing that was judged."""
         session, reports = self.session, {}
         if session.state.view == NOW:
             reports["The arrays as they are"] = session.now.report
+        if self.step_findings:
+            reports["The step"] = Report(self.step_findings)
         findings = [*session.plan_report.findings, *(self.run or session.memory_report).findings]
         reports["The plan"] = Report(list(dict.fromkeys(findings)))
         return reports
@@ -92,6 +99,8 @@ class Controller:
             self.message.value = self._notice
         elif self.rejection:
             self.message.value = cards.notice(self.rejection.reason, "error")
+        elif findings := self.step_findings:
+            self.message.value = cards.notice(findings[0].message, "error")
         else:
             self.message.value = cards.notice(otherwise, "plain")
 
@@ -101,12 +110,25 @@ class Controller:
         with self.lock:
             self._notice, self.typed_in = "", field
             history, rejection = len(self.session.past), self.rejection
+            self.follow_step()
+            step = self.session.subject.step
             yield
+            if self.session.subject.step is not step:
+                self.follow_step()
             is_retyped = rejection and rejection.field is field
             is_edited = len(self.session.past) != history
             if self.rejection is rejection and (is_retyped or is_edited):
                 self.rejection = None
             self.redraw()
+
+    def follow_step(self, *, has_run_code: bool = False) -> bool:
+        """Take up any change in the step's code or its config.json, and tell if there was one."""
+        step = self.session.subject.step
+        if self.forecast and (
+            remark := self.forecast.follow(self.session, has_run_code=has_run_code)
+        ):
+            self.say(remark)
+        return self.session.subject.step is not step
 
     def redraw(self) -> None:
         self.is_drawing = True
@@ -285,6 +307,22 @@ def close_tree(widget: w.Widget) -> None:
     for part in (*getattr(widget, "children", ()), *filter(None, parts)):
         close_tree(part)
     widget.close()
+
+
+def after_each_cell(action: Callable[[], None]) -> Callable[[], None]:
+    """Call `action` whenever a cell has run, until the result is called."""
+    shell = get_ipython()
+
+    def callback(_: Any) -> None:
+        action()
+
+    def stop() -> None:
+        if shell and callback in shell.events.callbacks["post_run_cell"]:
+            shell.events.unregister("post_run_cell", callback)
+
+    if shell:
+        shell.events.register("post_run_cell", callback)
+    return stop
 
 
 def until_cell_reruns(close: Callable[[], None]) -> None:

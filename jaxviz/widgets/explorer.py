@@ -54,8 +54,8 @@ class Explorer:
         (2, 8)
     """
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, *, compiles_when_shown: bool = False) -> None:
+        self._session, self._compiles_when_shown = session, compiles_when_shown
         self._forecast: Forecast | None = None
         self._why_no_steps = ""
         try:
@@ -72,7 +72,15 @@ class Explorer:
         self._controller = controller = Controller(self._session, self._forecast)
         self._box = box = _assemble(controller, self._why_no_steps)
 
+        def follow_step() -> None:
+            with controller.lock:
+                if controller.follow_step(has_run_code=True):
+                    controller.redraw()
+
+        stop_following = controls.after_each_cell(follow_step)
+
         def close() -> None:
+            stop_following()
             with controller.lock:
                 while controller.panels:
                     controller.panels.pop().close()
@@ -182,6 +190,9 @@ class Explorer:
         if self._box.comm is None:  # Its earlier output is gone, so it is built again.
             self._open()
         self._close_when_dropped.detach()
+        if self._compiles_when_shown and self._forecast:
+            with self._controller.acting():
+                self._forecast.wants_dry_run, self._compiles_when_shown = True, False
         controls.until_cell_reruns(self._close)
         display({**self._box._repr_mimebundle_(), "text/plain": repr(self)}, raw=True)
         # An output of its own, since it must show when no widget can.

@@ -1,18 +1,25 @@
 """The explorer's dry runs and its last sweep, and whether they still hold."""
 
+import copy
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
+from jaxviz.checks.report import Finding
 from jaxviz.figures.step import timing_line
+from jaxviz.placement.reader import as_tree
+from jaxviz.planning.contract import for_tree
+from jaxviz.steps.changes import Watch, where_raised
 from jaxviz.steps.design import Design
 from jaxviz.steps.dry_run import compile_step
 from jaxviz.steps.run import DryRun
 from jaxviz.steps.search import search
-from jaxviz.steps.search.results import Candidate, Search, Sweep, to_code
+from jaxviz.steps.search.results import Candidate, Search, Sweep
 from jaxviz.steps.search.search import progress_bar, run_search
 from jaxviz.steps.step import AnyStep
-from jaxviz.widgets.session import State
+from jaxviz.steps.stopping import Stopped
+from jaxviz.widgets.session import Session, State
 
 _KEPT_RUNS = 32  # Beside those of the last comparison. Chosen, since a run can take megabytes.
 
@@ -25,6 +32,12 @@ class Forecast:
         self._runs: dict[Design, DryRun] = {}
         self.last_run: tuple[State, DryRun] | None = None
         self.last_sweep: tuple[State, Sweep] | None = None
+        self.wants_dry_run = False  # The Step tab starts one, as soon as it is free.
+        self._compiles: list[AnyStep] = []  # Those under way.
+        self._watches: dict[AnyStep, Watch] = {}
+        self._successors: dict[AnyStep, AnyStep] = {}
+        self._not_followed: dict[AnyStep | None, Finding] = {}
+        self._failures: dict[Hashable, Finding] = {}  # By a design's `step_key`.
 
     def run_for(self, state: State) -> DryRun | None:
         """The newest dry run of the state's design, if one has been made."""
@@ -50,10 +63,82 @@ class Forecast:
             text += f" In {run.workload.microbatches:,} microbatches."
         return f"{text} Compiled, not run."
 
-    def code_for(self, state: State) -> str | None:
-        """The plan's code with the step's options, if there is a dry run of it."""
-        run = self.run_for(state)
-        return to_code(state.plan, run) if run else None
+    def design_for(self, state: State) -> Design:
+        """With what its dry run found, and with the kind of its tree if it has no step."""
+        run, subject = self.run_for(state), state.subject
+        contract = None if subject.step else for_tree(state.plan, as_tree(subject.tree))
+        return replace(
+            state.design, total_bytes=run.total_bytes if run else None, contract=contract
+        )
+
+    def findings_for(self, state: State) -> list[Finding]:
+        """What is wrong with the step itself. It stays until the step is mended."""
+        step, found = state.subject.step, []
+        if step in self._not_followed:
+            found.append(self._not_followed[step])
+        if (failure := self._failures.get(state.design.step_key)) and not self.run_for(state):
+            found.append(failure)
+        return found
+
+    def follow(self, session: Session, *, has_run_code: bool = False) -> str:
+        """If the step's code or its config.json has changed, take it as it is now, and say so.
+
+        The new step is another design, so all results of the old one are outdated.
+        """
+        step = present = session.subject.step
+        if step is None:
+            return ""
+        while step in self._successors:  # Undo has come to a state from before a change.
+            step = self._successors[step]
+        watch, remark = self._watches.get(step), ""
+        # A trace may change the values that it reads, so only the user's own code counts meanwhile.
+        if watch and (has_run_code or not self._compiles) and watch.has_changed():
+            step, remark = self._renewed(session, watch)
+        elif step is not present:
+            session.renew(step)
+        if step not in self._watches:
+            self._watches[step] = Watch(step)
+        return remark
+
+    def _renewed(self, session: Session, watch: Watch) -> tuple[AnyStep, str]:
+        old = watch.step
+        what = str(old.file or "The step's code")
+        try:
+            step = watch.renewed()
+            session.renew(step)
+            remark = f"{what} has changed, and the explorer has taken it up. The plan is kept."
+        except Exception as error:
+            step, remark = copy.copy(old), ""
+            session.renew(step)
+            message = f"{what} has changed, but the explorer still has the old one. {error}"
+            fix = "correct that, or keep the plan with jv.explore(step, explorer.plan)."
+            self._not_followed[step] = Finding("outdated-step", "error", (), message, fix)
+        self._successors[old] = step
+        self.wants_dry_run |= old in self._failures  # Only a dry run tells whether it is mended.
+        return step, remark
+
+    @contextmanager
+    def _compiling(self, state: State) -> Iterator[None]:
+        """Remember where the user's step raised."""
+        step, key = _step(state), state.design.step_key
+        self._compiles.append(step)
+        try:
+            yield
+        except Stopped:
+            raise
+        except Exception as error:
+            if place := where_raised(error):
+                reason = str(error).strip().partition("\n")[0]
+                message = f"The step raised {type(error).__name__}: {reason}\nAt {place}"
+                fix = "mend that line and run its cell. The explorer takes it up, with this plan."
+                self._failures[key] = Finding("step-raises", "error", (), message, fix)
+            raise
+        else:
+            self._failures.pop(key, None)
+        finally:
+            if step in self._watches and step.file is None:
+                self._watches[step].accept()
+            self._compiles.remove(step)
 
     def untaken_best(self, state: State) -> Candidate | None:
         """The best of a comparison that still holds, unless that is the present plan."""
@@ -101,7 +186,8 @@ class Forecast:
             report(line)
 
         step, devices = _step(state), state.plan.device_mesh.size
-        found = run_search(step, devices, state.hardware, state.compiler, progress, stop)
+        with self._compiling(state):
+            found = run_search(step, devices, state.hardware, state.compiler, progress, stop)
         keep(found)
         was_whole = earlier and isinstance(earlier[1], Search) and earlier[1].is_complete
         if was_whole and not found.is_complete:
@@ -110,7 +196,8 @@ class Forecast:
                 self.last_sweep = partial
 
     def dry_run(self, state: State, stop: threading.Event | None = None) -> DryRun:
-        run = compile_step(_step(state), state.plan, state.hardware, state.compiler, stop)
+        with self._compiling(state):
+            run = compile_step(_step(state), state.plan, state.hardware, state.compiler, stop)
         self._keep_run(state.design, run)
         self.last_run = (state, run)
         return run
@@ -124,7 +211,8 @@ class Forecast:
         tree = state.subject.step or state.subject.placement
         found = search.by_memory(tree, state.plan, None, state.hardware)
         if state.subject.step:
-            found = search.with_runs(found, state.subject.step, state.compiler, progress, stop)
+            with self._compiling(state):
+                found = search.with_runs(found, state.subject.step, state.compiler, progress, stop)
         self._keep_sweep(state, found)
         return found
 

@@ -6,8 +6,10 @@ import anywidget
 import ipywidgets as w
 import traitlets
 
+from jaxviz.checks.report import Report
 from jaxviz.figures import cards
 from jaxviz.files import load
+from jaxviz.placement.records import Placement
 from jaxviz.planning import parsing
 from jaxviz.planning.plan import Plan
 from jaxviz.widgets.controls import (
@@ -58,12 +60,20 @@ class CodeTab(Panel):
 
     def refresh(self) -> None:
         state, forecast = self.session.state, self.controller.forecast
-        code = forecast.code_for(state) if forecast else None
-        self.view.code = code or state.plan.to_code(state.subject.placement)
-        self.hint.value = ""
+        tree, hint = state.subject.tree, ""
         if forecast and (best := forecast.untaken_best(state)):
-            words = f"This is your present plan. For the best, take {best.label} in Compare."
-            self.hint.value = cards.notice(words)
+            hint = f"This is your present plan. For the best, take {best.label} in Compare."
+        elif state.subject.step and state.hardware and not self.controller.run:
+            hint = "Only a dry run tells whether this fits, and if it needs a memory setting."
+        code = None
+        if forecast and state.subject.step:
+            try:
+                code = forecast.design_for(state).to_code()
+            except Exception as error:  # The plan's own code is still worth having.
+                reason = str(error).strip().partition("\n")[0]
+                hint = f"This lacks the step's jit and options, since it cannot be traced: {reason}"
+        self.view.code = code or state.plan.to_code(tree, hardware=state.hardware)
+        self.hint.value = cards.notice(hint) if hint else ""
 
 
 class FileTab(Panel):
@@ -72,7 +82,7 @@ class FileTab(Panel):
     def __init__(self, controller: Controller) -> None:
         super().__init__(controller)
         self._asked_about: Path | None = None
-        self.path = named(w.Text("plan.json", description="Plan file"), "path")
+        self.path = named(w.Text("plan.json", description="File"), "path")
         save = named(self.button("save", "Save", self._save), "once")
         # A button of its own, so that a second click on Save cannot answer the question.
         self.replace = self.button("replace", "Replace", self._replace, button_style="warning")
@@ -93,12 +103,23 @@ class FileTab(Panel):
             self._asked_about = path
             self.controller.say(f"{path} exists. Press Replace to overwrite it.", "warning")
         else:
-            self.session.plan.save(path)
-            unsaved, workload = "", self.session.subject.workload
-            if workload and workload.searched:
-                searched = " and ".join(workload.searched)
-                unsaved = f" It holds the plan alone: {searched} are in the Code tab."
-            self.controller.say(f"Saved {path}.{unsaved}", "ok")
+            saved = self._write(path)
+            self.controller.say(f"Saved {saved} in {path}.", "ok")
+
+    def _write(self, path: Path) -> str:
+        """Save a design if there is more than a plan, and tell what the file holds."""
+        state, forecast = self.session.state, self.controller.forecast
+        design = forecast.design_for(state) if forecast else None
+        parts = ["the plan"]
+        if design and design.hardware:
+            parts.append("the hardware")
+        if design and (design.recipe or design.example):
+            parts.append("the model with its options" if design.recipe else "the model")
+        if design and design.compiler and design.step:
+            parts.append("the compiler")
+        (design if design and len(parts) > 1 else state.plan).save(path)
+        *others, last = parts
+        return f"{', '.join(others)} and {last}" if others else "the plan alone"
 
     def _replace(self) -> None:
         self._save(self._asked_about)
@@ -107,10 +128,24 @@ class FileTab(Panel):
         self._asked_about, path = None, self._chosen()
         if not path.is_file():
             raise ValueError(f"There is no file {path}. Check the name.")
-        plan = load(path)
-        if not isinstance(plan, Plan):
+        loaded, forecast = load(path), self.controller.forecast
+        if isinstance(loaded, Placement | Report):
             raise ValueError(
-                f"{path.name} is a snapshot or a dry run, not a plan. Open it with jv.load(path)."
+                f"{path.name} is a snapshot or a dry run, not a plan or a design. "
+                "Open it with jv.load(path)."
             )
-        self.session.edit(plan)
-        self.controller.say(f"Loaded {path}.", "ok")
+        remark = ""
+        if isinstance(loaded, Plan):
+            self.session.edit(loaded)
+        elif self.session.subject.is_one_array and (loaded.step or loaded.example):
+            raise ValueError(
+                f"{path.name} is the design of a whole model. Open it with "
+                "jv.explore(jv.load(path))."
+            )
+        else:
+            self.session.open_design(loaded)
+            if forecast and self.session.subject.step:
+                forecast.wants_dry_run, remark = True, " Its dry run is under way."
+            if self.session.subject.model and not (loaded.step or loaded.example):
+                remark = " It is for a tree or step of your own: jv.explore(step, jv.load(path))."
+        self.controller.say(f"Loaded {path}.{remark}", "ok")

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from jaxviz import limits
 from jaxviz.checks.report import Report
 from jaxviz.checks.tree import check
 from jaxviz.figures.device_map import faults_by_path
 from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
+from jaxviz.models import families
 from jaxviz.models.config import CONFIGS
 from jaxviz.placement import patterns
 from jaxviz.placement.devices import Device, DeviceMesh, as_device
@@ -26,7 +26,7 @@ from jaxviz.placement.trees import LONE_LEAF
 from jaxviz.planning import parsing, presets, rules
 from jaxviz.planning.assignment import state_findings
 from jaxviz.planning.plan import Plan, require_plan, typed_like
-from jaxviz.widgets import edits, playground
+from jaxviz.widgets import edits, model_options, playground
 from jaxviz.widgets.edits import MOMENTS, ROW, Reach
 
 if TYPE_CHECKING:
@@ -67,6 +67,13 @@ class Subject:
     def of_step(cls, step: "AnyStep", mesh: DeviceMesh | None) -> "Subject":
         built, model = step.on(mesh), step.workload.model if step.workload else ""
         return cls(built.arguments, built.placement, model, step, built_on=mesh)
+
+    @classmethod
+    def of_design(cls, design: "Design") -> "Subject | None":
+        """None for a saved design whose tree or step was the user's own."""
+        if design.step:
+            return cls.of_step(design.step, design.plan.device_mesh)
+        return cls.of(families.example(design.example), design.example) if design.example else None
 
     @property
     def workload(self) -> "Workload | None":
@@ -141,13 +148,15 @@ class State:
     preset: str = ""
     preset_rules: object = None  # The preset is in force while the plan still has these rules.
     compiler: str | None = None
+    choices: model_options.Choices = field(default_factory=dict)
 
     @cached_property
     def design(self) -> "Design":
         """What results are kept by, Save writes and Code exports. It needs `steps/`."""
         from jaxviz.steps.design import Design
 
-        return Design(self.plan, self.hardware, self.subject.step, self.compiler)
+        step, model = self.subject.step, self.subject.model
+        return Design(self.plan, self.hardware, step, self.compiler, "" if step else model)
 
 
 @dataclass(frozen=True)
@@ -199,6 +208,11 @@ class Session:
     @property
     def subject(self) -> Subject:
         return self.state.subject
+
+    @property
+    def choices(self) -> model_options.Choices:
+        """The options of the model's step. They outlast a visit to an example that has none."""
+        return model_options.in_force(self.state.choices, self.subject.step)
 
     @property
     def placed(self) -> Subject | None:
@@ -343,9 +357,10 @@ class Session:
             chosen = chosen.replace(logical_axes=[*chosen.logical_axes, *others])
         self.edit(chosen, subject=subject, preset=name, preset_rules=chosen.rule_list, **changes)
 
-    def open(self, subject: Subject) -> None:
+    def open(self, subject: Subject, **changes: Any) -> None:
         """Another array keeps the rules. Another model gets the preset that was last chosen."""
-        selection = {"selected": subject.largest_path(), "reach": ROW}
+        selection = {"selected": subject.largest_path(), "reach": ROW, "choices": self.choices}
+        selection |= changes
         preset = self.state.preset
         if subject.step and not preset:  # With no rules, every device would repeat all the work.
             preset = "fsdp + tensor parallel" if len(self.plan.mesh) > 1 else "fsdp"
@@ -369,15 +384,40 @@ class Session:
             self.use_options()
         return self.state
 
-    def use_options(self, **options: Any) -> None:
-        """Change the options of the model's training step, and keep the plan."""
-        if step := self.subject.step:
-            subject = Subject.of_step(step.replace(**options), None).with_roles(self.subject.roles)
-            self.edit(self.plan, subject=subject)
+    def use_options(self, **options: Any) -> str:
+        """Change the options of the model's step. The result tells of any that had to give way."""
+        step = self.subject.step or model_options.training_step_of(self.subject.model)
+        return self._use_step(step, options, keeps_plan=self.subject.step is not None)
+
+    def open_model(self, name: str) -> str:
+        """Like `use_options`, for another model with the same options, or this one read again."""
+        step = model_options.training_step_of(name)
+        is_same = self.subject.step is not None and step.options and name == self.subject.model
+        return self._use_step(step, {}, keeps_plan=bool(is_same))
+
+    def _use_step(self, step: "AnyStep", options: Mapping[str, Any], *, keeps_plan: bool) -> str:
+        step, choices, remark = model_options.applied(step, self.choices, options)
+        if not keeps_plan:
+            self.open(Subject.of_step(step, None), choices=choices)
+        elif self.subject.step and _are_alike(step, self.subject.step):
+            self.state = replace(self.state, choices=choices)
         else:
-            with limits.needing_internals("A training step"):
-                from jaxviz.models.training_step import training_step
-            self.open(Subject.of_step(training_step(self.subject.model, **options), None))
+            subject = Subject.of_step(step, None).with_roles(self.subject.roles)
+            self.edit(self.plan, subject=subject, choices=choices)
+        return remark
+
+    def open_design(self, design: "Design") -> None:
+        """One that has no model of its own is for the present tree or step."""
+        changes: dict[str, Any] = {"hardware": design.hardware, "compiler": design.compiler}
+        if subject := Subject.of_design(design):
+            selection = {"selected": subject.largest_path(), "reach": ROW}
+            changes |= {"subject": subject, "choices": {}, **selection}
+        self.edit(design.plan, **changes)
+
+    def renew(self, step: "AnyStep") -> None:
+        """Take the step as its code is now. Undo cannot bring old code back, so it is no edit."""
+        subject = Subject.of_step(step, self.plan.device_mesh).with_roles(self.subject.roles)
+        self.state = replace(self.state, subject=subject, spec_edit=None)
 
     def set_role(self, role: str) -> None:
         """A preset that is in force is worked out again."""
@@ -395,6 +435,10 @@ class Session:
         result = self.plan.place(self.subject.tree, devices=devices or None)
         self._placed = _Placed(self.subject.tree, self.plan, Subject(result, inspect(result)))
         self.state = replace(self.state, view=NOW, spec_edit=None)
+
+
+def _are_alike(step: "AnyStep", other: "AnyStep") -> bool:
+    return step.recipe is not None and (step.recipe, step.file) == (other.recipe, other.file)
 
 
 def _starting_plan(subject: Subject, hardware: Hardware | None) -> Plan:

@@ -20,6 +20,7 @@ from jaxviz.figures.step import (
 )
 from jaxviz.hardware import links
 from jaxviz.hardware.accelerators import Hardware
+from jaxviz.steps.changes import where_raised
 from jaxviz.steps.listing import Listing
 from jaxviz.steps.records import Value
 from jaxviz.steps.run import DryRun
@@ -93,7 +94,7 @@ class _CompilingTab(Panel):
                 failure = error
             with self.controller.acting(), self.controller.reporting():
                 self.worker = None
-                if failure:
+                if failure and not (where_raised(failure) and self.controller.step_findings):
                     raise failure
 
         if self.worker is None:
@@ -120,6 +121,13 @@ class StepTab(_CompilingTab):
         self.result = column(self.plot, self.source, self.facts, name="result")
         controls = row(self.start, self.stop, self.view, self.progress, self.values)
         self.box = column(controls, self.result, name="forecast")
+
+    def show(self) -> None:
+        if self.forecast.wants_dry_run and self.worker is None:
+            self.forecast.wants_dry_run = False
+            if self.session.subject.step and not self.controller.run:
+                self._dry_run()
+        super().show()
 
     def click_row(self, number: int | None) -> None:
         self._values = ()

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import ipywidgets as w
 
-from jaxviz import limits
 from jaxviz.checks.report import Report
 from jaxviz.figures import cards
 from jaxviz.figures.device_map import fullest
@@ -53,6 +53,7 @@ class ModelBar(Panel):
         self.other = self.text(
             "other", "Another model", self._open_other, placeholder="or a hub id, config.json"
         )
+        self.other.on_msg(self._on_message)
         self.batch = self.text("batch", "Batch", partial(self._resize, "batch"), placeholder="256")
         self.length = self.text(
             "length", "Length", partial(self._resize, "length"), placeholder="4096"
@@ -73,7 +74,8 @@ class ModelBar(Panel):
         show_choices(self.example, [(name, name) for name in names], subject.model)
         self.show_text(self.other, "" if subject.model in families.EXAMPLES else subject.model)
         for name, field in zip(_SIZES, (self.batch, self.length), strict=True):
-            self.show_text(field, str(subject.options.get(name, "")))
+            choice = self.session.choices.get(name) if subject.can_compile else None
+            self.show_text(field, str(choice.given) if choice else "")
             field.disabled = not subject.can_compile
         self.options.disabled = not subject.can_compile
         mark_if(self.options, "pressed", self.controller.popup == "options")
@@ -86,29 +88,23 @@ class ModelBar(Panel):
         if name := parsing.parse_name(text):
             self._open(name, is_real=False)
 
+    def _on_message(self, _: w.Text, message: dict[str, Any], buffers: Any) -> None:
+        """Enter changes no value if the text is the same, but the file may have been edited."""
+        if message.get("event") == "submit" and families.config_file(self.other.value):
+            self.controller.callback(self._open_other, self.other)(self.other.value)
+
     def _open(self, name: str, is_real: bool) -> None:
         """A small example is a real tree, which can be placed. Any other model is a step."""
         self.controller.say(f"Building {name}…")
         remark = ""
         if is_real:
-            subject = Subject.of(families.example(name), name)
+            self.session.open(Subject.of(families.example(name), name))
         else:
-            with limits.needing_internals("A training step"):
-                from jaxviz.models.training_step import training_step
-            step = training_step(name)
-            if last := self.session.subject.options:
-                batch, length = (last[name] for name in _SIZES)
-                if 0 < step.config.positions < length:
-                    length = step.config.positions
-                    remark = f"Length is now {length:,}, the most that this model takes."
-                step = step.replace(batch=batch, length=length)
-            subject = Subject.of_step(step, None)
-        self.session.open(subject)
+            remark = self.session.open_model(name)
         self.controller.say(remark)
 
     def _resize(self, option: str, text: str) -> None:
-        """Microbatches that suited the last batch may not divide the next."""
-        self.session.use_options(**{option: parsing.parse_count(text)}, accumulation=1)
+        self.controller.say(self.session.use_options(**{option: parsing.parse_count(text)}))
 
 
 class OptionsPanel(Panel):
@@ -129,7 +125,7 @@ class OptionsPanel(Panel):
         return self.controller.popup == "options" and self.session.subject.can_compile
 
     def refresh(self) -> None:
-        options = self.session.subject.options or vars(Options())
+        options = vars(Options()) | {name: x.given for name, x in self.session.choices.items()}
         self.show_text(self.accumulation, str(options["accumulation"]))
         for name, dropdown in self.choices.items():
             dropdown.value = options[name]

@@ -1,16 +1,27 @@
+import warnings
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
+from hypothesis import given
 from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
-from tests.helpers import HOSTILE, mesh_of, struct
-from tests.planning.test_plan import CONTAINERS, MESH, equinox_model, executed
+from jaxviz.placement.trees import flatten
+from tests.helpers import HOSTILE, any_rules, any_trees, mesh_of, struct
+from tests.planning.test_plan import (
+    CONTAINERS,
+    MESH,
+    annotated_nnx,
+    equinox_model,
+    executed,
+    train_state,
+)
 
 COLUMNS = P(None, "model")
 INIT = nnx.with_partitioning(nnx.initializers.ones, tuple(COLUMNS))
@@ -42,7 +53,8 @@ def test_every_kind_of_annotation_is_followed(make):
     assert [(x.path, x.shard_shape) for x in plan.preview(tree)] == [("kernel", (8, 2))]
     expected = [NamedSharding(mesh_of(), COLUMNS)]
     assert jax.tree.leaves(plan.shardings(tree)) == expected
-    assert jax.tree.leaves(executed(plan)["shardings"](tree)) == expected
+    for code in (executed(plan), executed(plan, tree)):
+        assert jax.tree.leaves(code["shardings"](tree)) == expected
     assert jv.inspect(plan.abstract(tree)) == plan.preview(tree)
 
 
@@ -57,17 +69,63 @@ def test_a_hijax_model_is_placed_and_still_runs():
 def test_exported_code_leaves_the_settings_of_equinox_alone():
     tree = {"model": equinox_model(), "rate": 0.5}
     plan = jv.Plan.preset("fsdp", tree, 8)
-    exported = executed(plan)["shardings"](tree)
-    assert exported["model"].layers[1].p is None
-    assert eqx.tree_equal(exported, plan.shardings(tree))
+    for code in (executed(plan), executed(plan, tree)):
+        exported = code["shardings"](tree)
+        assert exported["model"].layers[1].p is None
+        assert eqx.tree_equal(exported, plan.shardings(tree))
+
+
+def shared_layers():
+    layer = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    model = nnx.Sequential(layer, layer)
+    layer.owner = nnx.data(model)
+    return model
+
+
+def specs_in(shardings):
+    return [(x.path, x.value.mesh, x.value.spec) for x in flatten(shardings)[0]]
+
+
+@pytest.mark.parametrize("make", [*CONTAINERS, equinox_model, lambda: np.ones(8), shared_layers])
+def test_code_for_one_tree_gives_that_tree_the_plans_shardings(make):
+    tree = make()
+    logical_axes = {"embed": "data", "mlp": "model"}
+    for plan in (jv.Plan.preset("fsdp", tree, 8), jv.Plan(MESH, logical_axes=logical_axes)):
+        exported = executed(plan, tree)["shardings"](tree)
+        assert type(exported) is type(plan.shardings(tree))
+        assert specs_in(exported) == specs_in(plan.shardings(tree))
+
+
+@given(any_trees, any_rules)
+def test_code_for_any_dict_follows_any_rules(tree, rules):
+    plan = jv.Plan("a=2, b=2, c=2", rules).repair(tree)
+    with warnings.catch_warnings(action="ignore"):  # Of rules that match nothing.
+        assert executed(plan, tree)["shardings"](tree) == plan.shardings(tree)
+
+
+@pytest.mark.parametrize("make", [train_state, annotated_nnx, lambda: {"w": struct(8, 8)}])
+def test_code_for_a_usual_tree_on_gpus_is_short_and_suggests_no_call_that_fails(make):
+    tree = make()
+    code = jv.Plan.preset("fsdp", tree, 8).to_code(tree, hardware="h100")
+    assert len(code.splitlines()) <= 48
+    assert ("shardings({" in code) == (type(tree) is dict)
+
+
+def test_use_plan_sets_the_mesh_and_flaxs_rules_only_inside():
+    code = executed(jv.Plan(MESH, logical_axes={"embed": "model"}))
+    with code["use_plan"]():
+        assert jax.sharding.get_mesh() == code["mesh"]
+        assert linen.logical_to_mesh_axes(("embed",)) == P("model")
+    assert jax.sharding.get_abstract_mesh().empty
+    assert not linen.get_logical_axis_rules()
 
 
 def test_exported_code_warns_of_other_paths_and_shows_the_call_that_fits():
     parts = {"state": {"w": struct(8, 8)}, "batch": struct(8, 2)}
     plan = jv.Plan.preset("data parallel", parts, 8)
-    code = executed(plan)
-    with pytest.warns(UserWarning, match=r"No leaf matches the rules \['batch'\].*'0/w', '1'"):
-        code["shardings"](tuple(parts.values()))
+    for code in (executed(plan), executed(plan, parts)):
+        with pytest.warns(UserWarning, match=r"No leaf matches the rule.*'batch'.*'0/w', '1'"):
+            code["shardings"](tuple(parts.values()))
     call = plan.to_code(parts).splitlines()[-1].lstrip("# ")
     assert eval(call, code | parts) == plan.shardings(parts)
 
@@ -75,7 +133,7 @@ def test_exported_code_warns_of_other_paths_and_shows_the_call_that_fits():
 @pytest.mark.parametrize("name", [*HOSTILE, "a\nraise SystemExit", "class"])
 def test_the_call_that_is_shown_stays_a_comment(name):
     plan = jv.Plan("2")
-    added = plan.to_code({name: struct(2)}).removeprefix(plan.to_code())
+    added = plan.to_code({name: struct(2)}).removeprefix(plan.to_code([struct(2)]))
     assert all(line.startswith("#") for line in added.strip().splitlines())
 
 

@@ -40,9 +40,9 @@ def specs(plan, tree):
     return {leaf.path: leaf.spec for leaf in plan.preview(tree)}
 
 
-def executed(plan):
+def executed(plan, tree=None):
     namespace = {}
-    exec(plan.to_code(), namespace)
+    exec(plan.to_code(tree), namespace)
     return namespace
 
 

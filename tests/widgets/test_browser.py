@@ -1,8 +1,12 @@
 """The explorer and the tour in a real JupyterLab."""
 
+import json
+import re
+
 import pytest
 
 import jaxviz as jv
+from tests.steps.test_design import CONFIG
 
 pytestmark = pytest.mark.lab
 
@@ -302,6 +306,69 @@ def test_someone_with_no_code_finds_a_plan_and_copies_it(lab, expect):
         notebook.page.set_viewport_size({"width": 950, "height": 1100})  # Half a screen.
         for name in ("options", "find", "place"):
             expect(ui.part(name)).to_be_in_viewport(ratio=1)
+
+
+def test_a_design_survives_a_restart(lab, expect):
+    config = lab.folder / "mine.json"
+    config.write_text(json.dumps(CONFIG))
+    with lab.notebook(SETUP, "explorer = jv.explore()\nexplorer", fresh=True) as notebook:
+        ui = notebook.explorer()
+        ui.type("other", "mine.json")
+        expect(ui.part("example").locator("select")).to_have_value("mine.json")
+        config.write_text(json.dumps(CONFIG | {"vocab_size": 96}))
+        ui.field("other").press("Enter")
+        expect(ui.part("grid")).to_contain_text("96")
+        typed = {"batch": "8", "length": "16", "count": "2"}
+        chosen = {"remat": "qkv", "param_dtype": "bfloat16", "hardware": "TPU v5e"}
+        for name, text in typed.items():
+            ui.type(name, text)
+        ui.part("options").click()
+        ui.type("accumulation", "2")
+        for name, label in chosen.items():
+            ui.choose(name, label)
+        ui.part("options").click()
+        ui.press("Step")
+        ui.press("Dry run")
+        expect(ui.message).to_contain_text("In 2 microbatches")
+        shown = {name: ui.part(name).inner_text() for name in ("verdict", "memory", "message")}
+        ui.press("File")
+        ui.type("path", "design.json")
+        ui.press("Save")
+        expect(ui.message).to_contain_text("Saved")
+
+        config.unlink()
+        notebook.restart()
+        ui = notebook.explorer()
+        expect(ui.field("other")).to_have_value("")
+        ui.press("File")
+        ui.type("path", "design.json")
+        ui.press("Load")
+        for name, text in shown.items():
+            expect(ui.part(name)).to_have_text(text, use_inner_text=True)
+        ui.part("options").click()
+        for name, text in (typed | {"other": "mine.json", "accumulation": "2"}).items():
+            expect(ui.field(name)).to_have_value(text)
+        for name, label in chosen.items():
+            expect(ui.part(name).locator("select")).to_have_value(label)
+        table = "explorer.placement['state/params/tokens/embedding'].shape"
+        assert notebook.value(table) == [96, 32]
+
+
+def test_a_step_that_raises_is_mended_in_its_cell(lab, expect):
+    step = "def step(w, x):\n    y = w @ x\n    return y"
+    explore = "jv.explore((np.ones((8, 4)), np.ones(8)), jv.Plan('2'), step=step, hardware='v5e')"
+    with lab.notebook(SETUP, step, explore) as notebook:
+        ui = notebook.explorer()
+        ui.type("mesh", "4")
+        ui.press("Step")
+        ui.press("Dry run")
+        expect(ui.message).to_contain_text("Cell In[2], line 2: y = w @ x")
+        editor = notebook.page.locator(".jp-Cell .cm-content:visible").nth(1)
+        editor.fill("def step(w, x): return x @ w")
+        editor.press("Control+Enter")
+        expect(ui.part("memory")).to_contain_text("with the step")
+        expect(ui.part("verdict")).not_to_contain_text("error")
+        expect(ui.field("mesh")).to_have_value(re.compile("4"))
 
 
 def test_a_figure_follows_the_window_and_keeps_its_height(lab, expect):

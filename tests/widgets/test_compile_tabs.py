@@ -298,5 +298,5 @@ def test_a_step_that_fails_shows_its_error():
     ui = Compiling(step=lambda w, batch: w @ batch)
     ui("dry-run")
     ui.finish()
-    assert "TypeError: dot_general" in ui.complaint
+    assert "raised TypeError: dot_general" in ui.complaint
     assert not ui.all("dry-run")[0].disabled

@@ -249,7 +249,7 @@ class Sources:
 
     def _read_file(self, file: str) -> tuple[str, bool]:
         """A file's label, and whether it is the user's."""
-        self._files[label := _file_label(file)] = file
+        self._files[label := file_label(file)] = file
         return label, not is_library(Path(file))
 
 
@@ -318,7 +318,7 @@ def is_library(file: Path) -> bool:
     return is_installed and not file.is_relative_to(_PACKAGE)
 
 
-def _file_label(file: str) -> str:
+def file_label(file: str) -> str:
     """The file's name, or for a notebook cell a label such as "Cell In[3]"."""
     shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
     cell = shell and shell.compile.format_code_name(file)

@@ -1,9 +1,9 @@
 """What a sweep or a search found: its candidates, their order, and their code."""
 
 import math
-import textwrap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from os import PathLike
 from types import MappingProxyType
 from typing import Any
 
@@ -12,19 +12,14 @@ from jaxviz.display import Illustrated, Shown, pictures
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement.devices import Shape
 from jaxviz.planning.plan import Plan
+from jaxviz.steps.design import Design
 from jaxviz.steps.run import DryRun
 from jaxviz.steps.step import AnyStep
+from jaxviz.steps.stopping import cached_property
 from jaxviz.text import duration, size
 
 _AS_FAST = 0.0005  # A share of the step that would be shown as 0.0%.
 _CLEARLY_MORE_FLOPS = 1.1  # Chosen: a smaller ratio is not blamed on repeated work.
-_OPTIONS_CODE = """\
-# Compiled for {model!r}, with {batch} a step.
-# The plan may not fit with other options of jv.{job}_step than these.
-{constant} = {chosen!r}
-# Activations follow LOGICAL_AXES, so call the step inside
-#     with jax.set_mesh(mesh), flax.linen.logical_axis_rules(LOGICAL_AXES):
-"""
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +36,8 @@ class Candidate(Shown):
         options: Those that a search chose, such as `remat` and `accumulation` for a training step.
         choice_label: All that a search chose but the mesh, such as "remat qkv, 2 microbatches".
         reason: Why it comes first, or why it lost. Empty where no step was compiled.
+        hardware: What memory and times are held against, or None.
+        compiler: The one that was asked for, if any.
 
     Example:
         >>> plan = jv.Plan("data=4, model=2", {"w": P("model")})
@@ -57,6 +54,8 @@ class Candidate(Shown):
     options: dict[str, Any] = field(default_factory=dict, hash=False)
     choice_label: str = ""
     reason: str = ""
+    hardware: Hardware | None = None
+    compiler: str | None = None
 
     @property
     def shape(self) -> Shape:
@@ -84,21 +83,41 @@ class Candidate(Shown):
         """The mesh and all else that was chosen, in a few words."""
         return ", ".join(filter(None, (self.mesh_label, self.choice_label)))
 
+    @cached_property
+    def design(self) -> Design:
+        """The plan with its hardware and its step, which `jv.explore` opens."""
+        total_bytes = self.run.total_bytes if self.run else None
+        return Design(self.plan, self.hardware, self.step, self.compiler, total_bytes=total_bytes)
+
     def to_code(self) -> str:
-        """Write the plan, and the options that it was compiled with, as code that needs only JAX.
+        """Write the plan, and all that it was compiled with, as code that does not import jaxviz.
 
         Returns:
-            Python source that defines `mesh` and `shardings(tree)`, as `Plan.to_code` does.
+            Python source, as from a design's `to_code`.
 
         Example:
             >>> plan = jv.Plan("data=8", {"w": P("data")})
             >>> "def shardings" in jv.sweep({"w": np.ones(8)}, plan).candidates[0].to_code()
             True
         """
-        return to_code(self.plan, self.run) if self.run else self.plan.to_code()
+        return self.design.to_code()
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the plan, the hardware and a built-in step as a design, which `jv.load` opens.
+
+        Args:
+            path: The JSON file to write or replace.
+
+        Example:
+            >>> plan = jv.Plan("data=8", {"w": P("data")})
+            >>> jv.sweep({"w": np.ones(8)}, plan).candidates[0].save("design.json")
+            >>> jv.load("design.json").hardware.name
+            'H100'
+        """
+        self.design.save(path)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "step": None}  # A user's function need not pickle.
+        return {**vars(self), "step": None, "design": self.design}  # A function need not pickle.
 
 
 @dataclass(frozen=True, repr=False)
@@ -169,26 +188,6 @@ class Search(Sweep):
     is_complete: bool = True
     enough: Candidate | None = None
     shortfall: str = ""
-
-
-def to_code(plan: Plan, run: DryRun) -> str:
-    """The plan as Python source, after comments on what the user must act on."""
-    parts = []
-    for finding in run.findings:
-        if finding.code in ("memory-fraction", "over-memory"):
-            words = f"{finding.message} Fix: {finding.fix}"
-            lines = textwrap.wrap(words, 98, break_long_words=False, break_on_hyphens=False)
-            parts.append("".join(f"# {line}\n" for line in lines))
-    if workload := run.workload:
-        options = _OPTIONS_CODE.format(
-            model=workload.model,
-            batch=workload.batch_text,
-            job=workload.job,
-            constant=f"{workload.job.upper()}_OPTIONS",
-            chosen={name: workload.options[name] for name in workload.searched},
-        )
-        parts.append(options)
-    return "\n".join([*parts, plan.to_code(run.placement)])
 
 
 def ranked(candidates: Collection[Candidate]) -> tuple[Candidate, ...]:

@@ -125,7 +125,7 @@ def by_memory(
             held += len(paths) * structs.replace(info, mesh=mesh).shard_bytes
         else:
             fits = held <= hardware.memory_bytes if hardware else None
-            candidates.append(Candidate(reshaped, held, fits))
+            candidates.append(Candidate(reshaped, held, fits, hardware=hardware))
     return Sweep(ranked(candidates), tuple(rejected.items()), hardware, names, devices, warnings)
 
 
@@ -172,6 +172,7 @@ class _Ranking:
         except Exception as error:  # A step may suit one shape and not another.
             self.failures.setdefault(candidate.shape, error)
             return None
+        candidate = replace(candidate, hardware=self.hardware, compiler=self.compiler)
         self.compiled.append(
             replace(candidate, max_bytes=run.argument_bytes, fits=run.fits, run=run, step=step)
         )

@@ -248,7 +248,7 @@ def test_a_training_step_gets_the_remat_and_accumulation_that_make_it_fit():
     assert best.plan.mesh["tensor"] == 1
     pasted = {}
     exec(best.to_code(), pasted)
-    assert pasted["TRAINING_OPTIONS"] == best.options
+    assert pasted["TRAINING_OPTIONS"] == best.run.workload.options
 
 
 @pytest.mark.once
