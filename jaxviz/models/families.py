@@ -152,7 +152,7 @@ def find_config(model: Any) -> tuple[str, Config]:
     is_bare = Path(name).name == name
     if is_bare and (known := matching_name(name, CONFIGS)):
         return known, CONFIGS[known]
-    if name.startswith((HUB, _HUB_PAGE)) or is_model_id(name):
+    if is_on_hub(name):
         name = name.removeprefix(HUB).removeprefix(_HUB_PAGE).rstrip("/")
         return name, _read_file(_downloaded(name), name)
     if not name or (is_bare and not name.endswith(".json") and not Path(name).exists()):
@@ -161,6 +161,11 @@ def find_config(model: Any) -> tuple[str, Config]:
             f"{', '.join(CONFIGS)}. Or give a hub id such as 'Qwen/Qwen3-4B', or a config.json."
         )
     return name, _read_file(Path(name), name)
+
+
+def is_on_hub(name: str) -> bool:
+    """Whether `find_config` asks the hub for the model of this name."""
+    return name.startswith((HUB, _HUB_PAGE)) or is_model_id(name)
 
 
 def config_file(model: Any) -> Path | None:

@@ -213,6 +213,10 @@ class Panel:
             field.value = meaning
         self._meanings[field] = None if is_rejected else meaning
 
+    def forget_text(self, field: w.Text) -> None:
+        """The next `show_text` replaces what the user typed."""
+        self._meanings[field] = None
+
     def text(self, name: str, label: str, action: Callable[[str], Any], **options: Any) -> w.Text:
         field = named(w.Text(description=label, continuous_update=False, **options), name)
         run = self.controller.callback(action, field)

@@ -389,9 +389,8 @@ class Session:
         step = self.subject.step or model_options.training_step_of(self.subject.model)
         return self._use_step(step, options, keeps_plan=self.subject.step is not None)
 
-    def open_model(self, name: str) -> str:
+    def open_model(self, name: str, step: "AnyStep") -> str:
         """Like `use_options`, for another model with the same options, or this one read again."""
-        step = model_options.training_step_of(name)
         is_same = self.subject.step is not None and step.options and name == self.subject.model
         return self._use_step(step, {}, keeps_plan=bool(is_same))
 

@@ -1,7 +1,9 @@
 """The bars above the tabs: the model's, the mesh's, their two popups, and the status line."""
 
+import threading
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -17,7 +19,7 @@ from jaxviz.models.config import DTYPES, REMATS, Options
 from jaxviz.planning import parsing, presets
 from jaxviz.planning.parsing import AXIS_TYPES
 from jaxviz.text import count, shape_text, size
-from jaxviz.widgets import edits
+from jaxviz.widgets import edits, model_options
 from jaxviz.widgets.controls import (
     FINDINGS,
     Controller,
@@ -54,6 +56,9 @@ class ModelBar(Panel):
             "other", "Another model", self._open_other, placeholder="or a hub id, config.json"
         )
         self.other.on_msg(self._on_message)
+        self.worker: threading.Thread | None = None  # The one whose answer from the hub is wanted.
+        self.stop = self.button("stop-hub", "Stop", self._stop_asking)
+        self.stop.tooltip = "Stop waiting for the hub"
         self.batch = self.text("batch", "Batch", partial(self._resize, "batch"), placeholder="256")
         self.length = self.text(
             "length", "Length", partial(self._resize, "length"), placeholder="4096"
@@ -61,8 +66,11 @@ class ModelBar(Panel):
         self.devices = self.text("count", "Devices", self.session.type_device_count)
         self.options = self.button("options", "Options ▾", lambda: controller.toggle("options"))
         self.batch.tooltip = "Sequences in one step, on all devices together"
-        fields = (self.example, self.other, self.batch, self.length, self.devices, self.options)
-        self.box = row(*fields, name="toolbar")
+        fields = (self.batch, self.length, self.devices, self.options)
+        self.box = row(self.example, self.other, self.stop, *fields, name="toolbar")
+
+    def close(self) -> None:
+        self.worker = None
 
     @property
     def is_visible(self) -> bool:
@@ -73,6 +81,7 @@ class ModelBar(Panel):
         names = dict.fromkeys([*families.EXAMPLES, subject.model])
         show_choices(self.example, [(name, name) for name in names], subject.model)
         self.show_text(self.other, "" if subject.model in families.EXAMPLES else subject.model)
+        show_if(self.stop, self.worker is not None)
         for name, field in zip(_SIZES, (self.batch, self.length), strict=True):
             choice = self.session.choices.get(name) if subject.can_compile else None
             self.show_text(field, str(choice.given) if choice else "")
@@ -82,11 +91,35 @@ class ModelBar(Panel):
         self.show_text(self.devices, str(self.session.plan.device_mesh.size))
 
     def _open_example(self, name: str) -> None:
+        self._stop_asking()
         self._open(name, is_real=name in families.REAL_EXAMPLES)
 
     def _open_other(self, text: str) -> None:
-        if name := parsing.parse_name(text):
+        self.worker = None
+        if families.is_on_hub(name := parsing.parse_name(text)):
+            self.controller.say(f"Asking the hub for {name}…")
+            self.worker = threading.Thread(target=self._ask_hub, args=[name], daemon=True)
+            self.worker.start()
+        elif name:
             self._open(name, is_real=False)
+
+    def _ask_hub(self, name: str) -> None:
+        """The hub may never answer, and its client cannot be interrupted. So Stop abandons this."""
+        controller, answer = self.controller, Future[Any]()
+        try:
+            answer.set_result(model_options.training_step_of(name))
+        except Exception as error:
+            answer.set_exception(error)
+        with controller.lock:
+            if self.worker is threading.current_thread():
+                with controller.acting(self.other), controller.reporting(self.other):
+                    self.worker = None
+                    controller.say(self.session.open_model(name, answer.result()))
+
+    def _stop_asking(self) -> None:
+        if self.worker:
+            self.worker = None
+            self.forget_text(self.other)  # So that the same name can be typed again.
 
     def _on_message(self, _: w.Text, message: dict[str, Any], buffers: Any) -> None:
         """Enter changes no value if the text is the same, but the file may have been edited."""
@@ -100,7 +133,7 @@ class ModelBar(Panel):
         if is_real:
             self.session.open(Subject.of(families.example(name), name))
         else:
-            remark = self.session.open_model(name)
+            remark = self.session.open_model(name, model_options.training_step_of(name))
         self.controller.say(remark)
 
     def _resize(self, option: str, text: str) -> None:
