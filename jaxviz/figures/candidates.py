@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxviz.figures import theme
+from jaxviz.figures import cards, theme
 from jaxviz.figures.cards import Facts, facts_text
 from jaxviz.figures.charts import Bar, capacity, draw_bars, outline, stacked_part
-from jaxviz.figures.step import compiler_text, utilisation_facts
+from jaxviz.figures.step import compiler_text, key_figures, utilisation_facts
 from jaxviz.figures.theme import escape
 from jaxviz.hardware.links import slices_text
 from jaxviz.placement.devices import Shape
@@ -27,6 +27,7 @@ _UNCONSTRAINED = (
     "jax.lax.with_sharding_constraint can make another plan faster."
 )
 _UNTIMED = "By FLOPs on a device and then by traffic, since not every step's time is known."
+_OPEN_FACTS = ("Why", "Warning", "More room", "None fits", "Devices")  # Shown without a click.
 
 _COMPUTE, _EXPOSED = "compute", "exposed traffic"
 _ARRAYS, _TEMPORARIES = "arguments", "temporaries and results"
@@ -44,6 +45,26 @@ _BREAK = theme.coloured("<b>//</b>", theme.INK_ON_FILL)  # On a bar that does no
 _LONGEST_LABEL, _LONGEST_CHOICE, _LONGEST_REASON = 46, 31, 108  # Characters.
 _LONGEST_BAR = 1.5  # Times the capacity. A longer bar is cut, or it would dwarf the others.
 _FAR_BELOW = 0.2  # Bars under this share of the capacity get a scale of their own.
+
+
+def sweep_card(sweep: Sweep) -> str:
+    """The best plan and its figures first. How it was found is behind a click."""
+    facts = search_facts(sweep) if isinstance(sweep, Search) else sweep_facts(sweep)
+    first = sweep.candidates[0] if sweep.candidates else None
+    if first is None or first.run is None:
+        return cards.facts_card(facts)
+    card = cards.folded_facts(facts, _OPEN_FACTS, "<b>Details:</b> the ranking and the compiler.")
+    verdict = f"{_best_title(sweep)}: {first.mesh_label}" if sweep.best else "None fits"
+    chosen = first.choice_label if sweep.best else f"Closest: {first.label}"
+    caption = ". ".join(filter(None, (chosen, f"On {_devices(sweep)}", "Compiled, not run.")))
+    tone = "error" if not sweep.best else "ok" if first.run.fits and first.run.ok else "note"
+    return cards.headline((verdict, caption), key_figures(first.run), tone) + card
+
+
+def _best_title(sweep: Sweep) -> str:
+    is_whole = all(c.run or c.fits is False for c in sweep.candidates)
+    is_whole &= not isinstance(sweep, Search) or sweep.is_complete
+    return "Best" if is_whole else "Best so far"
 
 
 def sweep_facts(sweep: Sweep) -> Facts:
@@ -92,9 +113,7 @@ def _ranking_facts(sweep: Sweep) -> Facts:
     first = sweep.candidates[0]
     run = first.run or next(candidate.run for candidate in sweep.candidates if candidate.run)
     if sweep.best:
-        is_whole = all(c.run or c.fits is False for c in sweep.candidates)
-        is_whole &= not isinstance(sweep, Search) or sweep.is_complete
-        yield "Best" if is_whole else "Best so far", f"{first.label}: {_cost_text(first)}."
+        yield _best_title(sweep), f"{first.label}: {_cost_text(first)}."
         yield "Why", first.reason
         if run.hardware and (slices := slices_text(run.mesh, run.hardware)):
             yield "Slices", slices

@@ -6,7 +6,7 @@ Many records are a list of named facts, which `facts_text` prints and `facts_car
 import html
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from importlib.resources import files
 
 from jaxviz import limits
@@ -47,6 +47,28 @@ def facts_card(facts: Facts) -> str:
         f"<b>{html_text(name)}</b><span>{html_text(value)}</span>" for name, value in facts
     )
     return f'<div class="jv-facts">{cells}</div>'
+
+
+def headline(verdict: tuple[str, str], figures: Facts, tone: str) -> str:
+    """What a card opens with. The verdict and each figure are a few bold words over a caption."""
+    cells = "".join(
+        f"<div><b>{html_text(words)}</b><small>{html_text(caption)}</small></div>"
+        for words, caption in (verdict, *figures)
+    )
+    return f'<div class="jv-notice jv-headline jv-{tone}">{cells}</div>'
+
+
+def folded(summary: str, content: str) -> str:
+    """Markup that shows on a click. `summary` is markup too."""
+    return f'<details class="jv-folded"><summary>{summary}</summary>{content}</details>'
+
+
+def folded_facts(facts: Facts, shown: Collection[str], summary: str) -> str:
+    """The facts that are named in `shown`, and the others behind a click."""
+    rows = list(facts)
+    open_rows = [row for row in rows if row[0] in shown]
+    rest = facts_card(row for row in rows if row[0] not in shown)
+    return (facts_card(open_rows) if open_rows else "") + folded(summary, rest)
 
 
 def report_text(report: Report) -> str:

@@ -1,24 +1,34 @@
-"""A step's source with a spec, bytes and collectives on each line, as text and as HTML."""
+"""A step's source with a spec, bytes and collectives on each line, as text and as HTML.
+
+A built-in step has the same table, with a row for each part of its model.
+"""
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from operator import attrgetter
 from typing import NamedTuple
 
 from jaxviz.figures import theme
-from jaxviz.figures.cards import html_text, notice
+from jaxviz.figures.cards import folded, html_text, notice
 from jaxviz.figures.step import BUFFER_KINDS, COLLECTIVE_COLOURS, arrays_text
 from jaxviz.placement import patterns
 from jaxviz.placement.specs import type_text
-from jaxviz.steps.listing import Line, Listing, Record
-from jaxviz.steps.records import Buffer, Collective, Value
+from jaxviz.steps.listing import Line, Listing, Part, Record, list_lines, list_parts, purpose
+from jaxviz.steps.records import Buffer, Collective, RunRecord, Value
 from jaxviz.steps.source_text import Code, split
+from jaxviz.steps.workload import NO_PART
 from jaxviz.text import count, listed, size
 
 _CSS = files(__package__).joinpath("source_view.css").read_text(encoding="utf-8")
 _COLUMNS = ("largest value", "spec", "held at the peak", "sends in a call")
+_PART_COLUMNS = ("held at the peak", "share of the FLOPs", "sends in a call")
+_HELD_COLOURS = {
+    "weights and state": theme.BLUE,
+    "saved activations": theme.TILE_COLOURS[1],
+    "temporaries": theme.YELLOW,
+}
 
 # These are chosen.
 _MOST_LINES = 200
@@ -123,11 +133,28 @@ def summary(listing: Listing) -> list[str]:
         sentences.append(f"{place} holds the most at the peak: {amount}, {_largest_part(holder)}.")
     sender = max(listing, key=lambda line: line.sent_bytes)
     if sender.sent_bytes:
-        (kind, axes, _), *others = _traffic_by_kind(sender.collectives)
-        what = f"{'mostly ' if others else ''}by {kind} over {axes}"
-        place, amount = code.short(sender.source), size(sender.sent_bytes)
-        sentences.append(f"{place} sends the most: {amount} a call, {what}.")
+        sentences.append(f"{code.short(sender.source)} sends the most: {_sent_text(sender)}.")
     return sentences
+
+
+def parts_summary(parts: Sequence[Part]) -> list[str]:
+    """The parts that hold and send the most."""
+    named, sentences = [part for part in parts if part.name != NO_PART], []
+    if (holder := max(named, key=attrgetter("held_bytes"), default=None)) and holder.held_bytes:
+        purposes: Counter[str] = Counter()
+        for buffer in holder.buffers:
+            purposes[purpose(buffer)] += buffer.bytes
+        [(what, nbytes)] = purposes.most_common(1)
+        amount = f"{size(holder.held_bytes)}, {nbytes / holder.held_bytes:.0%} of it {what}"
+        sentences.append(f"Most memory at the peak: {holder.name}, with {amount}.")
+    if (sender := max(named, key=attrgetter("sent_bytes"), default=None)) and sender.sent_bytes:
+        sentences.append(f"Most traffic: {sender.name}, with {_sent_text(sender)}.")
+    return sentences
+
+
+def _sent_text(sender: Line | Part) -> str:
+    (kind, axes, _), *others = _traffic_by_kind(sender.collectives)
+    return f"{size(sender.sent_bytes)} a call, {'mostly ' if others else ''}by {kind} over {axes}"
 
 
 def _largest_part(line: Line) -> str:
@@ -164,7 +191,7 @@ def _footnotes(listing: Listing, most: int = _MOST_LINES) -> list[str]:
     return notes
 
 
-def _details(line: Line) -> Iterator[tuple[str, list[tuple[str, ...]]]]:
+def _details(line: Line | Part) -> Iterator[tuple[str, list[tuple[str, ...]]]]:
     """Under each heading, rows of five columns: what, its type, how, its bytes, and where."""
     tables = {
         "makes": [_made(group) for group in _same_arrays(line.values)],
@@ -255,9 +282,11 @@ def _remark(line: Line) -> str:
         parts.append(f"{value.info.type_text} {value.info.place_text}")
     if line.held_bytes:
         parts.append(f"holds {size(line.held_bytes)}")
-    for kind, axes, nbytes in _traffic_by_kind(line.collectives):
-        parts.append(f"{kind} over {axes} {size(nbytes)}")
-    return "; ".join(parts)
+    return "; ".join(parts + _traffic_remarks(line.collectives))
+
+
+def _traffic_remarks(collectives: Sequence[Collective]) -> list[str]:
+    return [f"{kind} over {axes} {size(n)}" for kind, axes, n in _traffic_by_kind(collectives)]
 
 
 def source_html(listing: Listing) -> str:
@@ -283,13 +312,79 @@ def source_html(listing: Listing) -> str:
     )
 
 
-def folded_html(listing: Listing) -> str:
-    """One line for a run's card, which opens to the source and names the other views."""
+def parts_html(parts: Sequence[Part]) -> str:
+    """Like `source_html`: row N stands for `parts[N]`, and opens on a click."""
+    most_held = max([1, *(part.held_bytes for part in parts)])
+    most_sent = max([1, *(part.sent_bytes for part in parts)])
+    all_flops, rows = sum(part.flops for part in parts), []
+    for position, part in enumerate(parts):
+        work = ""
+        if part.flops:
+            share = part.flops / all_flops
+            work = _bar_html([(theme.GREY, share)], _share_text(share))
+        columns = (_held_html(part.buffers, most_held), work, _sent_bar_html(part, most_sent))
+        cells = _part_cells(f"<b>{html_text(part.name)}</b>", columns)
+        rows.append(
+            f'<details><summary class="jv-code" data-row="{position}">{cells}</summary>'
+            f"{_details_html(part)}</details>"
+        )
+    kinds = {collective.kind for part in parts for collective in part.collectives}
+    used = {kind: colour for kind, colour in COLLECTIVE_COLOURS.items() if kind in kinds}
+    head = _part_cells("<b>Part.</b> Click one.", _PART_COLUMNS)
+    keys = _part_cells("All layers, one device", (_key_html(_HELD_COLOURS), "", _key_html(used)))
     return (
-        '<details class="jv-inside"><summary><b>Look inside:</b> your source, line by line. '
-        "Also <code>.listing()</code>, <code>.figure('timeline')</code> and "
-        f"<code>.figure('peak')</code>.</summary>{source_html(listing)}</details>"
+        f'<div class="jv-source jv-parts"><style>{_CSS}</style>'
+        f'<div class="jv-code jv-top">{head}</div>{"".join(rows)}'
+        f'<div class="jv-code jv-small">{keys}</div></div>'
     )
+
+
+def _part_cells(first: str, columns: Sequence[str]) -> str:
+    figures = "".join(f"<span>{column}</span>" for column in columns)
+    return f'<span>{first}</span><span class="jv-figures">{figures}</span>'
+
+
+def _key_html(colours: Mapping[str, str]) -> str:
+    return " ".join(
+        f'<span class="jv-entry"><i style="background: {colour}"></i>{name}</span>'
+        for name, colour in colours.items()
+    )
+
+
+def _sent_bar_html(part: Part, most: int) -> str:
+    pieces = [
+        (colour, _bytes([x for x in part.collectives if x.kind == kind]) / most)
+        for kind, colour in COLLECTIVE_COLOURS.items()
+    ]
+    return _bar_html(pieces, size(part.sent_bytes)) if part.sent_bytes else ""
+
+
+def _share_text(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else "<1%"
+
+
+def parts_text(parts: Sequence[Part]) -> str:
+    all_flops, lines = sum(part.flops for part in parts), ["By part of the model, on each device"]
+    for part in parts:
+        remarks = [f"holds {size(part.held_bytes)}"]
+        if part.flops:
+            remarks.append(f"{_share_text(part.flops / all_flops)} of the FLOPs")
+        lines.append(f"  {part.name}: {'; '.join(remarks + _traffic_remarks(part.collectives))}")
+    return "\n".join([*lines, "", *parts_summary(parts)])
+
+
+def inside_html(run: RunRecord) -> str:
+    """The user's source, or a built-in model's parts."""
+    return parts_html(list_parts(run)) if run.workload else source_html(list_lines(run))
+
+
+def folded_html(run: RunRecord) -> str:
+    """One line for a run's card, which opens to `inside_html` and names the other views."""
+    what = "your source, line by line. Also <code>.listing()</code>,"
+    if run.workload:
+        what = "the model, part by part. Also"
+    views = "<code>.figure('timeline')</code> and <code>.figure('peak')</code>"
+    return folded(f"<b>Look inside:</b> {what} {views}.", inside_html(run))
 
 
 def line_html(line: Line) -> str:
@@ -298,13 +393,13 @@ def line_html(line: Line) -> str:
     return f'<div class="jv-source"><style>{_CSS}</style>{title}{_details_html(line)}</div>'
 
 
-def _details_html(line: Line) -> str:
+def _details_html(line: Line | Part) -> str:
     cells = []
     for heading, rows in _details(line):
         for number, row in enumerate(rows):
             cells.append(f"<b>{heading if number == 0 else ''}</b>")
             cells += (f"<span>{html_text(cell)}</span>" for cell in row)
-    if line.called_buffers or line.called_collectives or not cells:
+    if isinstance(line, Line) and (line.called_buffers or line.called_collectives or not cells):
         cells.append(f"<i>{_called_text(line)}</i>")
     return f'<div class="jv-details">{"".join(cells)}</div>'
 
@@ -323,25 +418,29 @@ def _row_html(listing: Listing, row: SourceRow, longest: int) -> str:
     value = line.largest
     made = (value.info.type_text, _spec_text(value)) if value else ("", "")
     figures = "".join(f"<span>{html_text(cell).replace(',', ',<wbr>')}</span>" for cell in made)
-    cells += (
-        f'<span class="jv-figures">{figures}{_held_html(line, longest)}{_sends_html(line)}</span>'
-    )
+    held = _held_html(line.buffers, longest) + _called_html(line.called_held_bytes)
+    cells += f'<span class="jv-figures">{figures}<span>{held}</span>{_sends_html(line)}</span>'
     marks = f'class="{classes}" data-row="{row.position}"'
     return f"<details><summary {marks}>{cells}</summary>{_details_html(line)}</details>"
 
 
-def _held_html(line: Line, longest: int) -> str:
-    own = ""
-    if line.held_bytes > longest / 10_000:  # A loop's counter and the like are only noise.
-        saved = sum(buffer.bytes for buffer in line.buffers if buffer.kind == "saved")
-        widths = {"jv-saved": saved, "jv-made": line.held_bytes - saved}
-        bar = "".join(
-            f'<i class="{name}" style="width: {nbytes / longest:.1%}"></i>'
-            for name, nbytes in widths.items()
-            if nbytes
-        )
-        own = f'<div class="jv-held"><span>{bar}</span><span>{size(line.held_bytes)}</span></div>'
-    return f"<span>{own}{_called_html(line.called_held_bytes)}</span>"
+def _held_html(buffers: Sequence[Buffer], longest: int) -> str:
+    held = _bytes(buffers)
+    if held <= longest / 10_000:  # A loop's counter and the like are only noise.
+        return ""
+    state, saved = (_bytes([x for x in buffers if x.kind == k]) for k in ("argument", "saved"))
+    shares = (nbytes / longest for nbytes in (state, saved, held - state - saved))
+    return _bar_html(zip(_HELD_COLOURS.values(), shares, strict=True), size(held))
+
+
+def _bar_html(pieces: Iterable[tuple[str, float]], label: str) -> str:
+    """Each piece is a colour and a share of the width."""
+    bar = "".join(
+        f'<i style="background: {colour}; width: {share:.1%}"></i>'
+        for colour, share in pieces
+        if share
+    )
+    return f'<div class="jv-held"><span>{bar}</span><span>{html_text(label)}</span></div>'
 
 
 def _sends_html(line: Line) -> str:

@@ -119,27 +119,30 @@ def _function_rows() -> dict[type, Renderer]:
 
 @cache
 def _step_rows() -> dict[type, Renderer]:
-    from jaxviz.figures import candidates, listing, step
+    from jaxviz.figures import candidates, listing, step, timeline
     from jaxviz.steps.comparison import Comparison
     from jaxviz.steps.cost import Timing
     from jaxviz.steps.design import Design
-    from jaxviz.steps.listing import Line, Listing
+    from jaxviz.steps.listing import Line, Listing, list_parts
     from jaxviz.steps.run import DryRun
     from jaxviz.steps.run_file import for_export
     from jaxviz.steps.search.results import Candidate, Search, Sweep
     from jaxviz.steps.step import Step
 
     def run_with_source(run: DryRun) -> str:
-        source = listing.listing_text(run.listing(), _PRINTED_SOURCE_LINES)
-        return "\n\n".join([step.dry_run_text(run), step.peak_text(run), source])
+        if run.workload:
+            inside = listing.parts_text(list_parts(run))
+        else:
+            inside = listing.listing_text(run.listing(), _PRINTED_SOURCE_LINES)
+        return "\n\n".join([step.dry_run_text(run), step.peak_text(run), inside])
 
     def run_page(run: DryRun) -> Iterator[str]:
         run = for_export(run)  # A page gets passed on, so it holds no more source than a saved run.
         yield step.dry_run_card(run)
         yield _plot(step.draw_run_memory(run))
-        yield _plot(step.draw_timeline(run))
+        yield _plot(timeline.draw_timeline(run))
         yield _plot(step.draw_peak(run))
-        yield listing.source_html(run.listing())
+        yield listing.inside_html(run)
         if run.collectives:
             yield _plot(step.draw_traffic(run))
             yield _plot(step.draw_sources(run))
@@ -164,10 +167,10 @@ def _step_rows() -> dict[type, Renderer]:
         Timing: _facts_row(step.timing_facts),
         DryRun: Renderer(
             text=step.dry_run_text,
-            card=_card(lambda run: step.dry_run_card(run) + listing.folded_html(run.listing())),
+            card=_card(lambda run: step.dry_run_card(run) + listing.folded_html(run)),
             figures={
                 "memory": _figure(step.draw_run_memory),
-                "timeline": _figure(step.draw_timeline),
+                "timeline": _figure(timeline.draw_timeline),
                 "peak": _figure(step.draw_peak),
                 "traffic": _figure(step.draw_traffic),
                 "sources": _figure(step.draw_sources),
@@ -182,12 +185,12 @@ def _step_rows() -> dict[type, Renderer]:
         Candidate: Renderer(text=candidates.candidate_line),
         Sweep: Renderer(
             text=candidates.sweep_text,
-            card=_facts_card(candidates.sweep_facts),
+            card=_card(candidates.sweep_card),
             figures={"candidates": draw_ranking},
         ),
         Search: Renderer(
             text=candidates.search_text,
-            card=_facts_card(candidates.search_facts),
+            card=_card(candidates.sweep_card),
             figures={"candidates": draw_ranking},
         ),
     }
@@ -195,11 +198,10 @@ def _step_rows() -> dict[type, Renderer]:
 
 def _facts_row(facts: Callable[[Any], cards.Facts]) -> Renderer:
     """The row of a record that is shown as named facts and nothing else."""
-    return Renderer(text=lambda record: cards.facts_text(facts(record)), card=_facts_card(facts))
-
-
-def _facts_card(facts: Callable[[Any], cards.Facts]) -> Callable[[Any], str]:
-    return _card(lambda record: cards.facts_card(facts(record)))
+    return Renderer(
+        text=lambda record: cards.facts_text(facts(record)),
+        card=_card(lambda record: cards.facts_card(facts(record))),
+    )
 
 
 def _card(markup: Callable[[Any], str]) -> Callable[[Any], str]:

@@ -1,41 +1,41 @@
-"""A dry run in words, and its figures: memory, traffic, the peak and the timeline."""
+"""A dry run in words, and its figures: memory, traffic and the peak."""
 
-import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import chain
 
+from jaxviz._jax_internals import xla
 from jaxviz.figures import cards, theme
 from jaxviz.figures.cards import Facts
 from jaxviz.figures.charts import Bar, capacity, draw_bars
-from jaxviz.figures.theme import escape
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.links import KINDS, slices_text
 from jaxviz.placement import roles
 from jaxviz.placement.records import Placement
 from jaxviz.placement.specs import type_text
 from jaxviz.planning.assignment import by_role
+from jaxviz.planning.parsing import format_mesh
 from jaxviz.steps.comparison import METRICS, Comparison
 from jaxviz.steps.cost import Timing
 from jaxviz.steps.design import Design
 from jaxviz.steps.dump import CPU, CUDA
 from jaxviz.steps.listing import Holder, holders
-from jaxviz.steps.records import Buffer, Collective, Moment
+from jaxviz.steps.records import Buffer, Collective
 from jaxviz.steps.run import DryRun
-from jaxviz.steps.source_text import Code
 from jaxviz.steps.step import Step
+from jaxviz.steps.workload import part_of
 from jaxviz.text import count, duration, listed, size
 
-_RESULTS, _TEMPORARIES, _CONSTANTS = "results", "temporaries", "constants"
-_MEMORY_COLOURS = {
+RESULTS, TEMPORARIES, CONSTANTS = "results", "temporaries", "constants"
+MEMORY_COLOURS = {
     roles.PARAMETER: theme.BLUE,
     roles.OPTIMIZER: theme.TEAL,
     roles.INPUT: theme.TILE_COLOURS[-1],
     roles.OTHER: theme.GREY,
-    _RESULTS: theme.PLUM,
-    _TEMPORARIES: theme.YELLOW,
-    _CONSTANTS: theme.TILE_COLOURS[-2],
+    RESULTS: theme.PLUM,
+    TEMPORARIES: theme.YELLOW,
+    CONSTANTS: theme.TILE_COLOURS[-2],
 }
 COLLECTIVE_COLOURS = dict(
     zip(KINDS, (theme.BLUE, theme.YELLOW, theme.TEAL, theme.PLUM, theme.GREY), strict=True)
@@ -51,12 +51,17 @@ BUFFER_KINDS = {
 _BUFFER_COLOURS = {
     BUFFER_KINDS["argument"]: theme.BLUE,
     BUFFER_KINDS["result"]: theme.PLUM,
-    BUFFER_KINDS["constant"]: _MEMORY_COLOURS[_CONSTANTS],
+    BUFFER_KINDS["constant"]: MEMORY_COLOURS[CONSTANTS],
     BUFFER_KINDS["saved"]: theme.TILE_COLOURS[1],
     BUFFER_KINDS["temporary"]: theme.YELLOW,
     BUFFER_KINDS["gap"]: theme.GREY,
 }
-_PHASE_COLOURS = {"forward": theme.BLUE, "backward": theme.PLUM}
+_FIT_VERDICTS = {
+    True: ("Fits", "ok"),
+    False: ("Does not fit", "error"),
+    None: ("Fit unknown", "warning"),
+}
+_CAVEATS = ("Unknown", "Caution", "Left out", "Note")  # Facts that must not wait for a click.
 
 # These are chosen.
 _MOST_TRAFFIC_ROWS = 8
@@ -64,7 +69,6 @@ _PEAK_ROW_HEIGHT = 19  # Pixels.
 _PEAK_LABEL_WIDTH = 52  # Characters.
 _PRINTED_PEAK_ROWS = 20
 _LEAST_SHARE = 0.005  # Of the peak. A smaller line gets no row.
-_NEAR = 2  # A capacity more times above the peak than this would flatten the timeline.
 
 
 def dry_run_text(run: DryRun) -> str:
@@ -75,10 +79,44 @@ def dry_run_text(run: DryRun) -> str:
 
 
 def dry_run_card(run: DryRun) -> str:
-    card = cards.facts_card(dry_run_facts(run))
-    if run.findings or run.ignored:
-        card += cards.report_card(run)
-    return card
+    card = run_headline(run) + (cards.report_card(run) if run.findings or run.ignored else "")
+    summary = "<b>Details:</b> memory, traffic, time and the compiler."
+    return card + cards.folded_facts(dry_run_facts(run), _CAVEATS, summary)
+
+
+def run_headline(run: DryRun) -> str:
+    """Whether the step fits and is free of faults, with its memory, time and traffic."""
+    severities = Counter(finding.severity for finding in run.findings)
+    faults = [count(severities[x], x) for x in ("error", "warning") if severities[x]]
+    verdict, tone = "Compiles", "note"
+    if run.hardware:
+        verdict, tone = _FIT_VERDICTS[run.fits]
+    if faults and run.fits is not False:
+        verdict += f", with {' and '.join(faults)}"
+        tone = "error" if severities["error"] else "warning"
+    where = f"{format_mesh(run.mesh.sizes.items())} on {_devices(run)}. Compiled, not run."
+    if run.workload:
+        where = f"{run.workload.model}, {where}"
+    return cards.headline((verdict, where), key_figures(run), tone)
+
+
+def key_figures(run: DryRun) -> Facts:
+    memory = ("≥ " if "memory" in run.unknown else "") + size(run.total_bytes)
+    capacity = f"of {size(run.hardware.memory_bytes)} " if run.hardware else "of memory "
+    yield memory, f"{capacity}a device"
+    if timing := run.timing:
+        yield duration(timing.step_seconds), "a step, estimated"
+    else:
+        yield "–", "step time unknown" if run.hardware else "step time needs hardware="
+    if run.traffic_bytes is None:
+        yield "–", "traffic unknown"
+    else:
+        caption = "sent by each device" + (", partly counted" if run.is_partial else "")
+        yield size(run.traffic_bytes), caption
+
+
+def _devices(run: DryRun) -> str:
+    return f"{run.mesh.size:,} × {run.hardware.name}" if run.hardware else str(run.mesh.roster)
 
 
 def comparison_text(comparison: Comparison) -> str:
@@ -111,8 +149,7 @@ def design_facts(design: Design) -> Facts:
 
 
 def dry_run_facts(run: DryRun) -> Facts:
-    devices = f"{run.mesh.size:,} × {run.hardware.name}" if run.hardware else run.mesh.roster
-    yield "Dry run", f"{run.mesh} on {devices}. Compiled only: nothing was executed."
+    yield "Dry run", f"{run.mesh} on {_devices(run)}. Compiled only: nothing was executed."
     if run.hardware and (slices := slices_text(run.mesh, run.hardware)):
         yield "Slices", slices
     if run.workload:
@@ -125,7 +162,9 @@ def dry_run_facts(run: DryRun) -> Facts:
         yield from timing_facts(timing)
         if run.is_partial or not all(work.is_sure for work in run.work):
             yield "Caution", "The estimate leaves out, or takes once, what could not be counted."
-    yield "Compiler", f"{compiler_text(run)} {run.note}".rstrip()
+    yield "Compiler", compiler_text(run)
+    if run.note:
+        yield "Note", run.note
 
 
 def _memory_fact(run: DryRun) -> str:
@@ -175,7 +214,8 @@ def compiler_text(run: DryRun) -> str:
         "an accelerator's. An accelerator's compiler may merge or move some collectives."
     )
     if run.hardware and run.hardware.platform == "gpu" and not run.note:
-        text += " The cuda-compiler extra comes closer for GPUs."
+        means = "compiler='cuda'" if xla.cuda_plugin() else "The cuda-compiler extra"
+        text += f" {means} comes closer for GPUs."
     return text
 
 
@@ -227,8 +267,7 @@ def utilisation_facts(timing: Timing) -> Facts:
 def _memory_caveat(run: DryRun | None) -> str:
     if run is None:
         return "Activations, gradients and other temporaries are not counted; a dry run adds them."
-    rough = "" if run.compiler == CUDA else ", which is only a rough guide to an accelerator's"
-    return f"Temporaries are the estimate of XLA's {run.compiler.upper()} compiler{rough}."
+    return f"Temporaries are the estimate of XLA's {run.compiler.upper()} compiler."
 
 
 def usual_views(run: DryRun) -> list[str]:
@@ -251,7 +290,7 @@ def draw_memory(
     """One device's memory against its capacity. Without a run, only the arrays count."""
     parts = by_role(preview)
     if run:
-        parts = parts | {_RESULTS: run.output_bytes, _TEMPORARIES: run.temp_bytes}
+        parts = parts | {RESULTS: run.output_bytes, TEMPORARIES: run.temp_bytes}
     total = run.total_bytes if run else sum(parts.values())
     is_over = hardware is not None and total > hardware.memory_bytes
     if run and run.fits is None:
@@ -268,7 +307,7 @@ def draw_memory(
     return draw_bars(
         theme.heading("Memory on each device", facts, 120),
         [Bar("", {label: parts[name] for label, name in amounts.items()}, summary, is_over)],
-        {label: _MEMORY_COLOURS[name] for label, name in amounts.items()},
+        {label: MEMORY_COLOURS[name] for label, name in amounts.items()},
         lambda nbytes: f"{nbytes / total:.0%}",
         limit=capacity(hardware),
     )
@@ -285,6 +324,10 @@ def draw_sources(run: DryRun) -> theme.Drawing:
         place = re.split(r"[/\\]", collective.source)[-1] or "no line recorded"
         return f"{place}  {collective.code}".rstrip()
 
+    if run.workload:
+        return _draw_grouped_traffic(
+            run, "Traffic by part of the model", lambda x: part_of(x.scope)
+        )
     return _draw_grouped_traffic(run, "The costliest source lines", line)
 
 
@@ -313,7 +356,8 @@ def _draw_grouped_traffic(
 def draw_peak(run: DryRun, height: int = 480) -> theme.Drawing:
     """The buffers that are live at the peak, in as many rows as fit in `height` pixels."""
     total = run.total_bytes or 1
-    title = f"At the peak: {size(run.total_bytes)} on each device, by scope and line"
+    grouping = "part of the model" if run.workload else "scope and line"
+    title = f"At the peak: {size(run.total_bytes)} on each device, by {grouping}"
     lines = theme.heading(title, [f"{_memory_caveat(run)} Shapes are one device's."], 130)
     room = (height - theme.heading_height([*lines, "the key"]) - 6) // _PEAK_ROW_HEIGHT
     bars = []
@@ -385,130 +429,3 @@ def peak_text(run: DryRun) -> str:
         name = f"  {theme.clip(holder.name, 70)}  {arrays_text(holder.buffers)}"
         lines.append(f"{size(holder.bytes):>11}  {name if is_part else holder.name}".rstrip())
     return "\n".join(lines)
-
-
-def draw_timeline(run: DryRun, height: int = 300) -> theme.Drawing:
-    """Live bytes at each operation of XLA's schedule. `height` is the whole figure's, in pixels."""
-    title = "Memory through the step, on each device"
-    across = "Across: the compiled operations in order, with a loop's body once. It is not time."
-    moments = run.timeline
-    if not moments:
-        total = size(run.total_bytes)
-        fact = f"This run lacks XLA's schedule, so only the total is known: {total}."
-        return theme.words_only(title, fact)
-    held = _held_throughout(run)
-    key = {f"{name} {size(nbytes)}": _MEMORY_COLOURS[name] for name, nbytes in held.items()}
-    key[_TEMPORARIES] = _MEMORY_COLOURS[_TEMPORARIES]
-    lines = [*theme.heading(title, [_memory_caveat(run)], 120), theme.legend(key)]
-    top, bottom = theme.heading_height(lines), 40
-    frame = theme.base_frame(lines, max(height - top - bottom, 40), t=top, b=bottom, l=64, r=8)
-
-    limit = capacity(run.hardware)
-    if limit and limit.value > _NEAR * run.total_bytes:
-        limit = None
-    headroom = 1.16  # For the peak's label.
-    highest = headroom * max(run.total_bytes, limit.value if limit else 1)
-    span, ticks = (-0.5, len(moments) - 0.5), _ticks(highest)
-    grid = {"tickvals": ticks, "showgrid": True, "gridcolor": theme.EMPTY, "ticklabelstandoff": 4}
-    below = {"yref": "paper", "yanchor": "top", "yshift": -21, "opacity": 0.7}
-    frame |= {
-        "xaxis": theme.axis(span),
-        "yaxis": theme.axis((0, highest), list(map(size, ticks)), **grid),
-        "hovermode": "x",
-        "shapes": [],
-        "annotations": [theme.note(across, span[1], 0, xanchor="right", **below)],
-    }
-    code = run.code
-    peak = max(range(len(moments)), key=lambda index: moments[index].bytes)
-    _mark_peak(frame, run, peak, code)
-    _mark_phases(frame, moments)
-    if limit:
-        line = {"color": theme.ALERT, "width": 2, "dash": "dot"}
-        frame["shapes"].append(theme.box(span, (limit.value, limit.value), type="line", line=line))
-        # At the end that is further from the peak, whose label could cover it.
-        side, x = ("right", span[1]) if peak < len(moments) / 2 else ("left", span[0])
-        label = theme.note(escape(limit.label), x, limit.value, xanchor=side, yanchor="top")
-        frame["annotations"].append(label)
-    return {"data": _bands(held, moments, span, code), "layout": frame}
-
-
-def _held_throughout(run: DryRun) -> dict[str, int]:
-    """Without the parts that are too thin to see."""
-    held = by_role(run.placement)
-    held |= {_RESULTS: run.output_bytes, _CONSTANTS: run.constant_bytes}
-    return {name: nbytes for name, nbytes in held.items() if nbytes > run.total_bytes / 1000}
-
-
-def _bands(
-    held: dict[str, int], moments: Sequence[Moment], span: tuple[float, float], code: Code
-) -> list[theme.Drawing]:
-    band = {"type": "scatter", "mode": "lines", "fill": "tonexty"}
-    traces = []
-    for name, top in zip(held, itertools.accumulate(held.values()), strict=True):
-        look = {"fillcolor": _MEMORY_COLOURS[name], "line": {"width": 0}, "hoverinfo": "skip"}
-        traces.append({"name": name, "x": list(span), "y": [top, top], **band, **look})
-    padded = [moments[0], *moments, moments[-1]]
-    colour = _MEMORY_COLOURS[_TEMPORARIES]
-    temporaries = {
-        "name": _TEMPORARIES,
-        "x": [span[0], *range(len(moments)), span[1]],
-        "y": [moment.bytes for moment in padded],
-        "fillcolor": theme.faded(colour),
-        "line": {"color": colour, "width": 1.5, "shape": "hvh"},
-        "customdata": [_hover(moment, code) for moment in padded],
-        "hovertemplate": "%{customdata}<extra></extra>",
-    }
-    return [*traces, temporaries | band]
-
-
-def _hover(moment: Moment, code: Code) -> str:
-    lines = [
-        ", ".join(filter(None, (size(moment.bytes), moment.phase))),
-        code.short(moment.source),
-        theme.clip(code.text(moment.source).strip(), 80),
-    ]
-    return "<br>".join(escape(line) for line in lines if line)
-
-
-def _mark_peak(frame: theme.Drawing, run: DryRun, index: int, code: Code) -> None:
-    """The line goes on up to what XLA reserves, since that is what has to fit."""
-    moment = run.timeline[index]
-    label = f"<b>peak {size(run.total_bytes)}</b>"
-    if run.hardware:
-        share = run.total_bytes / run.hardware.memory_bytes
-        label += f" ({share:.0%} of {escape(theme.clip(run.hardware.name, 20))})"
-    if moment.source:
-        label += f" at {escape(theme.clip(code.short(moment.source), 40))}"
-    if (unused := run.total_bytes - moment.bytes) > run.total_bytes / 100:
-        label += f", {size(unused)} unused"
-    line = {"color": theme.INK, "width": 1, "dash": "3px,3px"}
-    frame["shapes"].append(theme.box((index, index), (0, 1), type="line", yref="paper", line=line))
-    side, shift = ("left", 4) if index < len(run.timeline) / 2 else ("right", -4)
-    place = {"yref": "paper", "xanchor": side, "xshift": shift, "yanchor": "top", "yshift": 4}
-    frame["annotations"].append(theme.note(label, index, 1, **place))
-
-
-def _mark_phases(frame: theme.Drawing, moments: Sequence[Moment]) -> None:
-    """A strip under the plot. XLA interleaves the passes, so each is named at its middle."""
-    strip = {"yref": "paper", "ysizemode": "pixel", "yanchor": 0, "line": {"width": 0}}
-    start = 0
-    for phase, group in itertools.groupby(moment.phase for moment in moments):
-        end = start + len(list(group))
-        if phase in _PHASE_COLOURS:
-            across = (start - 0.5, end - 0.5)
-            frame["shapes"].append(
-                theme.box(across, (-7, -4), fillcolor=_PHASE_COLOURS[phase], **strip)
-            )
-        start = end
-    for phase in _PHASE_COLOURS:
-        if indices := [index for index, moment in enumerate(moments) if moment.phase == phase]:
-            middle, below = indices[len(indices) // 2], {"yanchor": "top", "yshift": -6}
-            frame["annotations"].append(theme.note(phase, middle, 0, yref="paper", **below))
-
-
-def _ticks(highest: float) -> list[int]:
-    """Three to five multiples of a power of two, so that their labels are round."""
-    step = 1
-    while highest / step > 5:
-        step *= 2
-    return list(range(0, int(highest) + 1, step))

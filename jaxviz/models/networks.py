@@ -1,6 +1,7 @@
 """The built-in networks, in Flax NNX: one transformer, and two small image classifiers.
 
 The transformer is decoder-only, dense or with experts. Its `Config` tells the families apart.
+Its outermost scopes name its parts, of which figures and findings speak in place of these lines.
 """
 
 import math
@@ -48,7 +49,7 @@ class Transformer(nnx.Module):
             x = layer(x)
         return self.logits(x, UNCONSTRAINED)
 
-    @jax.named_scope("embed")
+    @jax.named_scope("embedding")
     def embed(self, tokens: Array, activations: Activations) -> Array:
         # A device looks tokens up in its part of the vocabulary, and the parts are summed.
         vocabulary = self.tokens.num_embeddings
@@ -60,7 +61,7 @@ class Transformer(nnx.Module):
             x += activations.gathered(self.positions.embedding[...], ())[: tokens.shape[1]]
         return activations.between_layers(x)
 
-    @jax.named_scope("head")
+    @jax.named_scope("logits")
     def logits(self, x: Array, activations: Activations) -> Array:
         x = activations.between_layers(self.norm(x))
         x = activations.ready_for("vocab", self.tokens.num_embeddings, x)
@@ -90,14 +91,20 @@ class Block(nnx.Module):
     def __call__(
         self, x: Array, activations: Activations = UNCONSTRAINED, capacity_factor: float = math.inf
     ) -> Array:
-        with jax.named_scope("attn"):
-            x = activations.between_layers(x + self.attn(self.attn_norm(x), activations))
-        with jax.named_scope("mlp"):
+        with jax.named_scope("attention"):
+            change = self.attn(self.attn_norm(x), activations)
+        x = _add_to_residual(x, change, activations)
+        with jax.named_scope("experts" if isinstance(self.mlp, Experts) else "MLP"):
             if isinstance(self.mlp, Experts):
                 change = self.mlp(self.mlp_norm(x), activations, capacity_factor)
             else:
                 change = self.mlp(self.mlp_norm(x), activations)
-            return activations.between_layers(x + change)
+        return _add_to_residual(x, change, activations)
+
+
+@jax.named_scope("residual stream")  # The saved input of every layer is made here.
+def _add_to_residual(x: Array, change: Array, activations: Activations) -> Array:
+    return activations.between_layers(x + change)
 
 
 def _linear(config: Config, inputs: int, outputs: int, part: str, rngs: nnx.Rngs) -> nnx.Linear:

@@ -20,6 +20,7 @@ from jax.sharding import PartitionSpec
 from jaxviz.models.activations import Activations
 from jaxviz.models.config import SAVED, Config, Kind, Options, layer_runs
 from jaxviz.models.networks import Block, Transformer, abstract, abstract_block
+from jaxviz.steps.workload import part_of_weight
 
 State = dict[str, Any]
 _ADAMW = optax.adamw(1e-3)  # The rate changes no cost.
@@ -46,7 +47,12 @@ def logits_of(
     config = replace(config, dtype=options.compute_dtype)
 
     def loaded(module: Any, weights: Any) -> Any:
-        return nnx.merge(nnx.graphdef(module), _cast(weights, options.compute_dtype))
+        # FSDP gathers the cast weights, so their traffic has the scope of the cast.
+        cast, is_sparse = {}, "router" in weights.get("mlp", {})
+        for name in weights:
+            with jax.named_scope(part_of_weight([name], is_sparse=is_sparse)):
+                cast[name] = _cast(weights[name], options.compute_dtype)
+        return nnx.merge(nnx.graphdef(module), cast)
 
     def layer(block: Block, x: Array, weights: Any) -> Array:
         return loaded(block, weights)(x, activations, options.capacity_factor)
@@ -79,7 +85,7 @@ def _rematerialized(layer: Callable[..., Array], remat: str) -> Callable[..., Ar
     return jax.checkpoint(layer, policy=policy)
 
 
-@jax.named_scope("loss")
+@jax.named_scope("logits")
 @partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("sums"))
 def _cross_entropy(logits: Array, tokens: Array) -> Array:
     """The mean loss of each token but the last at predicting the one that follows.
@@ -111,7 +117,8 @@ def update(
 
     def accumulate(sums: Any, tokens: Array) -> tuple[Any, None]:
         parts = gradient_of(tokens)
-        return jax.tree.map(lambda s, part: s + part / options.accumulation, sums, parts), None
+        with jax.named_scope("summed gradients"):
+            return jax.tree.map(lambda s, part: s + part / options.accumulation, sums, parts), None
 
     if options.accumulation == 1:
         loss, gradients = gradient_of(batch)
@@ -120,7 +127,7 @@ def update(
         microbatches = batch.reshape(-1, options.accumulation, batch.shape[1]).swapaxes(0, 1)
         zeros = (jnp.float32(0), optax.tree.zeros_like(params, jnp.float32))
         (loss, gradients), _ = jax.lax.scan(accumulate, zeros, microbatches)
-    with jax.named_scope("adamw"):
+    with jax.named_scope("optimizer"):
         updates, opt = _ADAMW.update(gradients, _cast(state["opt"], "float32"), params)
         params = optax.apply_updates(params, updates)
         return {"params": params, "opt": _cast(opt, options.moment_dtype)}, loss

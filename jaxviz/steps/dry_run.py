@@ -237,7 +237,8 @@ def _with_caveats(
     if RAGGED_ALL_TO_ALL_NOTE in stand_in_notes:
         context = replace(context, unread=["ragged-all-to-all"])
     if context.compiler == CPU and offloads:
-        fix = "compile for a GPU with the cuda-compiler extra, or open a real job's dump."
+        means = "compiler='cuda'" if xla.cuda_plugin() else "the cuda-compiler extra"
+        fix = f"compile for a GPU with {means}, or open a real job's dump."
         notes.append(Finding("partly-checked", "note", (), _OFFLOAD_IGNORED, fix))
         context = replace(context, fit_unknown=_OFFLOAD_IGNORED)
     if context.successors and context.mesh.size > 1 and not compiled.result.outputs:

@@ -1,18 +1,23 @@
 """A run's records grouped by the user's code.
 
 `list_lines` gives each source line with what it makes, holds and sends. `holders` divides the
-memory at the peak by scope, and each scope by line.
+memory at the peak by scope, and each scope by line. A built-in model's lines are not the user's,
+so `list_parts` and `holders` go by its parts.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from jaxviz.display import Shown
 from jaxviz.placement import patterns
+from jaxviz.placement.roles import OPTIMIZER
+from jaxviz.steps.hlo.live_ranges import COPY_OF
 from jaxviz.steps.records import Buffer, Collective, RunRecord, Value, Values
 from jaxviz.steps.source_text import Code, Functions, split
+from jaxviz.steps.workload import NO_PART, part_of, part_of_weight
 from jaxviz.text import listed
 
 Record = TypeVar("Record", Buffer, Collective)
@@ -26,6 +31,8 @@ _ARGUMENT_HOLDERS = {
     "input": "inputs",
     "other": "other arguments",
 }
+# The order in which tokens pass through them. Any other part follows.
+_PARTS = ("embedding", "attention", "MLP", "experts", "residual stream", "logits")
 _Path = tuple[str, ...]
 _Located = Sequence[tuple[_Path, Buffer]]
 
@@ -138,7 +145,7 @@ class Listing(Shown):
 
 
 def list_lines(run: RunRecord) -> Listing:
-    code, values = run.code, _values_by_line(run.values)
+    code, values = run.code, _values_by(run.values, attrgetter("source"))
     buffers, called_buffers = _by_line(run.peak)
     collectives, called_collectives = _by_line(run.collectives)
     sources = {source for stack in run.values.stacks for source in stack}
@@ -181,7 +188,7 @@ def _by_line(
     return own, called
 
 
-def _values_by_line(values: Values) -> dict[str, tuple[Value, ...]]:
+def _values_by(values: Values, key: Callable[[Value], str]) -> dict[str, tuple[Value, ...]]:
     """Works on the rows of `Values`, so that 80 layers cost little more than one."""
     templates = patterns.templates(values.scopes)
     alike: defaultdict[tuple[int, int, str], set[str]] = defaultdict(set)
@@ -191,7 +198,7 @@ def _values_by_line(values: Values) -> dict[str, tuple[Value, ...]]:
     for (form, stack, _), scopes in alike.items():
         scope_label = patterns.common_label(scopes)
         value = replace(values.forms[form], stack=values.stacks[stack], scope=scope_label)
-        lines[value.source].append(value)
+        lines[key(value)].append(value)
     # Of two that are as large, the later is nearer to the line's result.
     for made in lines.values():
         made.reverse()
@@ -201,6 +208,63 @@ def _values_by_line(values: Values) -> dict[str, tuple[Value, ...]]:
 
 def _prominence(value: Value) -> tuple[bool, int]:
     return value.phase == "backward", -value.shard_bytes
+
+
+@dataclass(frozen=True)
+class Part:
+    """A part of a built-in model, in all its layers. Its `buffers` include its weights."""
+
+    name: str
+    values: tuple[Value, ...]
+    buffers: tuple[Buffer, ...]
+    collectives: tuple[Collective, ...]
+    flops: int
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(buffer.bytes for buffer in self.buffers)
+
+    @property
+    def sent_bytes(self) -> int:
+        return sum(collective.total_bytes for collective in self.collectives)
+
+
+def list_parts(run: RunRecord) -> list[Part]:
+    """Every buffer, collective and FLOP of a built-in step in exactly one part."""
+    buffers = _buffers_by_part(run)
+    values = _values_by(run.values, lambda value: part_of(value.scope))
+    scopes = [x.scope for x in run.collectives] + [x.scope for x in run.work]
+    names = {*buffers, *map(part_of, scopes)}
+    ordered = [name for name in _PARTS if name in names]
+    ordered += sorted(names - set(_PARTS), key=lambda name: (name == NO_PART, name))
+    return [
+        Part(
+            name,
+            values.get(name, ()),
+            tuple(buffers.get(name, ())),
+            tuple(x for x in run.collectives if part_of(x.scope) == name),
+            sum(x.flops for x in run.work if part_of(x.scope) == name),
+        )
+        for name in ordered
+    ]
+
+
+def _buffers_by_part(run: RunRecord) -> dict[str, list[Buffer]]:
+    """An argument goes by its path, and so does a copy that XLA makes of one."""
+    roles = dict(zip(run.placement.paths, run.placement.roles, strict=True))
+    sparse_stacks = {path.partition("/mlp")[0] for path in roles if "/mlp/router/" in path}
+    found = defaultdict(list)
+    for buffer in run.peak:
+        path = buffer.name.removeprefix(COPY_OF)
+        if path not in roles:
+            name = part_of(buffer.scope)
+        elif roles[path] == OPTIMIZER:
+            name = "optimizer"
+        else:
+            is_sparse = path.partition("/mlp")[0] in sparse_stacks
+            name = part_of_weight(path.split("/"), is_sparse=is_sparse)
+        found[name].append(buffer)
+    return found
 
 
 @dataclass(frozen=True)
@@ -225,6 +289,9 @@ class Holder:
 
 def holders(run: RunRecord) -> list[Holder]:
     """Every buffer of the peak in exactly one holder, largest first."""
+    if run.workload:
+        by_part = _buffers_by_part(run).items()
+        return list(_largest_first(Holder(x, tuple(own), _by_purpose(own)) for x, own in by_part))
     code = run.code
     roles = dict(zip(run.placement.paths, run.placement.roles, strict=True))
     named, located = defaultdict(list), []
@@ -241,6 +308,28 @@ def holders(run: RunRecord) -> list[Holder]:
     most = _LARGEST_SHARE * sum(buffer.bytes for _, buffer in located)
     found += _split_scopes(located, 0, most, code)
     return list(_largest_first(found))
+
+
+def _by_purpose(buffers: Sequence[Buffer]) -> tuple[Holder, ...]:
+    groups = defaultdict(list)
+    for buffer in buffers:
+        groups[purpose(buffer)].append(buffer)
+    return _largest_first(Holder(name, tuple(group)) for name, group in groups.items())
+
+
+def purpose(buffer: Buffer) -> str:
+    """What a built-in model holds a buffer for."""
+    if buffer.kind == "argument":
+        return "weights and state"
+    if buffer.kind == "saved":
+        return "saved for the backward pass"
+    if buffer.kind == "gap":
+        return buffer.name
+    if buffer.name == "all-gather":
+        return "gathered arrays"
+    if buffer.name.startswith(COPY_OF):
+        return "copies of the state"
+    return f"temporaries of the {buffer.phase} pass" if buffer.phase else "temporaries"
 
 
 def _scope_path(buffer: Buffer, code: Code) -> _Path:

@@ -220,12 +220,14 @@ class Moment:
         bytes: Arguments, results, constants and the temporaries that are alive then.
         phase: "forward", "backward" or "".
         source: The "file:line" that runs then.
+        scope: The path of `jax.named_scope`s or Flax modules around it.
     """
 
     position: int
     bytes: int
     phase: str
     source: str
+    scope: str = ""
 
 
 @dataclass(frozen=True)

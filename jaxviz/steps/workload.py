@@ -19,6 +19,29 @@ _SAVED_BY_REMAT = {
     "qkv": "saves q, k and v",
     "full": "saves only each layer's input",
 }
+# The built-in transformer's modules, and the part that each belongs to.
+_PARTS_OF_MODULES = {
+    "tokens": "embedding",
+    "positions": "embedding",
+    "attn_norm": "attention",
+    "attn": "attention",
+    "mlp_norm": "MLP",
+    "mlp": "MLP",
+    "norm": "logits",
+    "head": "logits",
+}
+NO_PART = "other"
+
+
+def part_of(scope: str) -> str:
+    """A built-in model's outermost scopes name its parts, which stand in for its source lines."""
+    return scope.partition("/")[0] or NO_PART
+
+
+def part_of_weight(path: Sequence[str], *, is_sparse: bool) -> str:
+    """The part that uses a weight. `is_sparse` says whether its layer has experts."""
+    part = next((_PARTS_OF_MODULES[name] for name in path if name in _PARTS_OF_MODULES), NO_PART)
+    return "experts" if is_sparse and part == "MLP" else part
 
 
 @dataclass(frozen=True)

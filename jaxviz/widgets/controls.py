@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import anywidget
 import ipywidgets as w
@@ -74,6 +74,15 @@ class Controller:
     def step_findings(self) -> list[Finding]:
         """That the step raises, or that its code has changed and could not be followed."""
         return self.forecast.findings_for(self.session.state) if self.forecast else []
+
+    @property
+    def next_step(self) -> Literal["repair", "place", "find", "compare"]:
+        """Which button is the primary one: the first of these that can work."""
+        if any(finding.severity == "error" for finding in self.session.plan_report.findings):
+            return "repair"
+        if self.session.can_place:
+            return "place"
+        return "find" if self.session.subject.can_compile else "compare"
 
     def reports(self) -> dict[str, Report]:
         """What is wrong, under a heading for each thing that was judged."""
@@ -259,6 +268,10 @@ def show_if(widget: w.DOMWidget, visible: bool) -> None:
 def reveal_if(widget: w.DOMWidget, visible: bool) -> None:
     """The widget keeps its room while hidden, so that nothing moves when it appears."""
     widget.layout.visibility = None if visible else "hidden"
+
+
+def make_primary_if(button: w.Button, applies: bool) -> None:
+    button.button_style = "primary" if applies else ""
 
 
 def mark_if(widget: w.DOMWidget, name: str, applies: bool) -> None:

@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 # The map's views: the plan's preview, the arrays as they are, and what would move between them.
 PLAN, NOW, MOVES = "Plan", "Now", "Moves"
 NO_STEP = "A dry run needs your step: jv.explore(jv.Step(step, state, batch))."
+_USUAL_PRESET = "fsdp + tensor parallel"
+_ONE_HOST = 8  # Devices.
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +104,13 @@ class Subject:
     @property
     def is_one_array(self) -> bool:
         return self.placement.paths == (LONE_LEAF,)
+
+    @cached_property
+    def has_values(self) -> bool:
+        """A placement records arrays, and not their values."""
+        if isinstance(self.tree, Placement):
+            return False
+        return not any(info.abstract or info.status == "deleted" for info in self.placement.alike)
 
     @cached_property
     def report(self) -> Report:
@@ -189,6 +198,7 @@ class Session:
         selected = subject.largest_path()
         is_placed = len(subject.placement.devices) > (1 if subject.is_one_array else 0)
         view = NOW if plan is None and is_placed else PLAN
+        is_unplanned_model = plan is None and bool(subject.model)
         plan = _starting_plan(subject, hardware) if plan is None else require_plan(plan)
         self.state = State(subject, plan, hardware, selected, view, compiler=compiler)
         self.row_options = RowOptions()
@@ -200,6 +210,9 @@ class Session:
         # Several panels ask for each of these in one redraw.
         self._preview, self._report = lru_cache(1)(_preview), lru_cache(1)(_report)
         self._rows, self._reaches = lru_cache(1)(_rows), lru_cache(1)(_reaches)
+        if is_unplanned_model:  # A built-in model has no plan of its own to show.
+            self.use_preset(_USUAL_PRESET)
+            self.past.clear()
 
     @property
     def plan(self) -> Plan:
@@ -225,6 +238,16 @@ class Session:
         """The tree's own devices in their order, as far as the plan needs and if they suffice."""
         own, needed = self._home.real_devices if self._home else None, self.plan.device_mesh.size
         return own[:needed] if own and needed <= len(own) else None
+
+    @property
+    def can_place(self) -> bool:
+        """Whether the tree has values, and this machine has the plan's devices."""
+        if not self.subject.has_values:
+            return False
+        if not self.subject.placement.devices:  # Counting could start JAX before `jv.setup`.
+            return True
+        here = machine.attached()
+        return self.plan.device_mesh.size <= max(len(here.accelerators), len(here.simulated))
 
     @property
     def now(self) -> Subject:
@@ -363,7 +386,7 @@ class Session:
         selection |= changes
         preset = self.state.preset
         if subject.step and not preset:  # With no rules, every device would repeat all the work.
-            preset = "fsdp + tensor parallel" if len(self.plan.mesh) > 1 else "fsdp"
+            preset = _USUAL_PRESET if len(self.plan.mesh) > 1 else "fsdp"
         if preset:
             self.use_preset(preset, subject, **selection)
         else:
@@ -448,7 +471,10 @@ def _starting_plan(subject: Subject, hardware: Hardware | None) -> Plan:
         return Plan(subject.step.own_mesh)
     if hardware and hardware.slice_shape:
         return Plan(presets.balanced_mesh(math.prod(hardware.slice_shape)))
-    return Plan(presets.balanced_mesh(len(machine.attached().devices())))
+    devices = len(machine.attached().devices())
+    if devices == 1 and subject.model:  # It would show no sharding, and a preview needs none.
+        devices = _ONE_HOST
+    return Plan(presets.balanced_mesh(devices))
 
 
 def _preview(subject: Subject, plan: Plan, devices: tuple[Device, ...] | None) -> Subject:

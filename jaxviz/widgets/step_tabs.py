@@ -1,27 +1,27 @@
 """The Step and Compare tabs, which compile in the background and can be stopped."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import ipywidgets as w
 
 from jaxviz.figures import cards, listing, theme
-from jaxviz.figures.candidates import draw_candidates, search_facts, sweep_facts
+from jaxviz.figures.candidates import draw_candidates, sweep_card
 from jaxviz.figures.layout import draw_layout
-from jaxviz.figures.listing import source_html
 from jaxviz.figures.step import (
     draw_memory,
     draw_peak,
     draw_run_memory,
-    draw_timeline,
     draw_traffic,
-    dry_run_facts,
+    dry_run_card,
 )
+from jaxviz.figures.timeline import draw_timeline
 from jaxviz.hardware import links
 from jaxviz.hardware.accelerators import Hardware
+from jaxviz.placement.records import Leaf
 from jaxviz.steps.changes import where_raised
-from jaxviz.steps.listing import Listing
+from jaxviz.steps.listing import Line, Part, list_parts
 from jaxviz.steps.records import Value
 from jaxviz.steps.run import DryRun
 from jaxviz.steps.search.results import Candidate, Search, Sweep
@@ -33,6 +33,7 @@ from jaxviz.widgets.controls import (
     Panel,
     Plot,
     column,
+    make_primary_if,
     mark_if,
     named,
     reveal_if,
@@ -105,20 +106,22 @@ class _CompilingTab(Panel):
 
 
 class StepTab(_CompilingTab):
-    """The dry run of the present plan: its source, peak, traffic and summary."""
+    """The dry run of the present plan: its source or parts, peak, traffic and summary."""
 
     tab = STEP
 
     def __init__(self, controller: Controller, forecast: Forecast) -> None:
         super().__init__(controller, forecast)
-        self._listed: tuple[DryRun, Listing] | None = None
+        self._listed: DryRun | None = None
+        self._rows: Sequence[Line | Part] = ()
+        self._summary = ""
         self._values: tuple[Value, ...] = ()  # Those of the line that was last opened.
         self._value: int | None = None
         self.start = self.button("dry-run", "Dry run", self._dry_run)
         self.view = self.choice("step-view", "", lambda _: None, w.ToggleButtons, options=[*_VIEWS])
         self.values = self.choice("values", "Show", self._choose_value)
         self.plot, self.source, self.facts = Plot(), named(w.HTML(), "source-box"), w.HTML()
-        self.result = column(self.plot, self.source, self.facts, name="result")
+        self.result = column(self.facts, self.plot, self.source, name="result")
         controls = row(self.start, self.stop, self.view, self.progress, self.values)
         self.box = column(controls, self.result, name="forecast")
 
@@ -131,8 +134,8 @@ class StepTab(_CompilingTab):
 
     def click_row(self, number: int | None) -> None:
         self._values = ()
-        if self._listed and number is not None and number < len(self._listed[1]):
-            self._values = self._listed[1][number].values[:_MOST_VALUES]
+        if number is not None and number < len(self._rows):
+            self._values = self._rows[number].values[:_MOST_VALUES]
         self._value = 0 if self._values else None
 
     def refresh(self) -> None:
@@ -140,6 +143,8 @@ class StepTab(_CompilingTab):
         current = self.forecast.run_for(state)
         # After an edit the last run stays on show, marked as outdated.
         run = current or (self.forecast.last_run[1] if self.forecast.last_run else None)
+        labels = {_SOURCE: "Parts"} if run and run.workload else {}
+        show_choices(self.view, [(labels.get(x, x), x) for x in _VIEWS], self.view.value)
         view = self.view.value if run else None
         if run and view == _SOURCE:
             self._show_source(run)
@@ -156,23 +161,30 @@ class StepTab(_CompilingTab):
         if run is None:
             self.plot.draw(draw_memory(self.session.preview.placement, state.hardware, None))
         elif has_values and self._value is not None:
-            self.plot.draw(_draw_value(self._values[self._value]))
+            self.plot.draw(_draw_value(run, self._values[self._value]))
         else:
             self.plot.draw(_VIEWS[self.view.value](run))
-        self.facts.value = cards.facts_card(dry_run_facts(run)) if run and view == _SUMMARY else ""
+        self.facts.value = dry_run_card(run) if run and view == _SUMMARY else ""
         mark_if(self.result, "outdated", run is not current)
 
     def _show_source(self, run: DryRun) -> None:
         """Once for each run, so that the lines that the user has opened stay open."""
-        if self._listed is None or self._listed[0] is not run:
-            self._listed = (run, run.listing())
-            self.source.value = source_html(self._listed[1])
-            self.click_row(None)
+        if self._listed is run:
+            return
+        if run.workload:
+            self._rows = parts = list_parts(run)
+            self.source.value, summary = listing.parts_html(parts), listing.parts_summary(parts)
+        else:
+            source = run.listing()
+            self._rows = source.lines
+            self.source.value, summary = listing.source_html(source), listing.summary(source)
+        self._listed, self._summary = run, " ".join(summary[:1])
+        self.click_row(None)
 
     def _hint(self, view: str | None) -> str:
         state = self.session.state
-        if view == _SOURCE and self._listed:
-            return " ".join(listing.summary(self._listed[1])[:1])
+        if view == _SOURCE:
+            return self._summary
         hint = (
             links.describe_hosts(state.plan.device_mesh, state.hardware) if state.hardware else ""
         )
@@ -191,9 +203,10 @@ def _describe(value: Value) -> str:
     return f"{value.operation} {value.info.type_text} {where}".strip()
 
 
-def _draw_value(value: Value) -> theme.Drawing:
+def _draw_value(run: DryRun, value: Value) -> theme.Drawing:
     """As tall as the timeline that it replaces, so that the source below stays where it is."""
-    drawing = draw_layout(value.leaf, most=5)
+    leaf = Leaf(f"{value.operation} in {value.scope}", value.info) if run.workload else value.leaf
+    drawing = draw_layout(leaf, most=5)
     drawing["layout"]["height"] = _ABOVE_SOURCE
     return drawing
 
@@ -206,7 +219,9 @@ class CompareTab(_CompilingTab):
     def __init__(self, controller: Controller, forecast: Forecast) -> None:
         super().__init__(controller, forecast)
         self.find = self.button("find", "Find the best plan", self._find)
-        self.beside_tabs = [self.find]
+        self.shortcut = self.button("open-compare", "Compare meshes", self._open_and_compare)
+        self.shortcut.button_style = "primary"
+        self.beside_tabs = [self.find, self.shortcut]
         self.start = self.button("compare", "Compare meshes", self._compare)
         self.take = self.choice("take", "Take", self._adopt)
         self.plot, self.facts = Plot(controller.callback(self._adopt)), w.HTML()
@@ -215,7 +230,11 @@ class CompareTab(_CompilingTab):
         self.box = column(controls, self.result, name="forecast")
 
     def show(self) -> None:
-        reveal_if(self.find, self.session.subject.can_compile)
+        next_step = self.controller.next_step
+        show_if(self.find, self.session.subject.can_compile)
+        show_if(self.shortcut, next_step == "compare" and not self.is_visible)
+        make_primary_if(self.find, next_step == "find")
+        make_primary_if(self.start, next_step == "compare")
         self.find.disabled = self.start.disabled = self.worker is not None
         super().show()
 
@@ -231,8 +250,7 @@ class CompareTab(_CompilingTab):
         reveal_if(self.take, bool(found and found.candidates))
         if found is None:
             return
-        facts = search_facts(found) if isinstance(found, Search) else sweep_facts(found)
-        self.facts.value = cards.facts_card(facts) if self.worker is None else ""
+        self.facts.value = sweep_card(found) if self.worker is None else ""
         present = self.forecast.candidate_for(state)
         labels = [(candidate.label, candidate.label) for candidate in offered(found)]
         show_choices(self.take, [("A plan…", ""), *labels], present.label if present else "")
@@ -270,6 +288,10 @@ class CompareTab(_CompilingTab):
         with self.controller.lock:
             self.report(line)
             self.controller.redraw()
+
+    def _open_and_compare(self) -> None:
+        self.controller.tab = COMPARE
+        self._compare()
 
     def _compare(self) -> None:
         state = self.session.state

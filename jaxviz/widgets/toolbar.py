@@ -25,6 +25,7 @@ from jaxviz.widgets.controls import (
     Controller,
     Panel,
     column,
+    make_primary_if,
     mark_if,
     named,
     reveal_if,
@@ -184,13 +185,13 @@ class Toolbar(Panel):
         self.hardware = self.choice("hardware", "Hardware", self._choose_hardware)
         self.undo = self.button("undo", "Undo", self._undo, icon="undo")
         self.redo = self.button("redo", "Redo", self.session.redo, icon="repeat")
-        place = self.button("place", "Place", self._place, button_style="primary")
-        place.tooltip = "Copy the arrays to the devices"
+        self.place = self.button("place", "Place", self._place)
+        self.place.tooltip = "Copy the arrays to the devices"
         show_if(self.shape, subject.is_one_array)
         show_if(self.preset, not subject.is_one_array)
         show_if(self.hardware, not subject.is_one_array)
         fields = (self.shape, self.mesh, self.axes, self.preset, self.hardware)
-        self.box = row(*fields, self.undo, self.redo, place, name="toolbar")
+        self.box = row(*fields, self.undo, self.redo, self.place, name="toolbar")
 
     def refresh(self) -> None:
         session, plan = self.session, self.session.plan
@@ -207,6 +208,8 @@ class Toolbar(Panel):
         self._show_hardware()
         self.undo.disabled = not (session.past or self.controller.rejection)
         self.redo.disabled = not session.future
+        make_primary_if(self.place, self.controller.next_step == "place")
+        mark_if(self.place, "dim", not session.can_place)  # A click still says why.
 
     def _show_hardware(self) -> None:
         known = self._known_hardware()
@@ -364,6 +367,7 @@ class StatusLine(Panel):
             mark_if(self.verdict, f"is-{severity}", severity == worst)
         self.memory.value = self._memory()
         reveal_if(self.repair, not self.session.plan_report.ok)
+        make_primary_if(self.repair, self.controller.next_step == "repair")
         self.tabs.value = self.controller.tab
         self.controller.show_message(self._what_is_shown())
 
@@ -397,10 +401,10 @@ class StatusLine(Panel):
             return text
         placement = self.session.shown.placement
         where = f"{count(len(placement), 'leaf')} on {placement.roster}"
-        is_abstract = any(info.abstract for info in self.session.subject.placement.alike)
         if self._shows_plan:
-            return f"A preview of {where}." + ("" if is_abstract else " Place copies them there.")
-        if is_abstract:
+            offer = " Place copies them there." if self.session.can_place else ""
+            return f"A preview of {where}.{offer}"
+        if any(info.abstract for info in self.session.subject.placement.alike):
             return f"{where}. They are abstract: sizes are computed, not allocated."
         return f"{where}, as they are now."
 

@@ -10,13 +10,16 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import jaxviz as jv
+from jaxviz._jax_internals import xla
 from jaxviz.figures import listing
 from jaxviz.figures.listing import source_html
-from jaxviz.figures.step import draw_peak, draw_timeline, peak_rows
-from jaxviz.steps.listing import holders
+from jaxviz.figures.renderers import long_text
+from jaxviz.figures.step import draw_peak, peak_rows
+from jaxviz.figures.timeline import draw_timeline, passes
+from jaxviz.steps.listing import holders, list_parts
 from jaxviz.steps.records import Buffer, Values
 from jaxviz.steps.source_text import Code
-from jaxviz.text import size
+from jaxviz.text import duration, size
 from tests.helpers import HOSTILE
 from tests.steps.scripts import SAVED_RUN, edited, run_of
 
@@ -79,6 +82,105 @@ def test_the_timeline_draws_every_moment_and_names_the_total():
     assert figure.layout.yaxis.range[1] < 2 * SAVED.total_bytes  # 80 GB would flatten it.
     tight = replace(SAVED, hardware=jv.Hardware("small", 1e6)).figure("timeline")
     assert any(shape.y0 == shape.y1 == 1e6 for shape in tight.layout.shapes)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.7, 1.0, 1.9])
+def test_the_capacity_is_named_beside_the_plot_where_nothing_can_cross_it(share):
+    run = replace(SAVED, temp_bytes=10**9)
+    hardware = jv.Hardware("small", int(share * run.total_bytes))
+    frame = draw_timeline(replace(run, hardware=hardware))["layout"]
+    [label] = [note for note in frame["annotations"] if note["text"].startswith("small")]
+    assert (label["xref"], label["x"], label["xanchor"]) == ("paper", 1, "left")
+    assert label["y"] == hardware.memory_bytes < frame["yaxis"]["range"][1]
+
+
+def phases_of(text):
+    names = {"f": "forward", "b": "backward", "-": ""}
+    return [names[x] for x, n in re.findall(r"([fb-])(\d+)", text) for _ in range(int(n))]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "drawn"),
+    [
+        # A scanned transformer with remat, as the CUDA compiler orders it.
+        ("f5 -4 f3 -4 f21 b17 f26 b1 f1 b6 f1 b1 -6 b156 -2 b2 -19 f2 -2 b3 -18", "f82 b174 -44"),
+        ("b2 f20 b15 f20 b43", "f57 b43"),
+        ("f15 b30 f15 b30 -10", "f15 b30 f15 b30 -10"),  # Two gradients.
+        ("f1 b99", "f1 b99"),
+    ],
+)
+def test_work_that_xla_moves_does_not_break_up_a_pass(schedule, drawn):
+    found = passes(phases_of(schedule))
+    assert [x.phase for x in found for _ in range(x.length)] == phases_of(drawn)
+
+
+@given(st.lists(st.sampled_from(["forward", "backward", ""]), min_size=1, max_size=60))
+def test_the_passes_cover_the_schedule_and_none_is_lost(phases):
+    found = passes(phases)
+    assert [n for x in found for n in range(x.start, x.end)] == list(range(len(phases)))
+    assert {x.phase for x in found} - {""} == set(phases) - {""}
+
+
+def unclicked(record):
+    """The words of a card that show before any click."""
+    card = record._repr_mimebundle_()["text/html"]
+    return words(re.sub(r"<details.*", "", card, flags=re.DOTALL))
+
+
+def test_a_card_opens_with_its_verdict_and_three_figures():
+    run = replace(SAVED, findings=(), note="The CUDA compiler failed.")
+    run = replace(run, hardware=jv.Hardware.preset("h100"), collectives=())
+    opening = unclicked(run)
+    assert opening.startswith("Fits")
+    assert size(run.total_bytes) in opening
+    assert f"{duration(run.step_seconds)}a step, estimated" in opening
+    assert f"{size(SAVED.traffic_bytes)}sent by each device" in unclicked(SAVED)
+    assert run.note in opening
+    assert "Argument bytes are exact" not in opening
+    assert "Argument bytes are exact" in words(run._repr_mimebundle_()["text/html"])
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        ({"temp_bytes": 2**40}, "Does not fit"),
+        ({"hardware": None}, "Compiles"),
+        ({"fit_unknown": "It offloads."}, "Fit unknown"),
+        ({"findings": [jv.Finding("x", "warning", (), "Slow.", "mend it.")]}, "Fits, with 1 warn"),
+    ],
+)
+def test_a_card_says_fits_only_when_that_is_the_whole_truth(change, verdict):
+    assert unclicked(replace(SAVED, **{"findings": ()} | change)).startswith(verdict)
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_an_extra_is_recommended_only_if_it_is_missing(monkeypatch, is_installed):
+    monkeypatch.setattr(xla, "cuda_plugin", lambda: is_installed)
+    text = str(replace(SAVED, compiler="cpu", note=""))
+    assert ("cuda-compiler extra" in text) != is_installed
+    assert ("compiler='cuda'" in text) == is_installed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "mlp"), [("transformer", "MLP"), ("transformer-moe", "experts")])
+def test_a_built_in_model_is_shown_by_its_parts_and_they_add_up(model, mlp):
+    step = jv.training_step(model, batch=8, length=64, accumulation=1 + (mlp == "MLP"))
+    plan = jv.Plan.preset("fsdp + tensor parallel", step, "data=2, model=2")
+    run = jv.dry_run(step, plan=plan, hardware="h100", compiler="cpu")
+    parts = {part.name: part for part in list_parts(run)}
+    assert {"embedding", "attention", mlp, "logits", "optimizer"} <= set(parts)
+    assert len({"MLP", "experts"} & set(parts)) == 1
+    assert sum(part.held_bytes for part in parts.values()) == run.total_bytes
+    assert sum(part.sent_bytes for part in parts.values()) == run.traffic_bytes
+    assert sum(parts[name].flops for name in ("attention", mlp, "logits")) == run.flops
+    for name, key in {"attention": "/attn", mlp: "/mlp", "optimizer": ""}.items():
+        start = "state/params" if key else "state/opt"
+        paths = {x for x in run.placement.paths if x.startswith(start) and key in x}
+        assert {x.name for x in parts[name].buffers if x.kind == "argument"} == paths
+    shown = [words(run._repr_mimebundle_()["text/html"]), long_text(run)]
+    for text in shown + [run.figure(view).to_json() for view in ("timeline", "peak", "sources")]:
+        assert "attention" in text
+        assert not re.search(r"\.py:\d", text)
 
 
 @pytest.mark.parametrize("height", [200, 480])

@@ -174,6 +174,48 @@ def test_a_line_of_the_source_shows_the_shards_of_its_values():
 
 
 @pytest.mark.slow
+def test_a_built_in_model_opens_sharded_and_its_step_shows_its_parts():
+    ui = Compiling(jv.training_step("transformer", batch=8, length=64), None)
+    assert ui.explorer.dry_run().ok
+    assert ui.all("step-view")[0].label == "Parts"
+    shown = ui.text("source-box") + ui.text("progress")
+    assert "attention" in shown
+    assert ".py" not in shown
+    ui.gesture(row=1)
+    assert "in attention" in ui.title
+
+
+def primary(ui):
+    names = ("repair", "place", "find", "open-compare", "compare")
+    return [name for name in names for x in ui.all(name) if x.button_style == "primary"]
+
+
+def test_with_no_arguments_it_opens_sharded_and_the_primary_button_can_work():
+    ui = Driver()
+    assert all(x.shard_bytes * 8 == x.nbytes for x in ui.explorer.placement if len(x.shape) > 1)
+    assert ui.verdict == "No findings"
+    assert ui.all("undo")[0].disabled
+    assert primary(ui) == ["place"]
+    ui("count", "16")
+    assert primary(ui) == ["find"]
+    assert "Place" not in ui.text("message")
+    ui("undo")
+    ui("spec", "modle")
+    assert primary(ui) == ["repair"]
+    ui("undo")
+    ui("example", "gpt-2")
+    assert primary(ui) == ["find"]
+
+
+def test_an_abstract_tree_with_no_step_leads_to_comparing_meshes():
+    ui = Driver({"w": struct(512, 512), "batch": struct(64, 512)}, PLAN)
+    assert primary(ui) == ["open-compare"]
+    ui("open-compare")
+    assert "Arrays on each device" in ui.title
+    assert primary(ui) == ["compare"]
+
+
+@pytest.mark.slow
 def test_a_model_is_described_without_code(tmp_path):
     ui = Compiling(None, None)
     ui("batch", "1,024")

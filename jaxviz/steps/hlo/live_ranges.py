@@ -25,6 +25,7 @@ _RANGE = re.compile(r"^    ([\w.-]+)\{([\d,]*)\}:(\d+)-(\d+)$", re.MULTILINE)
 _HOST_MEMORY = "color 5"  # A buffer's color is its memory space, and 5 is the host's.
 _SMALLEST_CONSTANT = 2**16  # Smaller ones are XLA's own scalars and tables.
 _MOMENTS = 300  # Chosen: enough points to draw a timeline, and few enough to save.
+COPY_OF = "a copy of "  # Followed by an argument's path, this names a buffer.
 
 
 @dataclass
@@ -183,10 +184,9 @@ class _Schedule:
         for stretch in np.array_split(np.arange(length), min(length, _MOMENTS)):
             position = int(stretch[self._alive[stretch].argmax()])
             computation, instruction, _ = self._running[position]
-            source = self._program.sources.nearest(computation, instruction).source
-            yield Moment(
-                position, held + int(self._alive[position]), self._phases[position], source
-            )
+            where = self._program.sources.nearest(computation, instruction)
+            alive = held + int(self._alive[position])
+            yield Moment(position, alive, self._phases[position], where.source, where.scope)
 
     def temporaries(self, paths: Sequence[str]) -> Iterator[Buffer]:
         """Those alive at the peak. `paths` names the program's parameters."""
@@ -225,7 +225,7 @@ class _Schedule:
         if last.instruction.opcode.startswith("all-gather"):
             name = "all-gather"
         elif last.computation.name == module.entry and last.instruction.opcode == "parameter":
-            name = f"a copy of {paths[int(last.instruction.inside)]}"
+            name = COPY_OF + paths[int(last.instruction.inside)]
         elif kind == "temporary" and where.phase == "forward":
             is_stacked = any(_is_stacking(earlier) for earlier in trail)
             if is_stacked or self._phases[min(live.end, len(self._phases) - 1)] == "backward":
