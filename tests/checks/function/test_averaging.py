@@ -119,7 +119,9 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize("name", HEALTHY)
-def test_a_right_step_is_ok(name):
+def test_a_right_step_is_ok(name, request):
+    if name == "stacked" and jax.__version_info__ < (0, 10):
+        request.applymarker(pytest.mark.xfail(reason="It asks for reference=.", raises=ValueError))
     assert is_right(HEALTHY[name])
     assert jv.check_function(HEALTHY[name], W, X).ok
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import jax_utils, linen, nnx
+from flax import linen, nnx
 from flax.training.train_state import TrainState
 from jax import lax
 from jax.sharding import PartitionSpec as P
@@ -295,7 +295,9 @@ def trainer_args():
     state = TrainState.create(apply_fn=Classifier().apply, params=params, tx=optax.adam(0.01))
     batch = {"x": HOST[1], "labels": np.arange(16) % 3, "mask": np.ones(16, "float32")}
     keys = jax.random.split(jax.random.PRNGKey(0), 8)
-    return jax_utils.replicate(state), jax.tree.map(on_devices, batch), keys
+    copies = jax.tree.map(lambda x: np.stack([x] * 8), state)
+    replicated = jax.device_put(copies, jax.NamedSharding(mesh_of({"replicas": 8}), P("replicas")))
+    return replicated, jax.tree.map(on_devices, batch), keys
 
 
 def test_a_pmapped_trainer_is_ok(trainer_args):
