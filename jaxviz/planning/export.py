@@ -212,7 +212,9 @@ def _jit_code(call: Call) -> str:
 
     code = "def jit_step(step, *args):\n"
     types = "; ".join(f"{argument.name}: {argument.types}" for _, argument in traced)
-    code += _comment(f"The arguments may be abstract. It holds for {types}.", "    ")
+    code += _comment(
+        f"Call the result with arrays placed by shardings(). It holds for {types}.", "    "
+    )
     if call.is_jitted:
         code += '    step = step.__wrapped__ if hasattr(step, "lower") else step  # Its own jit.\n'
     if has_settings:
@@ -233,6 +235,7 @@ def _jit_code(call: Call) -> str:
         options.append(f"static_argnums={tuple(static)}")
     if donated:
         options.append(f"donate_argnums={tuple(donated)}")
+    options.append("keep_unused=True")  # As in a dry run. A dropped argument cannot be donated.
     if call.compiler_options:
         options.append(f"compiler_options={call.compiler_options!r}")
     return code + _assignment(f"return {library}.jit(", options, ")", "    ")

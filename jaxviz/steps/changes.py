@@ -30,7 +30,7 @@ from jaxviz.steps.step import AnyStep, Step
 # Chosen, to take milliseconds. The walk is breadth first, so it is the far ends that go unseen.
 _MOST_OBJECTS = 5000
 _LONGEST_CONTAINER = 100  # A longer one holds data, not settings.
-_PLAIN = (Number, str, bytes, type(None), Enum, np.dtype, PartitionSpec)
+_PLAIN = (str, bytes, type(None), Enum, np.dtype, PartitionSpec)
 _NOT_THE_USERS = (Path(__file__).parents[1], Path(sysconfig.get_path("stdlib")))
 
 
@@ -128,7 +128,8 @@ def _fingerprint(*roots: Any) -> list[Any]:
         value = queue.popleft()
         if isinstance(value, _PLAIN):
             found.append(repr(value))
-        elif isinstance(value, CodeType | Mesh | NamedSharding):
+        # Numbers go by value, since a call of an optax schedule turns its 10 into 10.0.
+        elif isinstance(value, Number | CodeType | Mesh | NamedSharding):
             found.append(value)
         elif isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
             found.append((value.shape, str(value.dtype)))

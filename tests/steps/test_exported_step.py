@@ -119,6 +119,20 @@ def test_the_settings_of_a_steps_own_jit_are_kept():
 
 
 @pytest.mark.slow
+def test_explicit_axes_a_shard_map_and_a_donated_argument_that_is_not_read():
+    def step(old, w, x):
+        total = jax.shard_map(
+            lambda x: jax.lax.psum(x.sum(), "data"), in_specs=P("data"), out_specs=P()
+        )
+        return jnp.zeros_like(old), total(x) + (x @ w).sum()
+
+    plan = jv.Plan(PLAN.mesh, {"w": P(None, "model"), "x": P("data")}, axis_types="Explicit")
+    args = {"old": struct(4), "w": struct(16, 16), "x": BATCH}
+    placed = [plan.abstract(args)[name] for name in args]
+    keeps_its_promise(step, *args.values(), plan=plan, passed=placed, donate_argnums=0)
+
+
+@pytest.mark.slow
 def test_a_train_state_with_annotations():
     init = linen.with_logical_partitioning(linen.initializers.ones, ("embed", "mlp"))
     model = linen.Dense(64, kernel_init=init)

@@ -225,6 +225,16 @@ def test_a_step_that_counts_its_calls_is_not_outdated_by_its_own_trace(shell):
     assert not ui.outdated
 
 
+def test_real_training_beside_the_explorer_is_no_change_and_another_optimizer_is(shell):
+    shell.run("import optax\ntx = optax.sgd(optax.cosine_decay_schedule(0.1, 10))")
+    shell.run("@jax.jit\ndef step(w, batch): return w + tx.update(w, tx.init(w))[0]")
+    ui = Compiling(step=shell.user_ns["step"])
+    shell.run("tx = optax.sgd(optax.cosine_decay_schedule(0.1, 10))\nstep(jnp.ones(2), 0)")
+    assert "taken it up" not in ui.text("message")
+    shell.run("tx = optax.adam(0.1)")
+    assert "taken it up" in ui.text("message")
+
+
 @pytest.mark.parametrize(
     ("definition", "given"),
     [
