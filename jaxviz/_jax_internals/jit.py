@@ -194,6 +194,7 @@ class KernelPrimitives(NamedTuple):
     pallas_call: Any
     ragged_dot: Any
     ragged_all_to_all: Any
+    callbacks: tuple[Any, ...]
 
 
 def kernel_primitives() -> KernelPrimitives:
@@ -201,6 +202,7 @@ def kernel_primitives() -> KernelPrimitives:
 
     Pallas is slow to import, and a step that has not imported it has no kernel of it.
     """
+    from jax._src import callback, debugging
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
     from jax._src.lax.lax import ragged_dot_general_p
     from jax.extend.core.primitives import ragged_all_to_all_p
@@ -212,7 +214,31 @@ def kernel_primitives() -> KernelPrimitives:
         pallas.pallas_call_p if pallas else None,
         ragged_dot_general_p,
         ragged_all_to_all_p,
+        (
+            debugging.debug_print_p,
+            debugging.debug_callback_p,
+            callback.pure_callback_p,
+            callback.io_callback_p,
+        ),
     )
+
+
+def lower_as_for_cpu(primitive: Any, ctx: Any, *operands: Any, **params: Any) -> Any:
+    """Lower one equation by JAX's own rule for the CPU, whichever platform the module is for.
+
+    A callback's rule insists on a live backend of the module's platform, and the CUDA compiler
+    has none. So the module, which belongs to this lowering alone, is for the CPU meanwhile.
+    """
+    from jax._src.interpreters import mlir
+
+    entry = mlir._platform_specific_lowerings["cpu"].get(primitive) or mlir._lowerings[primitive]
+    module = ctx.module_context
+    platforms, backend = module.platforms, module.backend
+    module.platforms, module.backend = ("cpu",), None
+    try:
+        return entry.rule(ctx, *operands, **params)
+    finally:
+        module.platforms, module.backend = platforms, backend
 
 
 class PallasCall(NamedTuple):

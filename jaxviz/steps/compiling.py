@@ -35,6 +35,7 @@ _COMPILER_CONFIG = (
     "jax_memory_fitting_effort",
     "jax_exec_time_optimization_effort",
 )
+_CPU_CALLBACK = "xla_ffi_python_cpu_callback"
 _CPU_OPTIONS = {"xla_backend_optimization_level": 0}  # The machine code is never run.
 # This pass aborts on a bf16 psum in a shard_map that is manual over only some axes.
 _ABORTING_CPU_PASS = "all-reduce-promotion"
@@ -192,6 +193,9 @@ def _absent_h100s(hosts: int) -> list[Any]:
 def _register_opaque_target(compiler: str) -> None:
     platform = {CPU: "cpu", CUDA: "CUDA"}[compiler]
     jax.ffi.register_ffi_target(OPAQUE_TARGET, xla.any_ffi_handler(), platform=platform)
+    if compiler == CUDA:
+        # Callbacks are lowered as for the CPU. Shardy knows them by name, so they keep theirs.
+        jax.ffi.register_ffi_target(_CPU_CALLBACK, xla.any_ffi_handler(), platform=platform)
 
 
 def _compile(

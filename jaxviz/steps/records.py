@@ -323,17 +323,6 @@ class Collective:
         return (self.seconds or 0) * (self.count or 1)
 
 
-def at_line(record: Where | Collective) -> str:
-    """For a message. A line in a shared helper says little, so its scope or caller follows."""
-    if not record.source:
-        return "at an unknown line"
-    if record.scope:
-        return f"at {record.source} (in {record.scope})"
-    if len(record.stack) > 1:
-        return f"at {record.source} (from {record.stack[-2]})"
-    return f"at {record.source}"
-
-
 @dataclass(frozen=True, repr=False, kw_only=True)
 class RunRecord(Report):
     """The data of a `DryRun`, which documents the fields, and the totals that follow from it.

@@ -6,6 +6,7 @@ plain arithmetic stand in for kernels that need a real accelerator.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import jax
@@ -81,8 +82,12 @@ def lower_with_stand_ins(
         rules[primitives.pallas_call] = stand_ins.pallas_call
     if platform == CPU:
         rules[primitives.ragged_all_to_all] = stand_ins.ragged_all_to_all
-    if not is_for_gpus:  # A GPU's compiler expands it too, so there the expansion is the truth.
+    else:
+        rules |= {call: partial(jit.lower_as_for_cpu, call) for call in primitives.callbacks}
+    if not is_for_gpus:
         rules[primitives.ragged_dot] = stand_ins.ragged_dot
+    elif platform == CPU:  # A GPU's compiler expands it too, so there the expansion is the truth.
+        rules[primitives.ragged_dot] = partial(_named_expansion, primitives.ragged_dot)
     lowered = jit.lower_with_rules(traced, platform, rules)
     return lowered, list(dict.fromkeys(stand_ins.notes))
 
@@ -126,6 +131,16 @@ class _LoweringRules:
 
 def _opaque_call(ctx: Any, operands: Sequence[Any], aliases: dict[int, int]) -> Any:
     return jax.ffi.ffi_lowering(OPAQUE_TARGET, operand_output_aliases=aliases)(ctx, *operands)
+
+
+def _named_expansion(ragged_dot: Any, ctx: Any, *operands: Any, **params: Any) -> Any:
+    """JAX's own dense expansion, in a scope that tells by how much it multiplies the FLOPs."""
+    numbers, group_sizes = params["ragged_dot_dimension_numbers"], ctx.avals_in[2]
+    _, (left_batch, _) = numbers.dot_dimension_numbers
+    if set(left_batch).isdisjoint(numbers.lhs_ragged_dimensions):  # Groups of a batch cost nothing.
+        scope = work.expanded_over(group_sizes.shape[-1])
+        ctx = ctx.replace(name_stack=ctx.name_stack.extend(scope))
+    return jit.lower_as_for_cpu(ragged_dot, ctx, *operands, **params)
 
 
 def _dense_product(

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 import jaxviz as jv
 from jaxviz.steps.comparison import Charge, growth_by_line
 from jaxviz.steps.source_text import Code
+from tests.helpers import struct
+from tests.steps.helpers import needs_cuda
 from tests.steps.scripts import SAVED_RUN, SCRIPT, edited, run_of
 
 TANH = "            h = jnp.tanh(h)\n"
@@ -54,6 +56,33 @@ def test_a_saved_activation_is_named_and_costs_only_memory():
     assert "layer_" in messages(report)["memory"]
     assert report.ignoring("grew", "memory").ok
     assert not report.ignoring("grew", "traffic").ok
+
+
+@pytest.mark.slow
+def test_undoing_the_line_that_is_named_or_saving_a_new_baseline_ends_the_growth(tmp_path):
+    script = edited(TANH, TANH + '            h = h @ layer["down"] @ layer["up"]\n')
+    run, baseline = run_of(script), run_of()
+    number = int(first_place(messages(run.compare(baseline))["traffic"]).partition(":")[2])
+    lines = script.splitlines(keepends=True)
+    del lines[number - 1]
+    undone = run_of("".join(lines)).compare(baseline, tolerance=0)
+    assert undone.changes["traffic"].after == baseline.traffic_bytes < run.traffic_bytes
+    assert undone.changes["flops"].after == baseline.flops < run.flops
+    run.save(tmp_path / "baseline.json")
+    assert run.compare(jv.load(tmp_path / "baseline.json"), tolerance=0).findings == ()
+
+
+@needs_cuda
+def test_the_advised_compiler_takes_away_the_growth_that_another_feigns():
+    def run(compiler):
+        x = struct(256, 256)
+        return jv.dry_run(lambda x: (x @ x @ x).sum(), x, plan=jv.Plan("1"), compiler=compiler)
+
+    baseline = run("cpu")
+    report = run("cuda").compare(baseline)
+    assert report.changes["memory"].after != baseline.total_bytes
+    [fix] = [finding.fix for finding in report.findings if finding.code == "unlike-baseline"]
+    assert run(re.search(r"compiler='(\w+)'", fix)[1]).compare(baseline, tolerance=0).findings == ()
 
 
 def test_tolerance_is_a_share_of_the_baseline():

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from jaxviz.checks.report import Finding, merged
 from jaxviz.planning.assignment import fraction_findings
 from jaxviz.steps.dump import DumpContext
-from jaxviz.steps.findings import memory_use, partitioning
+from jaxviz.steps.findings import donation, memory_use, traffic, wasted_work
+from jaxviz.steps.findings.wording import at_line
 from jaxviz.steps.hlo import Donations, Evidence
 from jaxviz.steps.records import RunRecord
 from jaxviz.text import listed
@@ -13,23 +14,28 @@ from jaxviz.text import listed
 
 def judge(run: RunRecord, context: DumpContext, evidence: Evidence) -> list[Finding]:
     """Every finding of a run whose `findings` so far are the plan's own warnings."""
-    donations = evidence.donations or Donations(results=(), unreused=(), updates={})
+    donations = evidence.donations or Donations(
+        results=(), unreused=(), updates={}, carried=frozenset()
+    )
     return [
         *memory_use.over_memory(run, context, evidence),
         *fraction_findings("The step takes", run.total_bytes if run.fits else 0, run.hardware),
         *run.findings,
-        *partitioning.repeated_work(run, evidence),
-        *partitioning.large_gathers(run, evidence),
-        *merged(memory_use.drifts(context, donations)),
-        *merged(memory_use.unused_donations(context, donations)),
+        *wasted_work.repeated_work(run, evidence),
+        *wasted_work.dense_expansion(run, evidence),
+        *traffic.large_gathers(run, evidence),
+        *merged(traffic.loop_collectives(evidence)),
+        *donation.not_donated(run, context, donations),
+        *merged(donation.drifts(context, donations)),
+        *merged(donation.unused_donations(context, donations)),
         *memory_use.large_constants(run, evidence),
         *_gaps(run, evidence),
     ]
 
 
 def _gaps(run: RunRecord, evidence: Evidence) -> Iterator[Finding]:
-    open_ended = [f"{c.kind} at {c.source}" for c in run.collectives if c.count is None]
-    open_ended += [f"the matmul at {work.source}" for work in run.work if not work.is_sure]
+    open_ended = [f"{c.kind} {at_line(c)}" for c in run.collectives if c.count is None]
+    open_ended += [f"the matmul {at_line(work)}" for work in run.work if not work.is_sure]
     if open_ended:
         message = (
             f"The count is unknown for {listed(list(dict.fromkeys(open_ended)))}: a loop or a "

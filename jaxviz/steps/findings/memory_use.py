@@ -1,7 +1,4 @@
-"""Findings on a device's memory: what fills it, and donated memory that a result cannot reuse.
-
-Their codes are `over-memory`, `large-constant`, `sharding-drifts` and `donation-unused`.
-"""
+"""`over-memory` and `large-constant`: what fills a device's memory."""
 
 import math
 from collections import Counter, defaultdict
@@ -9,22 +6,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from jaxviz.checks.report import Finding, Severity
-from jaxviz.placement.records import Leaf
 from jaxviz.placement.roles import INPUT
 from jaxviz.placement.specs import (
-    LeafInfo,
     format_spec,
-    splitting_axes,
-    trimmed,
     type_text,
     used_axes,
 )
 from jaxviz.planning import assignment
 from jaxviz.steps.dump import DumpContext
-from jaxviz.steps.findings.partitioning import axes_text, spec_with
-from jaxviz.steps.hlo import Donations, Evidence
-from jaxviz.steps.hlo.values import StepResult
-from jaxviz.steps.records import Buffer, RunRecord, Value, Where, at_line
+from jaxviz.steps.findings import built_in, traffic
+from jaxviz.steps.findings.wording import at_line, axes_text, spec_with
+from jaxviz.steps.hlo import Evidence
+from jaxviz.steps.hlo.program import is_built_in
+from jaxviz.steps.records import Buffer, RunRecord, Value
 from jaxviz.text import listed, size
 
 # These thresholds are chosen, so that healthy steps come out ok.
@@ -35,7 +29,6 @@ _LONG_SEQUENCE = 1024  # Two equal dimensions of this length are taken for atten
 _SMALLEST_CONSTANT = 2**20  # Closed-over arrays get a note from here,
 _LARGE_CONSTANT = 32 * 2**20  # and a warning from here,
 _CONSTANTS_SHARE_OF_CAPACITY = 0.01  # or from this share of a device's memory.
-_LARGE_DONATION = 2**20  # An unused donation that is smaller gets only a note.
 
 _AS_ARGUMENT = "pass the array to the step as an argument, and shard it"
 _LESS_BATCH = "give each device less of the batch, or accumulate gradients over microbatches"
@@ -82,7 +75,10 @@ def _fixes(
         excess -= spare
     for group in groups:
         if excess > 0 and not (donates and group[0].kind == "result"):
-            fixes.append(_advice(group[0], run, evidence))
+            if run.workload or is_built_in(group[0].source):
+                fixes.append(built_in.memory_fix(run, group[0]))
+            else:
+                fixes.append(_advice(group[0], run, evidence))
             excess -= _bytes(group)
     return ". Also ".join(dict.fromkeys(fixes or [_LESS_BATCH])) + "."
 
@@ -92,7 +88,8 @@ def _largest_lines(peak: Sequence[Buffer]) -> list[list[Buffer]]:
     groups = defaultdict(list)
     for buffer in peak:
         if buffer.kind not in ("argument", "gap"):
-            groups[buffer.kind, buffer.source].append(buffer)
+            place = at_line(buffer) if is_built_in(buffer.source) else buffer.source
+            groups[buffer.kind, place].append(buffer)
     ordered = sorted(groups.values(), key=_bytes, reverse=True)[:_MOST_NAMED]
     return [group for group in ordered if _bytes(group) >= _LEAST_NAMED * _bytes(ordered[0])]
 
@@ -129,8 +126,16 @@ def _advice(buffer: Buffer, run: RunRecord, evidence: Evidence) -> str:
             "let each device draw only its own random numbers, with "
             "jax.config.update('jax_threefry_partitionable', True)"
         )
+    if evidence.expansion and buffer.source == evidence.expansion.where.source:
+        return "avoid the dense product, as the dense-expansion finding says"
     if buffer.name == "all-gather":
-        return f"avoid the all-gather at {line}, or shard that array over another axis too"
+        gathers = traffic.needless_gathers(run, evidence)
+        if any(gather.collective.shape == buffer.shape for gather, _ in gathers):
+            return "avoid the all-gather, as the large-gather finding says"
+        return (
+            f"gather less at {line}: shard that array over a second axis too, which its use keeps, "
+            "as tensor parallelism does"
+        )
     if buffer.kind == "result" and evidence.donations and evidence.donations.unreused:
         return "let the result reuse its argument, as the donation-unused finding says"
     value = _value_of(buffer, run)
@@ -141,7 +146,7 @@ def _advice(buffer: Buffer, run: RunRecord, evidence: Evidence) -> str:
             f"shard the {value.info.type_text} of {line} over {axes_text(axes)}: add "
             f"jax.lax.with_sharding_constraint(x, {format_spec(spec)})"
         )
-    if _is_attention_scores(buffer):
+    if _is_attention_scores(buffer, run):
         return (
             f"keep no matrix of scores at {line}: use a fused kernel, such as "
             "jax.nn.dot_product_attention(..., implementation='cudnn')"
@@ -185,9 +190,15 @@ def _idle_axes(value: Value, buffer: Buffer, run: RunRecord) -> tuple[str, ...]:
     return tuple(axis for axis in axes if axis in batch)
 
 
-def _is_attention_scores(buffer: Buffer) -> bool:
+def _is_attention_scores(buffer: Buffer, run: RunRecord) -> bool:
     lengths = Counter(length for length in buffer.shape if length >= _LONG_SEQUENCE)
-    return buffer.kind != "result" and len(buffer.shape) > 3 and 2 in lengths.values()
+    squared = {length for length, number in lengths.items() if number == 2}
+    if buffer.kind == "result" or not (squared and run.work):
+        return False
+    # XLA may merge batch and heads. But three dimensions can also be a stack of square weights.
+    roles = zip(run.placement, run.placement.roles, strict=True)
+    widths = {length for leaf, role in roles if role != INPUT for length in leaf.shape}
+    return len(buffer.shape) > 3 or (len(buffer.shape) == 3 and squared.isdisjoint(widths))
 
 
 def large_constants(run: RunRecord, evidence: Evidence) -> Iterator[Finding]:
@@ -208,84 +219,3 @@ def large_constants(run: RunRecord, evidence: Evidence) -> Iterator[Finding]:
     )
     severity: Severity = "warning" if total >= large else "note"
     yield Finding("large-constant", severity, (), message, f"{_AS_ARGUMENT}.")
-
-
-def drifts(context: DumpContext, donations: Donations) -> Iterator[Finding]:
-    """Arguments whose next value comes back with another sharding."""
-    for path, after in context.successors.items():
-        before = context.placement[path]
-        if _has_drifted(before.info, after.info):
-            spec = format_spec(trimmed(before.info.entries))
-            where = _where_made(after, donations)
-            message = (
-                f"It goes in as {before.info.place_text}. Its next value, made "
-                f"{at_line(where)}, comes back {_placement_text(after.info)}. "
-                "The next call compiles the step again, or with in_shardings is refused."
-            )
-            fix = (
-                f"ask for {spec} for that result, in out_specs or in the jit's out_shardings. "
-                f"Or place the argument {_placement_text(after.info)} from the start."
-            )
-            yield Finding("sharding-drifts", "warning", (path,), message, fix)
-
-
-def _placement_text(info: LeafInfo) -> str:
-    """Where a dump does not have a result's spec, its note says what is known."""
-    return info.note if info.spec is None else f"as {info.place_text}"
-
-
-def _has_drifted(before: LeafInfo, after: LeafInfo) -> bool:
-    return after.spec is None or _splits(before) != _splits(after) or before.memory != after.memory
-
-
-def _splits(info: LeafInfo) -> list[list[str]]:
-    return splitting_axes(info.entries, info.mesh.sizes if info.mesh else {})
-
-
-def _where_made(successor: Leaf, donations: Donations) -> Where:
-    """An update that is more than arithmetic on each element is known only by its type."""
-    if updates := donations.updates.get(successor.path):
-        return updates[0].where
-    for result in donations.results:
-        if (result.array.shape, result.array.jax_dtype) == (successor.shard_shape, successor.dtype):
-            return result.where
-    return Where()
-
-
-def unused_donations(context: DumpContext, donations: Donations) -> Iterator[Finding]:
-    for path in donations.unreused:
-        before, after = context.placement[path], context.successors.get(path)
-        dtype = before.dtype
-        severity: Severity = "warning" if before.shard_bytes >= _LARGE_DONATION else "note"
-        if after is not None and after.dtype != dtype:
-            severity = "warning"  # The next call compiles again, however small the array is.
-            cause, fix = _dtype_changes(dtype, after.dtype, _where_made(after, donations))
-        elif after is not None and _has_drifted(before.info, after.info):
-            where = _where_made(after, donations)
-            cause = (
-                f"its next value, made {at_line(where)}, comes back {_placement_text(after.info)}"
-            )
-            fix = "return it placed as it went in, as the sharding-drifts finding says."
-        elif after is not None:
-            continue  # Its next value took the place of another donated argument.
-        elif update := _recast_update(before, donations):
-            cause, fix = _dtype_changes(dtype, update.array.jax_dtype, update.where)
-        else:
-            severity, cause = "note", "no result of its shape and dtype is left to take its place"
-            fix = "do not donate it, or return its next value. The call deletes it all the same."
-        message = f"It is donated, but its memory is not reused: {cause}."
-        yield Finding("donation-unused", severity, (path,), message, fix)
-
-
-def _dtype_changes(before: str, after: str, where: Where) -> tuple[str, str]:
-    cause = f"it goes in as {before}, and its next value, made {at_line(where)}, is {after}"
-    return cause, f"cast that value back with .astype({before!r}), or keep the argument in {after}."
-
-
-def _recast_update(argument: Leaf, donations: Donations) -> StepResult | None:
-    """An update of the argument that has its shape and another dtype."""
-    for result in donations.updates.get(argument.path, ()):
-        is_recast = result.array.jax_dtype != argument.dtype
-        if is_recast and not result.is_aliased and result.array.shape == argument.shard_shape:
-            return result
-    return None

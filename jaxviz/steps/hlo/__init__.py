@@ -16,13 +16,16 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import TypeVar
 
+from jaxviz.placement.roles import INPUT
 from jaxviz.steps.dump import CPU, Dump, DumpContext, Totals
-from jaxviz.steps.hlo import collectives, live_ranges, values, work
-from jaxviz.steps.hlo.collectives import Gather, SentArray
+from jaxviz.steps.hlo import collectives, gathers, live_ranges, values, work
+from jaxviz.steps.hlo.collectives import LoopTest, SentArray
+from jaxviz.steps.hlo.gathers import Gather
 from jaxviz.steps.hlo.live_ranges import PeakBuffers
 from jaxviz.steps.hlo.module import UnreadableError, expecting
 from jaxviz.steps.hlo.program import Program
 from jaxviz.steps.hlo.values import StepResult
+from jaxviz.steps.hlo.work import Expansion
 from jaxviz.steps.records import Buffer, Collective, Moment, Values, Where, Work
 
 _Part = TypeVar("_Part")
@@ -57,17 +60,19 @@ class MemoryUse:
 
 @dataclass(frozen=True)
 class Donations:
-    """What becomes of the arguments that are donated or updated in place.
+    """Which arguments the results replace, and whose memory they reuse.
 
     Attributes:
         results: Every result of the step.
         unreused: The paths of donated arguments whose memory no result takes.
         updates: By an argument's path, the results that are elementwise updates of it.
+        carried: The arguments that are not donated, and of which a result is the next value.
     """
 
     results: tuple[StepResult, ...]
     unreused: tuple[str, ...]
     updates: Mapping[str, Sequence[StepResult]]
+    carried: frozenset[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +82,8 @@ class Evidence:
     Attributes:
         unread_collectives: Operations that communicate but could not be read.
         gathers: The large all-gathers that the partitioner put in.
+        loop_tests: The collectives that run only to tell whether a loop goes on.
+        expansion: The `ragged_dot`s that became dense products, if any did.
         memory_traffic: A lower bound on the bytes that one call moves through device memory.
         scanned_axes: The mesh axes that shard a dimension which a scan runs over, and that scan.
         unsharded_random: The lines that draw random bits in a way that XLA cannot shard.
@@ -88,6 +95,8 @@ class Evidence:
     collectives: tuple[Collective, ...]
     unread_collectives: tuple[str, ...]
     gathers: tuple[Gather, ...]
+    loop_tests: tuple[LoopTest, ...]
+    expansion: Expansion | None
     values: Values | None
     work: tuple[Work, ...] | None
     memory_traffic: int | None
@@ -121,10 +130,12 @@ class _Reader:
     def read(self) -> Evidence:
         attempt = self._attempt
         sent, unread = attempt("the collectives", self._collectives) or ({}, [_WHOLE_MODULE])
-        gathers = attempt("the causes of all-gathers", lambda: self._gathers(sent))
+        found_gathers = attempt("the causes of all-gathers", lambda: self._gathers(sent))
+        loop_tests = attempt("the loops", lambda: tuple(collectives.read_loop_tests(sent)))
         found_values = attempt("the values", self._values)
         random = attempt("the random draws", lambda: values.unsharded_random(self.pre_spmd))
         found_work = attempt("the FLOPs", self._work, total="flops")
+        expansion = attempt("the ragged products", self._expansion) if found_work else None
         scans = attempt("the scans", lambda: work.scanned_axes(self._sharded_hlo(), self.mesh))
         memory_traffic = attempt(
             "the bytes that pass through memory",
@@ -136,7 +147,9 @@ class _Reader:
         return Evidence(
             collectives=tuple(sent.values()),
             unread_collectives=(*unread, *self.context.unread),
-            gathers=gathers or (),
+            gathers=found_gathers or (),
+            loop_tests=loop_tests or (),
+            expansion=expansion,
             values=found_values,
             work=found_work,
             memory_traffic=memory_traffic,
@@ -184,7 +197,7 @@ class _Reader:
         if not sent:
             return ()
         paths = self._parameter_paths
-        return tuple(collectives.read_gathers(sent, self.pre_spmd, self.mesh, paths))
+        return tuple(gathers.read_gathers(sent, self.pre_spmd, self.mesh, paths))
 
     def _values(self) -> Values | None:
         if not self.pre_spmd:
@@ -198,22 +211,36 @@ class _Reader:
             raise UnreadableError("not all of the program is HLO of a known form")
         return tuple(work.read_work(self.per_device, self._sharded_hlo(), self.mesh))
 
+    def _expansion(self) -> Expansion | None:
+        return work.read_expansion(self.per_device, self.optimized)
+
     def _donations(self) -> Donations | None:
         context, program = self.context, self.per_device
-        if not (context.donated or context.successors):
+        if not program:
             return None
         paths = self._parameter_paths
         aliases = values.read_aliases(self.optimized.module)
         reused = {paths[number] for number in aliases.values()}
         results = values.read_results(program, aliases)
-        unreused, updates = [], {}
+        fresh = {result.array for result in results if not result.is_aliased}
+        roles = dict(zip(context.placement.paths, context.placement.roles, strict=True))
+        has_gradient = "transpose(jvp(" in self.dump.optimized
+        unreused, updates, carried = [], {}, set()
         for path, parameter in zip(paths, values.read_parameters(program.module), strict=True):
             is_unreused = path in context.donated and path not in reused
+            could_donate = (
+                path in roles and path not in context.donated and parameter.array in fresh
+            )
             if is_unreused:
                 unreused.append(path)
-            if is_unreused or path in context.successors:
+            if is_unreused or could_donate or path in context.successors:
                 updates[path] = values.updates_of(program.module, parameter, results)
-        return Donations(tuple(results), tuple(unreused), updates)
+            if could_donate:
+                # Adding to an input, or to a bare array outside training, is no sign of state.
+                adding = roles[path] != INPUT and (has_gradient or "/" in path)
+                if values.is_carried(program.module, parameter, adding=adding):
+                    carried.add(path)
+        return Donations(tuple(results), tuple(unreused), updates, frozenset(carried))
 
     def _memory(self) -> MemoryUse:
         placement = self.context.placement

@@ -1,4 +1,4 @@
-"""A program's collectives: what each sends, whether it blocks compute, and why it gathers.
+"""A program's collectives: what each sends, and whether compute or a loop waits for it.
 
 `read_collectives` is the entry point. The optimized program says what runs and how often, since
 XLA has hoisted, merged and removed collectives by then. But only the post-SPMD program still has
@@ -9,7 +9,7 @@ first is described by its twin in the second.
 import math
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -19,9 +19,8 @@ from jaxviz.hardware import links
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.hardware.links import KINDS, most_distinct
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.specs import Entries, entry_of, trimmed, used_axes, ways
 from jaxviz.steps.hlo import flow, program, values, work
-from jaxviz.steps.hlo.flow import Spot, Use
+from jaxviz.steps.hlo.flow import Spot
 from jaxviz.steps.hlo.module import (
     Computation,
     Instruction,
@@ -48,21 +47,6 @@ _GROUPS = re.compile(
 )
 
 _COMMUNICATES = re.compile(r"\b(replica_groups|source_target_pairs|channel_id)=")
-
-
-_SMALLEST_GATHER = 8 * 2**20  # Chosen: no finding is worth making of a smaller one.
-# The partitioner gathers the operands of these, along the dimensions that they work across.
-_UNPARTITIONABLE = (
-    "fft",
-    "sort",
-    "topk",
-    "cholesky",
-    "triangular-solve",
-    "reduce-window",
-    "custom-call",
-)
-_KERNEL = re.compile(r"pallas_call|tpu_custom_call|ragged_|dot_product_attention")
-_RESHARDING = ("slice", "dynamic-slice", "all-to-all", "collective-permute")
 
 # An instruction's result, or one element of its tuple. A nested tuple counts as one element.
 _Node = tuple[Instruction, int | None]
@@ -92,30 +76,11 @@ class SentArray:
 
 
 @dataclass(frozen=True)
-class Gather:
-    """An all-gather that XLA put in, and what becomes of its array.
-
-    Attributes:
-        origin: The path of the argument that it is a slice or a cast of, or "".
-        spec: The array's spec before the gather.
-        unpartitioned: The name of an operation on it that XLA cannot partition, or "".
-        is_used: Whether anything but a matmul or a lookup computes with it.
-        is_resharded: Whether it is cut up again.
-        partner: The elements of the largest array that it meets in a matmul or a lookup, were
-            that gathered in its place. 0 if it meets none.
-        is_returned: Whether it becomes a result of the step.
-        is_scanned: Whether a scan then takes one slice of it at a time.
-    """
+class LoopTest:
+    """A collective in the condition of a loop whose body sends nothing along the same axes."""
 
     collective: Collective
-    origin: str
-    spec: Entries
-    unpartitioned: str
-    is_used: bool
-    is_resharded: bool
-    partner: int
-    is_returned: bool
-    is_scanned: bool
+    is_vmapped: bool
 
 
 def read_collectives(
@@ -468,74 +433,23 @@ def _elementwise_edges(source: Instruction, target: Instruction) -> Iterator[_Ed
     return zip(_nodes(source), _nodes(target), strict=False)
 
 
-def read_gathers(
-    collectives: Mapping[SentArray, Collective],
-    pre_spmd: Program,
-    mesh: DeviceMesh,
-    paths: Sequence[str],
-) -> Iterator[Gather]:
-    """The large ones that the user did not write. `paths` names the program's parameters."""
+def read_loop_tests(collectives: Mapping[SentArray, Collective]) -> Iterator[LoopTest]:
+    """Those that the partitioner put in, and that alone keep a loop's devices in step."""
+    tests: list[tuple[SentArray, Instruction]] = []
+    body_axes: defaultdict[Instruction, set[str]] = defaultdict(set)
     for sent, collective in collectives.items():
-        module, instruction = sent.program.module, sent.instruction
-        if collective.kind != "all-gather" or collective.bytes < _SMALLEST_GATHER:
-            continue
-        if program.operation_of(instruction.op_name).startswith("all_gather"):
-            continue
-        path: tuple[int, ...] = (sent.operand,) if len(instruction.operands) > 1 else ()
-        if instruction.opcode.endswith("-start"):
-            path = (1, *path)
-        uses = list(flow.uses(module, Spot(sent.computation, instruction, path)))
-        users = [use.user for use in uses if use.user and not _combines(use)]
-        partner = max((_partner_size(use) for use in uses if _combines(use)), default=0)
-        number = flow.parameter_behind(module, sent.input)
-        yield Gather(
-            collective,
-            origin="" if number is None else paths[number],
-            spec=_spec_before_gather(sent, collective.axes, pre_spmd, mesh),
-            unpartitioned=next(
-                (_operation_name(x) for x in users if x.opcode in _UNPARTITIONABLE), ""
-            ),
-            is_used=any(user.opcode not in _RESHARDING for user in users),
-            is_resharded=any(user.opcode in _RESHARDING for user in users),
-            partner=partner * sent.groups.shape[1],
-            is_returned=any(use.user is None for use in uses),
-            is_scanned=any(use.sliced for use in uses),
-        )
-
-
-def _combines(use: Use) -> bool:
-    """Whether it meets another array, of which XLA could have gathered the one or the other."""
-    if use.user is None:
-        return False
-    if use.user.opcode == "gather":  # The indices are no alternative to the table.
-        return use.user.operands[0] != use.spot.instruction.name
-    if use.user.opcode == "scatter" or _KERNEL.search(use.user.rest):
-        return True
-    return work.flops_of(use.spot.computation, use.user) > 0
-
-
-def _partner_size(use: Use) -> int:
-    computation, own, _ = use.spot
-    operands = use.user.operands if use.user else []
-    return max((computation[name].size for name in operands if name != own.name), default=own.size)
-
-
-def _operation_name(instruction: Instruction) -> str:
-    return program.operation_of(instruction.op_name) or instruction.opcode
-
-
-def _spec_before_gather(
-    sent: SentArray, axes: tuple[str, ...], pre_spmd: Program, mesh: DeviceMesh
-) -> Entries:
-    """That of the array before partitioning if it can be found, or else the gathered axes."""
-    gather, shard = sent.instruction, sent.input.array.shape
-    if origin := pre_spmd.by_origin.get((gather.op_name, gather.frame)):
-        for spot in (origin, *map(origin.operand, range(len(origin.instruction.operands)))):
-            if not spot.type.startswith("("):
-                sharding = values.read_sharding(spot.instruction.sharding, mesh)
-                counts = [ways(entry, sharding.mesh.sizes) for entry in sharding.spec]
-                shape = tuple(map(math.prod, zip(shard, counts, strict=False)))
-                if shape == spot.array.shape and set(axes) <= set(used_axes(sharding.spec)):
-                    return trimmed(sharding.spec)
-    dimension = min(gather.numbers("dimensions")[0], len(shard))
-    return (*[None] * dimension, entry_of(axes))
+        callers, name = sent.program.module.callers, sent.computation.name
+        while name in callers:
+            outer, caller = callers[name]
+            if caller.opcode == "while" and name == caller.callee("condition"):
+                tests.append((sent, caller))
+            elif caller.opcode == "while":
+                body_axes[caller].update(collective.axes)
+            name = outer.name
+    for sent, loop in tests:
+        collective, name = collectives[sent], sent.instruction.op_name
+        is_users_own = program.operation_of(name).startswith(("psum", "pmax", "pmin", "all_"))
+        if not is_users_own and body_axes[loop].isdisjoint(collective.axes):
+            # Under vmap, JAX repeats the body while the condition of any example holds.
+            is_vmapped = "vmap(" in sent.program.sources.name(sent.computation, sent.instruction)
+            yield LoopTest(collective, is_vmapped and collective.dtype == "bool")

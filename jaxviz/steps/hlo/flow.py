@@ -19,7 +19,7 @@ _ELEMENTWISE = (
     | {"log", "log-plus-one", "logistic", "maximum", "minimum", "not", "or", "power"}
     | {"reduce-precision", "rsqrt", "sign", "sine", "sqrt", "tanh", "xor"}
 )
-_PASSES_ON = MOVES | _ELEMENTWISE | {"opt-barrier", "pad", "concatenate", "broadcast", "all-gather"}
+PASSES_ON = MOVES | _ELEMENTWISE | {"opt-barrier", "pad", "concatenate", "broadcast", "all-gather"}
 _CALLS = ("fusion", "call", "async-start")
 # Chosen: how many instructions a walk visits, which keeps reading linear in the program's size.
 _FURTHEST = 96
@@ -166,7 +166,7 @@ def _is_data(instruction: Instruction) -> bool:
     return instruction.opcode not in ("broadcast", "constant")
 
 
-def uses(module: Module, start: Spot, past: frozenset[str] = _PASSES_ON) -> Iterator[Use]:
+def uses(module: Module, start: Spot, past: frozenset[str] = PASSES_ON) -> Iterator[Use]:
     """What becomes of an array, `past` some operations and through scans. Nearest first."""
     frontier: deque[tuple[Spot, Spot | None]] = deque([(start, None)])
     seen = {start}

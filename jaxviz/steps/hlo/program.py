@@ -31,7 +31,7 @@ from jaxviz.steps.source_text import shared_callers
 # Names that JAX gives to its own control flow, and einsum to its subscripts.
 _NOT_A_SCOPE = re.compile(
     r"while|body|cond|body_pred|branch_\d+_fun|closed_call|core_call|remat2?|rematted_computation"
-    r"|checkpoint|shard_map|scan|custom_[jv][vj]p_call\w*|custom_lin|jaxviz_flops_\d+|.*->.*|"
+    r"|checkpoint|shard_map|scan|custom_[jv][vj]p_call\w*|custom_lin|jaxviz_[a-z]+_\d+|.*->.*|"
 )
 _JIT = re.compile(r"\bp?jit\([^()]*\)")
 _TRANSFORMATION = re.compile(r"\b(?:jvp|transpose|vmap|pmap|remat)\(")
@@ -316,6 +316,11 @@ def is_library(file: Path) -> bool:
     """Installed packages are, but jaxviz's own models stand for the user's code."""
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
     return is_installed and not file.is_relative_to(_PACKAGE)
+
+
+def is_built_in(source: str) -> bool:
+    """Whether a "file:line" is in jaxviz's own models, which the user cannot edit."""
+    return Path(source).is_relative_to(_PACKAGE)
 
 
 def file_label(file: str) -> str:

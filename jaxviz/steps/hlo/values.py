@@ -41,6 +41,8 @@ _MAKES_NOTHING = frozenset(
     {"parameter", "constant", "tuple", "get-tuple-element", "opt-barrier"}
     | {"while", "call", "conditional", "after-all", "partition-id"}
 )
+_WRITES_INTO = flow.MOVES | {"opt-barrier", "dynamic-update-slice", "scatter"}
+_ADDS_TO = frozenset({"add", "subtract", "select"})
 
 # A factor of a device's number: (number // stride) % length.
 _Factor = tuple[int, int]
@@ -105,6 +107,18 @@ def updates_of(module: Module, parameter: Spot, among: Sequence[StepResult]) -> 
     """The results that a parameter reaches by arithmetic on each element."""
     spots = [use.spot for use in flow.uses(module, parameter) if use.user is None]
     return [among[spot.path[0] if spot.path else 0] for spot in spots]
+
+
+def is_carried(module: Module, parameter: Spot, *, adding: bool) -> bool:
+    """Whether a result is the parameter with a part overwritten, or with `adding` added to.
+
+    A gradient or a prediction can have a parameter's type too, but is never made that way.
+    """
+    past = _WRITES_INTO | _ADDS_TO if adding else _WRITES_INTO
+    return any(
+        use.user is None and use.spot.array == parameter.array
+        for use in flow.uses(module, parameter, past)
+    )
 
 
 def mesh_of(module: Module) -> DeviceMesh:
@@ -201,7 +215,8 @@ def read_values(program: Program, mesh: DeviceMesh) -> tuple[Values, list[str]]:
         if not place["stack"]:
             continue
         operation = operation_of(instruction.op_name)
-        arrays = instruction.arrays
+        if not (arrays := instruction.arrays):  # A print has a sharding, but no result.
+            continue
         each = instruction.element_shardings or [instruction.sharding] * len(arrays)
         for array, text in zip(arrays, each, strict=True):
             if array.dtype == "token" or (not array.shape and _is_loop_index(array, instruction)):

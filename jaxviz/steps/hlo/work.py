@@ -12,13 +12,14 @@ from jaxviz.placement.specs import axes_of, ways
 from jaxviz.steps.hlo import flow, values
 from jaxviz.steps.hlo.flow import MATMULS, Spot
 from jaxviz.steps.hlo.module import Computation, Instruction, UnreadableError, integers
-from jaxviz.steps.hlo.program import Program
+from jaxviz.steps.hlo.program import Program, operation_of
 from jaxviz.steps.records import Array, Where, Work
 
 STATED = "jaxviz_flops"  # Under this name, a stand-in says what the real kernel computes.
 # A kernel keeps what is made in this scope on the chip, so none of it is memory traffic.
 FUSED_SCOPE = "fused_attention"
 _FOR_EACH_ELEMENT = re.compile(rf"{STATED}_(\d+)\)*/[^/]*\Z")
+_EXPANDED_BY_JAX = re.compile(r"\bjaxviz_groups_([1-9]\d*)")
 _FOR_THE_CALL = re.compile(rf'(?:{STATED}=|"cost_estimate": ?\{{[^}}]*?"flops": ?)"?(\d+)')
 _LIBRARY_CALL = re.compile(r'custom_call_target="__(cublas\$|cudnn\$conv)')
 _ATTENTION = re.compile(r"attention|attn|flash|splash|mha", re.IGNORECASE)
@@ -32,6 +33,23 @@ _PARTIAL = frozenset(
     {"slice", "dynamic-slice", "gather", "dynamic-update-slice", "scatter"}
     | {"conditional", "custom-call"}
 )
+
+
+class Expansion(NamedTuple):
+    """The FLOPs of `ragged_dot`s that run as dense products. `where` is the costliest.
+
+    `needed` are those of a grouped kernel, and `counted` those that a run's `work` has for them.
+    """
+
+    where: Where
+    needed: int
+    dense: int
+    counted: int
+
+
+def expanded_over(groups: int) -> str:
+    """A scope for JAX's own expansion of a `ragged_dot`, which leaves no other sign in the HLO."""
+    return f"jaxviz_groups_{groups}"
 
 
 def stating(flops: int) -> str:
@@ -217,6 +235,28 @@ def _matmuls(program: Program) -> Iterator[tuple[Computation, Instruction, _Work
             where = program.sources.own(computation, instruction)
             key = _WorkKey(where, widest.jax_dtype, count is not None, _is_attention(instruction))
             yield computation, instruction, key, flops * (count or 1)
+
+
+def read_expansion(per_device: Program, optimized: Program) -> Expansion | None:
+    """What the step's `ragged_dot`s became, if the compiler has no kernel for them."""
+    needed: Counter[Where] = Counter()
+    dense = counted = 0
+    for _, matmul, key, flops in _matmuls(per_device):
+        if groups := _EXPANDED_BY_JAX.search(matmul.op_name):
+            needed[key.where] += flops // int(groups[1])
+            dense += flops
+            counted += flops
+        elif matmul.opcode == "ragged-dot":
+            needed[key.where] += flops
+            counted += flops
+    if needed and not dense:  # The CUDA compiler expands it after partitioning.
+        for _, matmul, _, flops in _matmuls(optimized):
+            if operation_of(matmul.op_name) == "ragged_dot_general":
+                dense += flops
+    if dense <= needed.total():
+        return None
+    [(where, _)] = needed.most_common(1)
+    return Expansion(where, needed.total(), dense, counted)
 
 
 def scanned_axes(pre_spmd: Program, mesh: DeviceMesh) -> dict[str, Where]:
