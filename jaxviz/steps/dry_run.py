@@ -188,6 +188,7 @@ def _step_context(
         note=note,
         workload=step.workload and step.workload.under(where.logical_axes),
         findings=where.findings,
+        argument_names=step.argument_names,
         donated=frozenset(call.paths[number] for number in call.donated),
         successors=_successors(step, where, lowered, compiled),
     )

@@ -137,6 +137,7 @@ class DumpContext:
         target: The kind of device that was compiled for.
         note: Why the CPU compiler took over from the CUDA compiler, or which dump was read.
         findings: What is known already: the plan's warnings, and notes on stand-ins.
+        argument_names: Those of all the step's arguments, in order. Empty if not known.
         donated: The paths of the donated arguments.
         successors: By an argument's path, the result that replaces it in the next call, placed
             as the compiler returns it. Its dtype may differ from the argument's.
@@ -152,6 +153,7 @@ class DumpContext:
     target: str
     note: str = ""
     findings: Sequence[Finding] = ()
+    argument_names: Sequence[str] = ()
     donated: frozenset[str] = frozenset()
     successors: Mapping[str, Leaf] = field(default_factory=dict)
     unread: Sequence[str] = ()

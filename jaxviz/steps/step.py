@@ -146,7 +146,8 @@ class Step(AnyStep):
     ) -> None:
         self.fn = fn
         self._all = dict(zip(_names(fn, args), args, strict=True))
-        self.jit = own_jit(fn, list(self._all))
+        self.argument_names = list(self._all)
+        self.jit = own_jit(fn, self.argument_names)
         self.arguments = {k: v for k, v in self._all.items() if k not in self.jit.static}
         self.out_specs: Any = None
         self.donated: Sequence[str] | None = None

@@ -55,7 +55,7 @@ def not_donated(run: RunRecord, context: DumpContext, donations: Donations) -> I
         "memory."
     )
     if is_whole:
-        fix = f"donate it: pass {_donation_keyword(names)} to the step's jit."
+        fix = _donation_fix(names, context.argument_names)
     else:
         fix = "pass these arrays as an argument of their own, and donate that one alone."
     fix += " A call then deletes the old values, so keep only the new ones."
@@ -82,10 +82,15 @@ def _argument_name(path: str) -> str:
     return f"args/{keys[0]}" if name == "args" and keys else name
 
 
-def _donation_keyword(names: Sequence[str]) -> str:
+def _donation_fix(names: Sequence[str], in_order: Sequence[str]) -> str:
+    """Positions serve `pmap` too. A `Lowered` or a dump tells only the names."""
+    if set(names) <= set(in_order):
+        numbers = tuple(sorted(map(in_order.index, names)))
+        donated = " and ".join(in_order[number] for number in numbers)
+        return f"donate {donated}: pass donate_argnums={numbers} to the step's jit or pmap."
     if all(name.isidentifier() for name in names):
-        return f"donate_argnames={tuple(names)!r}"
-    return f"the position of {' and of '.join(names)} in donate_argnums"
+        return f"pass donate_argnames={tuple(names)} to the step's jit."
+    return "list the arguments that hold these arrays in the donate_argnums of the step's jit."
 
 
 def drifts(context: DumpContext, donations: Donations) -> Iterator[Finding]:

@@ -112,7 +112,8 @@ def decoding(*cache_spec):
 
 
 def advised_donation(finding):
-    return {"donate_argnames": ast.literal_eval(re.search(r"names=(\(.*?\))", finding.fix)[1])}
+    keyword, value = re.search(r"(donate_arg\w+)=(\(.*?\))", finding.fix).groups()
+    return {keyword: ast.literal_eval(value)}
 
 
 @pytest.mark.slow
@@ -165,7 +166,7 @@ def test_an_nnx_step_that_donates_nothing_holds_its_state_twice(dry_run):
     arguments = *nnx.eval_shape(build), struct(8, 2048)
     run = dry_run(nnx.jit(step), *arguments, plan=DATA)
     donation = advised_donation(only(run, "not-donated"))
-    assert donation == {"donate_argnames": ("model", "optimizer")}
+    assert donation == {"donate_argnums": (0, 1)}
     mended = dry_run(nnx.jit(step, **donation), *arguments, plan=DATA)
     assert not mended.findings
     assert mended.total_bytes < 0.85 * run.total_bytes
@@ -200,6 +201,23 @@ def test_weights_and_moments_that_are_only_scaled_count_as_state(is_lowered):
     assert not mended.findings
     assert mended.output_bytes < 1024
     assert mended.total_bytes < 0.85 * bad.total_bytes
+
+
+@pytest.mark.slow
+def test_a_pmapped_step_is_told_a_position_that_counts_its_static_arguments():
+    def step(rate, params, x):
+        grads = lax.pmean(jax.grad(loss)(params, x), "batch")
+        return jax.tree.map(lambda w, g: w - rate * g, params, grads)
+
+    def run(**donation):
+        mapped = jax.pmap(step, "batch", static_broadcasted_argnums=0, **donation)
+        params = {name: struct(4, *w.shape) for name, w in WEIGHTS.items()}
+        return jv.dry_run(mapped, 0.1, params, struct(4, 8, 4096))
+
+    bad = run()
+    mended = run(**advised_donation(only(bad, "not-donated")))
+    assert not mended.findings
+    assert mended.output_bytes < 1024 < 2**27 <= bad.output_bytes
 
 
 def test_an_argument_that_comes_back_only_in_part_is_not_to_be_donated_whole():
