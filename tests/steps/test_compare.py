@@ -1,6 +1,7 @@
 import re
 from dataclasses import replace
 
+import jax.numpy as jnp
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -76,7 +77,12 @@ def test_undoing_the_line_that_is_named_or_saving_a_new_baseline_ends_the_growth
 def test_the_advised_compiler_takes_away_the_growth_that_another_feigns():
     def run(compiler):
         x = struct(256, 256)
-        return jv.dry_run(lambda x: (x @ x @ x).sum(), x, plan=jv.Plan("1"), compiler=compiler)
+        return jv.dry_run(
+            lambda x: jnp.sin(x).T.sum(1) + jnp.cumsum(x)[:256],
+            x,
+            plan=jv.Plan("1"),
+            compiler=compiler,
+        )
 
     baseline = run("cpu")
     report = run("cuda").compare(baseline)

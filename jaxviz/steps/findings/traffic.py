@@ -104,8 +104,8 @@ def _gather_verdict(run: RunRecord, gather: Gather, arguments: _ArgumentRoles) -
         name = consumer.operation
         fix = (
             f"if {name} treats each shard on its own, run it as jax.shard_map(f, in_specs={spec}, "
-            f"out_specs={spec}); a constraint does not help. If it works across shards, first "
-            "shard another dimension."
+            f"out_specs={spec}); a constraint does not help. If it works across shards, do that "
+            "with specs that shard another dimension."
         )
         return severity, f"XLA gives {name} {at_line(consumer.where)} the whole array.", fix
     if consumer and consumer.kind == "lookup":
@@ -186,7 +186,7 @@ def _other_dimension_fix(run: RunRecord, gather: Gather, consumer: Consumer) -> 
     """Move the gathered axes to a dimension that the consumer leaves alone."""
     axes, shape = gather.collective.axes, gather.collective.shape
     leaf = run.placement.by_path.get(gather.origin)
-    if leaf and len(leaf.shape) != len(shape):  # It is one layer of a stack.
+    if leaf and not _is_gathered_as_it_stands(leaf.info, gather):
         leaf = None
     entries = leaf.info.entries if leaf else padded(gather.spec, len(shape))
     others = [[axis for axis in axes_of(entry) if axis not in axes] for entry in entries]
@@ -199,6 +199,15 @@ def _other_dimension_fix(run: RunRecord, gather: Gather, consumer: Consumer) -> 
             constraint = f"jax.lax.with_sharding_constraint(x, {spec})"
             return f"shard another dimension: put {constraint} on its input and its result"
     return "work on each device's own shard, in a jax.shard_map"
+
+
+def _is_gathered_as_it_stands(info: LeafInfo, gather: Gather) -> bool:
+    """Otherwise it is transposed first, or is one layer of a stack, and has other dimensions."""
+    axes, shape = gather.collective.axes, gather.collective.shape
+    if tuple(_gathered_shape(info, axes)) != shape:
+        return False
+    pairs = zip(info.entries, padded(gather.spec, len(shape)), strict=True)
+    return all((axes[0] in axes_of(own)) == (axes[0] in axes_of(seen)) for own, seen in pairs)
 
 
 def _operand_verdict(gather: Gather, arguments: _ArgumentRoles) -> _Verdict | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from jaxviz.placement.devices import DeviceMesh
-from jaxviz.placement.specs import Entries, entry_of, trimmed, used_axes, ways
+from jaxviz.placement.specs import Entries, entry_of, padded, trimmed, used_axes, ways
 from jaxviz.steps.hlo import flow, values, work
 from jaxviz.steps.hlo.collectives import SentArray
 from jaxviz.steps.hlo.flow import Spot, Use
@@ -28,6 +28,7 @@ _UNPARTITIONABLE = (
 )
 _KERNEL = re.compile(r"pallas_call|tpu_custom_call|ragged_|dot_product_attention")
 _RESHARDING = ("slice", "dynamic-slice", "all-to-all", "collective-permute")
+_KEEPS_RANK = ("transpose", "convert", "complex", "copy", "pad", "slice")
 # These four are JAX's primitives.
 _CALLBACKS = ("debug_print", "debug_callback", "pure_callback", "io_callback")
 _LOOKUPS = ("gather", "dynamic_slice")
@@ -63,7 +64,8 @@ class Gather:
 
     Attributes:
         origin: The path of the argument that it is a slice or a cast of, or "".
-        spec: The array's spec before the gather.
+        spec: The array's spec before the gather. For an operation that XLA cannot partition, it
+            is that of the array which the user passed.
         consumer: None if it only meets other arrays in matmuls, or is only returned.
         is_used: Whether anything but a matmul computes with it.
         is_resharded: Whether it is cut up again.
@@ -108,11 +110,15 @@ def read_gathers(
         partner = max((_partner_size(use) for use in uses if _combines(use)), default=0)
         number = flow.parameter_behind(module, sent.input)
         constraint = _constraint_against(collective.axes, gathered, sent.program, pre_spmd, mesh)
+        consumer = _consumer(sent, users, constraint)
+        spec = _spec_before_gather(sent, collective.axes, pre_spmd, mesh)
+        if consumer and consumer.kind == "unpartitionable":
+            spec = _spec_as_passed(spec, sent, {user.instruction.frame for user in users})
         yield Gather(
             collective,
             origin="" if number is None else paths[number],
-            spec=_spec_before_gather(sent, collective.axes, pre_spmd, mesh),
-            consumer=_consumer(sent, users, constraint),
+            spec=spec,
+            consumer=consumer,
             is_used=any(user.instruction.opcode not in _RESHARDING for user in users),
             is_resharded=any(user.instruction.opcode in _RESHARDING for user in users),
             partner=partner * sent.groups.shape[1],
@@ -233,3 +239,14 @@ def _spec_before_gather(
                     return trimmed(sharding.spec)
     dimension = min(gather.numbers("dimensions")[0], len(shard))
     return (*[None] * dimension, entry_of(axes))
+
+
+def _spec_as_passed(spec: Entries, sent: SentArray, frames: set[int]) -> Entries:
+    """Undo the transposes of the same call, with which `jnp.fft` and others move their axis."""
+    spot, entries = sent.input, padded(spec, len(sent.array.shape))
+    while spot.instruction.frame in frames and spot.instruction.opcode in _KEEPS_RANK:
+        if spot.instruction.opcode == "transpose":
+            order = spot.instruction.numbers("dimensions")
+            entries = tuple(entries[order.index(d)] for d in range(len(order)))
+        spot = spot.operand(0)
+    return trimmed(entries)

@@ -65,6 +65,14 @@ def test_a_step_whose_gradients_do_not_fit_is_told_a_preset(step):
     assert jv.dry_run(small, plan=jv.Plan.preset(preset, small, 8), hardware=hardware).fits
 
 
+def test_one_sequence_that_does_not_fit_is_told_to_split_the_layers(step):
+    long, hardware = step.replace(batch=8, length=1024), device(90)
+    run = jv.dry_run(long, plan=jv.Plan.preset("fsdp", long, 8), hardware=hardware)
+    preset = re.search(r"with the '(.*?)' preset", found_in(run, "over-memory").fix)[1]
+    plan = jv.Plan.preset(preset, long, "data=8, model=4")
+    assert jv.dry_run(long, plan=plan, hardware=hardware).fits
+
+
 def test_a_microbatch_that_the_mesh_does_not_divide_repeats_work(step, healthy):
     run = jv.dry_run(step.replace(accumulation=128), plan=BATCH)
     found = found_in(run, "repeated-work")

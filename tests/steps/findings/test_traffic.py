@@ -45,6 +45,37 @@ def test_a_gather_is_judged_by_itself(dry_run, rows, model):
     assert_mended(step(jax.shard_map(spectrum, in_specs=spec, out_specs=spec)), run)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_the_spec_for_a_shard_map_is_that_of_the_array_as_it_was_passed(dry_run, dtype):
+    def columns(x):
+        return jnp.fft.fft(x, axis=0)
+
+    def run(f, spec):
+        plan = DATA.replace(rules={"x": spec})
+        return dry_run(lambda x: f(jnp.sin(x)), struct(4096, 4096, dtype=dtype), plan=plan)
+
+    bad = run(columns, P(None, "data"))
+    if jax.__version_info__ >= (0, 11) and not bad.collectives:
+        pytest.skip("This version of XLA partitions an FFT.")
+    spec = advised_spec(only(bad, "large-gather"))
+    assert spec == P(None, "data")  # With any other, the values would be wrong.
+    mapped = jax.shard_map(columns, in_specs=spec, out_specs=spec)
+    assert_mended(run(mapped, spec), bad)
+    across = run(columns, P("data"))
+    assert "specs that shard another dimension" in only(across, "large-gather").fix
+    assert_mended(run(mapped, P("data")), across)
+
+
+def test_a_vector_has_no_other_dimension_to_shard(dry_run):
+    def thin(x):
+        return lax.slice_in_dim(x, 0, len(x), stride=3)
+
+    bad = dry_run(thin, struct(2**26), plan=DATA)
+    assert "own shard, in a jax.shard_map" in only(bad, "large-gather").fix
+    mapped = jax.shard_map(thin, in_specs=P("data"), out_specs=P("data"))
+    assert_mended(dry_run(lambda x: mapped(x), struct(2**26), plan=DATA), bad)
+
+
 @pytest.mark.slow
 def test_a_gather_for_a_result_is_found(dry_run):
     def step(**options):
@@ -203,7 +234,7 @@ def test_fsdp_may_gather_an_embedding_for_few_rows(dry_run):
     ("operation", "spec", "f"),
     [
         ("lookup", P("data"), lambda x, i: jnp.roll(x, i, 0)),
-        ("slice", P("data"), lambda x, i: x[::3]),
+        ("slice", P("data"), lambda x, i: lax.slice_in_dim(x, 0, len(x), stride=3)),
         ("reshape", P(None, "data"), lambda x, i: x.reshape(-1, 16, 1024).max(1)),
     ],
     ids=["roll", "stride", "reshape"],
