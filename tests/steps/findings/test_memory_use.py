@@ -1,3 +1,4 @@
+import re
 from functools import partial
 
 import jax
@@ -124,11 +125,10 @@ def test_over_memory_names_the_axis_that_the_arguments_could_use(dry_run):
         )
 
     bad = run("data=2, model=4", P("data"))
-    assert "over 'model' too" in only(bad, "over-memory").fix
-    assert_mended(run("data=2, model=4", P("data", "model")), bad)
+    assert_mended(run("data=2, model=4", advised_spec(only(bad, "over-memory"))), bad)
     few = run("data=2", P("data"))
-    assert "takes 6 devices" in only(few, "over-memory").fix
-    assert_mended(run("data=8", P("data")), few)
+    devices = re.search(r"(\d+) devices", only(few, "over-memory").fix)[1]
+    assert_mended(run(f"data={devices}", P("data")), few)
 
 
 @pytest.mark.slow

@@ -70,10 +70,10 @@ def test_a_vector_has_no_other_dimension_to_shard(dry_run):
     def thin(x):
         return lax.slice_in_dim(x, 0, len(x), stride=3)
 
-    bad = dry_run(thin, struct(2**26), plan=DATA)
+    bad = dry_run(thin, struct(2**27), plan=DATA)
     assert "own shard, in a jax.shard_map" in only(bad, "large-gather").fix
     mapped = jax.shard_map(thin, in_specs=P("data"), out_specs=P("data"))
-    assert_mended(dry_run(lambda x: mapped(x), struct(2**26), plan=DATA), bad)
+    assert_mended(dry_run(lambda x: mapped(x), struct(2**27), plan=DATA), bad)
 
 
 @pytest.mark.slow
