@@ -165,3 +165,19 @@ def test_another_fault_is_not_blamed_on_axis_types():
 def test_check_function_explains_a_refusal_too():
     with pytest.raises(ValueError, match=r"(?s)axes are Explicit.*x\.T @ x.*AxisType\.Auto"):
         jv.check_function(contracted, put((8, 8), "dp", mesh=EXPLICIT))
+
+
+def test_advice_on_explicit_axes_removes_the_cost_when_it_is_followed():
+    def run(**stated):
+        def step(a, b, rows):
+            return jnp.tanh(jnp.matmul(a, b, **stated)).sum() + rows.sum()
+
+        mesh = jax.make_mesh((8,), ("dp",))
+        square = struct(4096, 4096, sharding=NamedSharding(mesh, P()))
+        return jv.dry_run(step, square, square, struct(8, sharding=NamedSharding(mesh, P("dp"))))
+
+    before, after = run(), run(out_sharding=P("dp"))
+    [finding] = before.findings
+    assert "out_sharding=P('dp')" in finding.fix
+    assert after.ok
+    assert after.flops == before.flops / 8

@@ -15,7 +15,12 @@ from jaxviz.placement.specs import (
 from jaxviz.planning import assignment
 from jaxviz.steps.dump import DumpContext
 from jaxviz.steps.findings import built_in, traffic
-from jaxviz.steps.findings.wording import at_line, axes_text, spec_with
+from jaxviz.steps.findings.wording import (
+    at_line,
+    axes_text,
+    result_constraint,
+    spec_with,
+)
 from jaxviz.steps.hlo import Evidence
 from jaxviz.steps.hlo.program import is_built_in
 from jaxviz.steps.records import Buffer, RunRecord, Value
@@ -144,7 +149,7 @@ def _advice(buffer: Buffer, run: RunRecord, evidence: Evidence) -> str:
             return f"return the result of {line} sharded, with {format_spec(spec)} in out_specs"
         return (
             f"shard the {value.info.type_text} of {line} over {axes_text(axes)}: add "
-            f"jax.lax.with_sharding_constraint(x, {format_spec(spec)})"
+            f"{result_constraint(run, format_spec(spec))}"
         )
     if _is_attention_scores(buffer, run):
         return (

@@ -6,7 +6,14 @@ from jaxviz.checks.report import Finding, Severity
 from jaxviz.placement.roles import INPUT
 from jaxviz.placement.specs import LeafInfo, axes_of, entry_of, format_spec, padded, trimmed, ways
 from jaxviz.steps.findings import built_in
-from jaxviz.steps.findings.wording import SCAN_FIX, at_line, axes_text, sorted_lengths
+from jaxviz.steps.findings.wording import (
+    SCAN_FIX,
+    at_line,
+    axes_text,
+    constraint,
+    result_constraint,
+    sorted_lengths,
+)
 from jaxviz.steps.hlo import Evidence
 from jaxviz.steps.hlo.gathers import Consumer, Gather
 from jaxviz.steps.hlo.program import is_built_in
@@ -96,7 +103,7 @@ def _gather_verdict(run: RunRecord, gather: Gather, arguments: _ArgumentRoles) -
     if gather.is_scanned and gather.spec[0] is not None:
         return severity, "A scan runs over its sharded dimension, one slice at a time.", SCAN_FIX
     if gather.partner:
-        return None if arguments.is_weight(gather) else _operand_verdict(gather, arguments)
+        return None if arguments.is_weight(gather) else _operand_verdict(run, gather, arguments)
     consumer = gather.consumer
     if consumer and consumer.kind == "callback":
         return severity, *_callback_cause(consumer, spec)
@@ -126,8 +133,8 @@ def _gather_verdict(run: RunRecord, gather: Gather, arguments: _ArgumentRoles) -
             return severity, cause, f"{_other_dimension_fix(run, gather, consumer)}."
         cause = f"It is for the {consumer.operation} {where}, which is not sharded like it."
         fix = (
-            "keep it sharded there and on the lines that use it, with jax.lax."
-            f"with_sharding_constraint(x, {spec}). To change a spec, move one axis at a time."
+            "keep it sharded there and on the lines that use it, with "
+            f"{constraint(run, spec)}. To change a spec, move one axis at a time."
         )
         return severity, cause, fix
     large_result = max(_SMALLEST_RESULT, min(_LARGE_GATHER, arguments.held))
@@ -196,8 +203,9 @@ def _other_dimension_fix(run: RunRecord, gather: Gather, consumer: Consumer) -> 
             spec = format_spec(trimmed([entry_of(names) for names in others]))
             if leaf:
                 return f"shard another dimension: give {leaf.path} the spec {spec}"
-            constraint = f"jax.lax.with_sharding_constraint(x, {spec})"
-            return f"shard another dimension: put {constraint} on its input and its result"
+            return (
+                f"shard another dimension: put {constraint(run, spec)} on its input and its result"
+            )
     return "work on each device's own shard, in a jax.shard_map"
 
 
@@ -210,7 +218,7 @@ def _is_gathered_as_it_stands(info: LeafInfo, gather: Gather) -> bool:
     return all((axes[0] in axes_of(own)) == (axes[0] in axes_of(seen)) for own, seen in pairs)
 
 
-def _operand_verdict(gather: Gather, arguments: _ArgumentRoles) -> _Verdict | None:
+def _operand_verdict(run: RunRecord, gather: Gather, arguments: _ArgumentRoles) -> _Verdict | None:
     """Sequence and expert parallelism gather activations too, but not to spare a smaller weight."""
     collective = gather.collective
     if collective.bytes < _LARGE_OPERAND or arguments.batch_axes.isdisjoint(collective.axes):
@@ -218,8 +226,9 @@ def _operand_verdict(gather: Gather, arguments: _ArgumentRoles) -> _Verdict | No
     if collective.arrays[0].size <= gather.partner:
         return None
     fix = (
-        f"keep activations sharded like the batch: add jax.lax.with_sharding_constraint(x, "
-        f"{format_spec(gather.spec)}) to the result of {collective.source or 'that line'}."
+        f"keep activations sharded like the batch: add "
+        f"{result_constraint(run, format_spec(gather.spec))} to the result of "
+        f"{collective.source or 'that line'}."
     )
     return "warning", "It undoes the sharding of the batch, where the weight is smaller.", fix
 

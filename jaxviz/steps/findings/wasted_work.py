@@ -10,7 +10,14 @@ from jaxviz.placement.specs import (
     used_axes,
 )
 from jaxviz.steps.findings import built_in
-from jaxviz.steps.findings.wording import SCAN_FIX, at_line, axes_text, shard_the_batch, spec_with
+from jaxviz.steps.findings.wording import (
+    SCAN_FIX,
+    at_line,
+    axes_text,
+    result_constraint,
+    shard_the_batch,
+    spec_with,
+)
 from jaxviz.steps.hlo import Evidence
 from jaxviz.steps.hlo.program import is_built_in
 from jaxviz.steps.records import RunRecord, Value, Work
@@ -79,7 +86,7 @@ def _repetition_cause(run: RunRecord, work: Work, evidence: Evidence) -> tuple[s
         return "", f"shard one of its operands over {axes_text(axes)}."
     return "", (
         f"shard its result, {value.info.type_text}: add "
-        f"jax.lax.with_sharding_constraint(x, {format_spec(spec)}) after {work.source}, "
+        f"{result_constraint(run, format_spec(spec))} at {work.source}, "
         "and drop any constraint there that replicates it."
     )
 

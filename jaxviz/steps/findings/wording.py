@@ -36,6 +36,24 @@ def axes_text(axes: Iterable[str]) -> str:
     return listed([repr(axis) for axis in axes], most=6)
 
 
+def constraint(run: RunRecord, spec: str) -> str:
+    """The call that gives `x` a spec. On Explicit axes, JAX's constraint is only an assertion."""
+    function = "sharding.reshard" if _is_explicit(run, spec) else "lax.with_sharding_constraint"
+    return f"jax.{function}(x, {spec})"
+
+
+def result_constraint(run: RunRecord, spec: str) -> str:
+    """What makes an operation work in shards. A reshard after it would only slice the whole."""
+    if _is_explicit(run, spec):
+        return f"out_sharding={spec} (if the operation takes none, reshard its operands)"
+    return constraint(run, spec)
+
+
+def _is_explicit(run: RunRecord, spec: str) -> bool:
+    axes = zip(run.mesh.axis_names, run.mesh.axis_types, strict=True)
+    return any(kind == "Explicit" and repr(name) in spec for name, kind in axes)
+
+
 def spec_with(value: Value, axes: tuple[str, ...]) -> Entries | None:
     """The value's spec, with `axes` on the first dimension that they divide."""
     sizes = value.info.mesh.sizes if value.info.mesh else {}
