@@ -198,6 +198,8 @@ def _details(line: Line | Part) -> Iterator[tuple[str, list[tuple[str, ...]]]]:
         "holds": [_held(group) for group in _alike(line.buffers, _buffer_key)],
         "sends": [_sent(group) for group in _alike(line.collectives, _collective_key)],
     }
+    if isinstance(line, Part):  # It makes hundreds of values, which say less than the rest.
+        tables["makes"] = tables.pop("makes")
     for heading, rows in tables.items():
         if len(rows) > _MOST_DETAILS:
             rest = len(rows) - _MOST_DETAILS + 1

@@ -20,6 +20,7 @@ _PHASE_COLOURS = {"forward": theme.BLUE, "backward": theme.PLUM}
 # These are chosen.
 _NEAR = 2  # A capacity more times above the peak than this would flatten the timeline.
 _LEAST_PASS = 0.1  # Of the schedule. A shorter stretch is work that XLA moved out of its pass.
+_HIGHEST_LABEL = 0.75  # Of the plot. Higher up, the capacity's line could cross the peak's label.
 _CAPACITY_MARGIN = 84  # Pixels, for a label of 13 characters.
 
 
@@ -36,7 +37,7 @@ def draw_timeline(run: DryRun, height: int = 300) -> theme.Drawing:
     key = {f"{name} {size(nbytes)}": MEMORY_COLOURS[name] for name, nbytes in held.items()}
     key[TEMPORARIES] = MEMORY_COLOURS[TEMPORARIES]
     lines = [*theme.heading(title, [], 120), theme.legend(key)]
-    top, bottom = theme.heading_height(lines) + 10, 40  # The peak's label is above the plot.
+    top, bottom = theme.heading_height(lines) + 10, 40  # With room for the peak's label.
     hardware = run.hardware
     if hardware and hardware.memory_bytes > _NEAR * run.total_bytes:
         hardware = None
@@ -56,7 +57,7 @@ def draw_timeline(run: DryRun, height: int = 300) -> theme.Drawing:
     }
     code = run.code
     peak = max(range(len(moments)), key=lambda index: moments[index].bytes)
-    _mark_peak(frame, run, peak, code)
+    _mark_peak(frame, run, peak, run.total_bytes / highest)
     _mark_phases(frame, moments)
     if hardware:
         _mark_capacity(frame, hardware, span)
@@ -101,8 +102,8 @@ def _hover(run: DryRun, moment: Moment, code: Code) -> str:
     return "<br>".join(escape(line) for line in lines if line)
 
 
-def _mark_peak(frame: theme.Drawing, run: DryRun, index: int, code: Code) -> None:
-    """The line goes on up to what XLA reserves, since that is what has to fit."""
+def _mark_peak(frame: theme.Drawing, run: DryRun, index: int, level: float) -> None:
+    """`level` is the height of what XLA reserves, as a share of the plot's. That has to fit."""
     moment = run.timeline[index]
     label = f"<b>peak {size(run.total_bytes)}</b>"
     if run.hardware:
@@ -111,14 +112,15 @@ def _mark_peak(frame: theme.Drawing, run: DryRun, index: int, code: Code) -> Non
     if run.workload:
         label += f" in {escape(part_of(moment.scope))}" if moment.scope else ""
     elif moment.source:
-        label += f" at {escape(theme.clip(code.short(moment.source), 40))}"
+        label += f" at {escape(theme.clip(run.code.short(moment.source), 40))}"
     if (unused := run.total_bytes - moment.bytes) > run.total_bytes / 100:
         label += f", {size(unused)} unused"
     line = {"color": theme.INK, "width": 1, "dash": "3px,3px"}
-    frame["shapes"].append(theme.box((index, index), (0, 1), type="line", yref="paper", line=line))
+    top = level if level < _HIGHEST_LABEL else 1
+    frame["shapes"].append(theme.box((index,) * 2, (0, top), type="line", yref="paper", line=line))
     side, shift = ("left", 4) if index < len(run.timeline) / 2 else ("right", -4)
-    place = {"yref": "paper", "xanchor": side, "xshift": shift, "yanchor": "bottom", "yshift": -2}
-    frame["annotations"].append(theme.note(label, index, 1, **place))
+    place = {"yref": "paper", "xanchor": side, "xshift": shift, "yanchor": "bottom"}
+    frame["annotations"].append(theme.note(label, index, top, **place))
 
 
 def _mark_capacity(frame: theme.Drawing, hardware: Hardware, span: tuple[float, float]) -> None:

@@ -160,7 +160,8 @@ def _causes(metric: _Metric, run: RunRecord, baseline: RunRecord, gain: int) -> 
     named = [x for x in grown[:_MOST_NAMED] if x.amount >= _LEAST_NAMED * grown[0].amount]
     for cause in named:
         earlier = f"was {metric.format(cause.before)}" if cause.before else "new"
-        yield f"  +{metric.format(cause.amount)} ({earlier}): {_describe_growth(cause, code)}"
+        what = _describe_growth(cause, None if run.workload else code)
+        yield f"  +{metric.format(cause.amount)} ({earlier}): {what}"
     if rest := grown[len(named) :]:
         amount = metric.format(sum(cause.amount for cause in rest))
         yield f"  +{amount} in {count(len(rest), 'other place')}"
@@ -168,13 +169,16 @@ def _causes(metric: _Metric, run: RunRecord, baseline: RunRecord, gain: int) -> 
         yield f"  -{metric.format(fallen)} elsewhere"
 
 
-def _describe_growth(cause: LineGrowth, code: Code) -> str:
+def _describe_growth(cause: LineGrowth, code: Code | None) -> str:
+    """`code` is None for a built-in model, whose scopes name its parts in place of its lines."""
     text = cause.charge.what
     *callers, source = cause.charge.stack or ("",)
     if not cause.is_all:
         text = f"led by {text}"
     if cause.charge.scope:
         text += f" in {cause.charge.scope}"
+    if code is None:
+        return text
     if source:
         text += f" at {source}"
     if callers and cause.is_shared:

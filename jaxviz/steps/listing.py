@@ -212,7 +212,10 @@ def _prominence(value: Value) -> tuple[bool, int]:
 
 @dataclass(frozen=True)
 class Part:
-    """A part of a built-in model, in all its layers. Its `buffers` include its weights."""
+    """A part of a built-in model, in all its layers.
+
+    Its `buffers` include its weights, and its `values` start with the results of matmuls.
+    """
 
     name: str
     values: tuple[Value, ...]
@@ -240,7 +243,7 @@ def list_parts(run: RunRecord) -> list[Part]:
     return [
         Part(
             name,
-            values.get(name, ()),
+            tuple(sorted(values.get(name, ()), key=lambda x: x.operation != "dot_general")),
             tuple(buffers.get(name, ())),
             tuple(x for x in run.collectives if part_of(x.scope) == name),
             sum(x.flops for x in run.work if part_of(x.scope) == name),

@@ -178,8 +178,9 @@ def test_a_built_in_model_is_shown_by_its_parts_and_they_add_up(model, mlp):
         paths = {x for x in run.placement.paths if x.startswith(start) and key in x}
         assert {x.name for x in parts[name].buffers if x.kind == "argument"} == paths
     shown = [words(run._repr_mimebundle_()["text/html"]), long_text(run)]
+    shown.append(str(run.compare(replace(run, collectives=()))))
     for text in shown + [run.figure(view).to_json() for view in ("timeline", "peak", "sources")]:
-        assert "attention" in text
+        assert "attention" in text or mlp in text
         assert not re.search(r"\.py:\d", text)
 
 
