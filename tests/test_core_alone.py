@@ -63,7 +63,7 @@ assert len(jv.explore().placement) > 1
 
 for use in (
     lambda: jv.dry_run,
-    lambda: jv.check_function,
+    lambda: jv.check_function(sum, tree),
     lambda: jv.load(saved_run),
     lambda: jv.explore((tree,), step=sum),
     ui.explorer.sweep,

@@ -7,6 +7,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from jaxviz import limits
 from jaxviz.checks.axis_types import refusals_explained
 from jaxviz.checks.function.comparison import FunctionReport, Tolerance
 from jaxviz.checks.replicas import require_values
@@ -66,7 +67,8 @@ def check_function(
             "An argument spans processes. Run the check in one process, on its devices."
         )
     # Imported here, so that a change in JAX's internals cannot break `import jaxviz`.
-    from jaxviz.checks.function.references import check
+    with limits.needing_internals("jv.check_function"):
+        from jaxviz.checks.function.references import check
 
     with refusals_explained(args):
         return check(fn, args, out_specs, reference, Tolerance(rtol, atol))
