@@ -472,7 +472,7 @@ def _starting_plan(subject: Subject, hardware: Hardware | None) -> Plan:
     if hardware and hardware.slice_shape:
         return Plan(presets.balanced_mesh(math.prod(hardware.slice_shape)))
     devices = len(machine.attached().devices())
-    if devices == 1 and subject.model:  # It would show no sharding, and a preview needs none.
+    if subject.model and devices % 2:  # The models' sizes do not divide by it, or it is 1.
         devices = _ONE_HOST
     return Plan(presets.balanced_mesh(devices))
 

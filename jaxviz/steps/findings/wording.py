@@ -6,6 +6,7 @@ from jaxviz.placement.roles import INPUT
 from jaxviz.placement.specs import Entries, axes_of, entry_of, format_spec, trimmed, used_axes, ways
 from jaxviz.steps.hlo.program import is_built_in
 from jaxviz.steps.records import Collective, RunRecord, Value, Where
+from jaxviz.steps.workload import part_of
 from jaxviz.text import listed
 
 # One change cures the gather and the repeated work of such a scan.
@@ -19,10 +20,10 @@ SCAN_FIX = (
 def at_line(record: Where | Collective) -> str:
     """A line in a shared helper says little, so its scope or caller follows.
 
-    A line of a built-in model says nothing to the user, so there the scope stands alone.
+    A line of a built-in model says nothing to the user, so there its part stands alone.
     """
     if is_built_in(record.source):
-        return f"in the model's {record.scope}" if record.scope else "in the model"
+        return f"in the model's {part_of(record.scope)}" if record.scope else "in the model"
     if not record.source:
         return "at an unknown line"
     if record.scope:

@@ -45,7 +45,7 @@ def test_a_step_that_saves_too_much_is_told_its_remat_option(step, healthy):
     hardware = device(healthy.total_bytes // 2**20 + 1)
     run = jv.dry_run(step.replace(remat="none"), plan=BATCH, hardware=hardware)
     found = found_in(run, "over-memory")
-    assert "saved for the backward pass in the model's mlp" in found.message
+    assert "saved for the backward pass in the model's MLP" in found.message
     assert step.options | advised_options(found) == step.options
     assert healthy.total_bytes < hardware.memory_bytes < run.total_bytes
 
