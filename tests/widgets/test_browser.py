@@ -155,6 +155,72 @@ def test_gestures_do_what_they_show_and_nothing_moves(lab, expect):
         assert (lab.folder / "taken.json").read_text() == "mine"
 
 
+BEHIND = """
+import time
+from jaxviz.widgets.controls import Controller
+redraw = Controller.redraw
+Controller.redraw = lambda self: (time.sleep(0.06), redraw(self))  # As with a large model.
+tree = {name: np.ones((8, 8), "float32") for name in "abcdefgh"} | {"d": np.float32(1)}
+explorer = jv.explore(tree, jv.Plan("data=2, model=4"))
+explorer
+"""
+
+
+def test_typing_ahead_of_the_kernel_reaches_the_row_that_it_was_for(lab, expect):
+    with lab.notebook(SETUP, BEHIND) as notebook:
+        page, ui = notebook.page, notebook.explorer()
+        ui.click_row("a")
+        expect(ui.selected.locator("b")).to_have_text("a")
+        wanted = {}
+        # The third row is reached from a scalar's, whose field is disabled.
+        for row, spec, delay in [("b", "data", 30), ("c", "model", 80), ("e", "data", 0)]:
+            ui.part("grid").focus()
+            if row == "e":
+                page.keyboard.press("ArrowDown")
+                expect(ui.field("spec")).to_be_disabled()
+            page.keyboard.press("ArrowDown", delay=delay)
+            page.keyboard.press("Enter", delay=delay)
+            page.keyboard.type(f"{spec}\n", delay=delay)
+            wanted[row] = spec
+        for row, spec in [("f", "model"), ("g", "data")]:  # Each is sent by leaving the field.
+            ui.part("grid").press("ArrowDown", delay=50)
+            page.keyboard.press("Enter", delay=50)
+            page.keyboard.type(spec, delay=50)
+            wanted[row] = spec
+        ui.click_row("h")
+        expect(ui.selected.locator("b")).to_have_text("h")
+        assert notebook.value(SPECS) == wanted
+
+        ui.field("spec").fill("P('data'")
+        for row, spec in [("b", "P('data', None)"), ("a", "P(None, None)"), ("h", "P('data'")]:
+            ui.click_row(row)
+            expect(ui.selected.locator("b")).to_have_text(row)
+            expect(ui.field("spec")).to_have_value(spec)
+        assert notebook.value(SPECS) == wanted
+
+        ui.press("Rules")
+        rules = notebook.value("list(explorer.plan.rules)")
+        ui.type("new-rule", "a")
+        expect(ui.field("new-value")).to_be_focused()
+        page.keyboard.type("model\n", delay=30)
+        expect(ui.field("name")).to_have_value("a")
+        assert notebook.value("list(explorer.plan.rules)") == ["a", *rules]
+        assert notebook.value(SPECS) == wanted | {"a": "model"}
+
+
+def test_the_playground_has_room_for_many_dimensions_and_a_double_click_counts_once(lab, expect):
+    with lab.notebook(SETUP, "explorer = jv.explore((8,) * 6)\nexplorer", width=1232) as notebook:
+        ui = notebook.explorer()
+        room = ui.root.bounding_box()
+        for dimension in range(6):
+            box = ui.part("dimension", dimension).bounding_box()
+            assert box["x"] + box["width"] <= room["x"] + room["width"]
+        ui.part("axes").click()
+        ui.part("add-axis").dblclick()
+        ui.type("axis-size", "2")  # The kernel takes this after both clicks.
+        expect(ui.field("mesh")).to_have_value("data=2, model=2, fsdp=1")
+
+
 def test_after_a_restart_the_explorer_says_so_and_reopened_figures_follow_the_theme(lab, expect):
     with lab.notebook(SETUP, "jv.inspect(np.ones(2))", "jv.explore(8)", dark=True) as notebook:
         page = notebook.page
