@@ -100,7 +100,7 @@ tree |= {name * 3: layer() for name in "abcdefghijklmnopqrstuvwxyz"}
 explorer = jv.explore(tree, jv.Plan("data=2, model=4", {"aaa/*": "data", "bbb/*": "data"}))
 explorer
 """
-SPECS = "{x.path: x.info.entries[0] for x in explorer.placement if x.info.entries[0]}"
+SPECS = "{x.path: x.info.entries[0] for x in explorer.placement if any(x.info.entries[:1])}"
 
 
 def test_gestures_do_what_they_show_and_nothing_moves(lab, expect):
