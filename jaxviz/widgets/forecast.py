@@ -102,7 +102,7 @@ class Forecast:
 
     def _renewed(self, session: Session, watch: Watch) -> tuple[AnyStep, str]:
         old = watch.step
-        what = str(old.file or "The step's code")
+        what = old.file.name if old.file else "The step's code"
         try:
             step = watch.renewed()
             session.renew(step)

@@ -383,7 +383,7 @@ def test_a_design_survives_a_restart(lab, expect):
         expect(ui.part("example").locator("select")).to_have_value("mine.json")
         config.write_text(json.dumps(CONFIG | {"vocab_size": 96}))
         ui.field("other").press("Enter")
-        expect(ui.part("grid")).to_contain_text("96")
+        expect(ui.row("state/params/tokens/embedding")).to_contain_text("4.5 KiB")
         typed = {"batch": "8", "length": "16", "count": "2"}
         chosen = {"remat": "qkv", "param_dtype": "bfloat16", "hardware": "TPU v5e"}
         for name, text in typed.items():

@@ -10,7 +10,7 @@ from traitlets.config import Config
 
 import jaxviz as jv
 from tests.helpers import struct
-from tests.steps.test_design import CONFIG, OWN, SAVED
+from tests.steps.test_design import CONFIG, OWN, SAVED, own_step
 from tests.widgets.driver import Driver
 from tests.widgets.test_compile_tabs import PLAN, Compiling, step
 
@@ -85,6 +85,15 @@ def test_a_small_example_comes_back_as_a_real_tree(tmp_path):
     assert jv.inspect(explorer.place()) == ui.explorer.placement
     use_file(ui, "load", OWN)
     assert "step of your own" in ui.text("message")
+
+
+@pytest.mark.slow
+def test_a_design_starts_its_dry_run_when_its_explorer_is_shown():
+    ui = Compiling(own_step(), jv.load(OWN))
+    assert "with the step" not in ui.text("memory")
+    ui.explorer._ipython_display_()
+    ui.finish()
+    assert "with the step" in ui.text("memory")
 
 
 def test_the_playground_refuses_a_whole_model():
