@@ -202,7 +202,8 @@ def running_lab(home: Path):
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
     try:
         deadline = time.monotonic() + PATIENCE_MS / 1000
-        while "is running at" not in (text := (home / "server.log").read_text()):
+        # The server logs this only after it has written the file that is read below.
+        while "To access the server" not in (text := (home / "server.log").read_text()):
             assert server.poll() is None, text
             assert time.monotonic() < deadline, text
             time.sleep(0.1)
