@@ -27,6 +27,10 @@ function render({ model, el }) {
   input.onblur = send;
   model.on("change:value", show);
   model.on("change:disabled", show);
+  // anywidget drops the listener by which a view follows its widget's classes.
+  model.on("change:_dom_classes", () => {
+    el.classList.toggle("jv-rejected", model.get("_dom_classes").includes("jv-rejected"));
+  });
   show();
 }
 

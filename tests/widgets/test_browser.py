@@ -196,6 +196,8 @@ def test_typing_ahead_of_the_kernel_reaches_the_row_that_it_was_for(lab, expect)
             ui.click_row(row)
             expect(ui.selected.locator("b")).to_have_text(row)
             expect(ui.field("spec")).to_have_value(spec)
+        ui.field("spec").focus()
+        expect(ui.field("spec")).to_have_css("border-top-color", "rgb(229, 64, 28)")
         assert notebook.value(SPECS) == wanted
 
         ui.press("Rules")
