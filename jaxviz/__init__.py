@@ -12,6 +12,7 @@ import typing as _typing
 from jaxviz import limits
 from jaxviz.api import device_map, diff, explore, layout, mesh_map
 from jaxviz.checkpoints.locate import read_checkpoint
+from jaxviz.checks.function import check_function
 from jaxviz.checks.replicas import check_replicas
 from jaxviz.checks.report import Finding, Report
 from jaxviz.checks.specs import check_specs
@@ -28,7 +29,6 @@ from jaxviz.placement.records import Leaf, Placement
 from jaxviz.planning.plan import Plan
 
 if _typing.TYPE_CHECKING:
-    from jaxviz.checks.function import check_function
     from jaxviz.models.families import example
     from jaxviz.models.training_step import training_step
     from jaxviz.steps.dry_run import dry_run
@@ -40,7 +40,6 @@ if _typing.TYPE_CHECKING:
 _LAZY = {
     "Collective": "jaxviz.steps.records",
     "Step": "jaxviz.steps.step",
-    "check_function": "jaxviz.checks.function",
     "dry_run": "jaxviz.steps.dry_run",
     "example": "jaxviz.models.families",
     "read_dump": "jaxviz.steps.reading",

@@ -75,6 +75,18 @@ def inner_jaxprs(eqn: Any) -> Iterator[Any]:
                 yield part
 
 
+def values_computed(jaxpr: Any) -> float:
+    """How many elements all operations give, over all turns. A `while` has no bound."""
+    total = 0.0
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "while":
+            return math.inf
+        turns = eqn.params["length"] if eqn.primitive.name == "scan" else 1
+        total += turns * sum(map(values_computed, inner_jaxprs(eqn)))
+        total += sum(math.prod(getattr(result.aval, "shape", ())) for result in eqn.outvars)
+    return total
+
+
 def shard_maps(jaxpr: Any) -> list[Any]:
     """The `shard_map` equations, at any depth."""
     return [eqn for eqn in equations(jaxpr) if eqn.primitive.name == "shard_map"]

@@ -1,8 +1,8 @@
 """The table of renderers: the text, card and figures of each kind of record.
 
 `str()`, notebooks, `jaxviz show` and its HTML page all look a record up here. The rows of steps
-and of `check_function` import their modules when first needed, so that the core's rows still work
-on a JAX whose internals have changed.
+import their modules when first needed, so that the core's rows still work on a JAX whose internals
+have changed.
 """
 
 import html
@@ -13,6 +13,7 @@ from typing import Any
 import plotly.io as pio
 from plotly.offline import get_plotlyjs
 
+from jaxviz.checks.function import FunctionReport
 from jaxviz.checks.report import Report
 from jaxviz.checks.specs import SpecsReport
 from jaxviz.checks.transfers import TransferReport
@@ -51,7 +52,6 @@ section {{ margin: 18px 0; }}
 def register() -> None:
     """Fill the table. Importing jaxviz does this."""
     RENDERERS.update(_core_rows())
-    LAZY_RENDERERS["jaxviz.checks.function"] = _function_rows
     LAZY_RENDERERS["jaxviz.steps"] = _step_rows
 
 
@@ -90,6 +90,12 @@ def _core_rows() -> dict[type, Renderer]:
         Hardware: _facts_row(cards.hardware_facts),
         Report: Renderer(text=cards.report_text, card=_card(cards.report_card)),
         SpecsReport: Renderer(text=cards.report_text, card=_card(cards.specs_card)),
+        FunctionReport: Renderer(
+            text=cards.report_text,
+            card=_card(cards.report_card),
+            figures={"mismatches": _figure(draw_mismatches)},
+            usual_figures=lambda report: ["mismatches"] if report.mismatches else [],
+        ),
         TransferReport: Renderer(
             text=cards.transfers_text,
             card=_card(cards.report_card),
@@ -99,20 +105,6 @@ def _core_rows() -> dict[type, Renderer]:
             text=cards.launch_text,
             card=_card(cards.launch_card),
             figures={"launch": _figure(draw_launch)},
-        ),
-    }
-
-
-@cache
-def _function_rows() -> dict[type, Renderer]:
-    from jaxviz.checks.function import FunctionReport
-
-    return {
-        FunctionReport: Renderer(
-            text=cards.report_text,
-            card=_card(cards.report_card),
-            figures={"mismatches": _figure(draw_mismatches)},
-            usual_figures=lambda report: ["mismatches"] if report.mismatches else [],
         ),
     }
 

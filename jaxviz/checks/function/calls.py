@@ -7,7 +7,7 @@ itself never meets another mesh.
 import math
 import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -39,6 +39,8 @@ _TABLE_LENGTH = 2**16
 _STRETCHES = (4, 32, 256, 2048)
 # The bits of a uniform 0.25, in each width. Dropout keeps everything at the usual rates.
 _FIXED_BITS = 0.25
+# Optimising an operation takes milliseconds. So do all its unoptimised reruns, on this many values.
+_SMALL_OPERATION = 4096
 
 
 def _holds_numbers(value: Any) -> bool:
@@ -77,9 +79,14 @@ def copy(array: Any) -> Any:
 
 
 class Arguments:
-    """The arrays among a call's arguments. All else is passed through untraced."""
+    """The arrays among a call's arguments. All else is passed through untraced.
 
-    def __init__(self, args: Sequence[Any]) -> None:
+    Args:
+        args: The arguments.
+        first_copies: The paths of `pmap` state of which every device gets the first device's copy.
+    """
+
+    def __init__(self, args: Sequence[Any], first_copies: Collection[str] = ()) -> None:
         items, self._rebuild = trees.flatten(tuple(args))
         self._leaves = [item.value for item in items]
         self.arrays: dict[int, Any] = {}
@@ -90,6 +97,11 @@ class Arguments:
                     self.arrays[slot] = value
         self.paths = [f"args/{items[slot].path}" for slot in self.arrays]
         self.optimizer_state = {f"args/{item.path}" for item in items if item.context.optimizer}
+        for (slot, array), path in zip(list(self.arrays.items()), self.paths, strict=True):
+            if path in first_copies:
+                copies = self.initial[path] = self.initial[path][:1].repeat(len(array), axis=0)
+                is_placed = isinstance(array, jax.Array) and array.committed
+                self.arrays[slot] = jax.device_put(copies, array.sharding) if is_placed else copies
 
     def pass_to(self, fn: Function, arrays: dict[int, Any]) -> tuple[Any, dict[str, Any]]:
         """Call `fn` with other `arrays`. Returns its result, and what it updated in place."""
@@ -304,7 +316,8 @@ class Replayed:
             interpreter = _Replay(devices, noise, changes._replace(edits=edits))
             return interpreter.run(trace.jaxpr, *arrays, consts=consts)
 
-        self._trace, self._compiled = trace, jax.jit(replay)
+        options = _compiler_options(trace, call.device)
+        self._trace, self._compiled = trace, jax.jit(replay, compiler_options=options)
         with machine.under_mesh(None):
             inputs = (trace.jaxpr.consts, list(call.arguments.arrays.values()))
             # Through the host, or each array would keep its mesh in its type.
@@ -322,6 +335,13 @@ class Replayed:
             results = self._compiled(*self._inputs, _noise_of(run), self._ratios)
         by_path = dict(zip(self._trace.paths, results, strict=True))
         return to_host(by_path | self._trace.constants)
+
+
+def _compiler_options(trace: Trace, device: Any) -> dict[str, int] | None:
+    """Most of a small replay's time would go to LLVM, optimising code that runs a few times."""
+    operations = sum(1 for _ in jaxprs.equations(trace.jaxpr))
+    is_small = jaxprs.values_computed(trace.jaxpr) < _SMALL_OPERATION * operations
+    return {"xla_backend_optimization_level": 0} if is_small and device.platform == "cpu" else None
 
 
 def _scaled(ratio: Any, edit: Function | None, constant: Any) -> Any:

@@ -28,6 +28,7 @@ from jaxviz.checks.function.calls import Arguments, Edits, Trace
 from jaxviz.checks.replicas import on_host
 
 _KEEPS_ROWS = {"enter", "copy", "carry", "convert_element_type", *jaxprs.ELEMENTWISE_MATH}
+_EXCHANGES = {*EQUALIZING, "reduce_scatter", "all_to_all", "ppermute"}
 
 
 class Flow:
@@ -135,6 +136,33 @@ class Flow:
             lengths = {x.shape[1] for x in batches or arrays[-1:]}
             batches += [x for x in arrays if x.shape[1] in lengths]
         return batches
+
+    def differing_state(self) -> list[str]:
+        """The arguments that a `pmap` updates beside its batch, and whose copies are not equal.
+
+        There are none if the devices may be meant to hold different weights: where they get the
+        same data, exchange activations as in model parallelism, or take no gradient.
+        """
+        state, has_batch = [], False
+        for entry in self.graph.nodes:
+            if entry.op == "enter" and _is_in_pmap(entry) and self.varying[entry]:
+                source = original(entry)
+                if source in self._state and source.shape[:1] == (self.shard_count(entry.axes),):
+                    state.append(source)
+                elif not _is_key(entry):
+                    has_batch = True
+        weights = {path: x for path, x in self._weights.items() if x in state}
+        if weights and not (has_batch and self._is_data_parallel(weights)):
+            return []
+        return [self._paths[x] for x in dict.fromkeys(state)]
+
+    def _is_data_parallel(self, weights: dict[str, Node]) -> bool:
+        """Whether gradients update these weights, and each device runs the model by itself."""
+        backward = descendants(self.graph, (x for x in self.graph.nodes if x.scope.is_backward))
+        forward = descendants(self.graph, weights.values()) - backward
+        exchanges = [x for x in forward if x.op in _EXCHANGES and x.scope.is_differentiated]
+        is_trained = all(self.results[path] in backward for path in weights)
+        return is_trained and not any(x.shape for x in exchanges)  # A scalar is the loss.
 
     def forced_updates(self) -> Edits:
         """Edits that make each weight's result its update alone, neither skipped nor zeroed."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -69,6 +69,27 @@ def constant_read(reading: Reading) -> Finding:
         f"the result is {factor} times off.",
         fix,
     )
+
+
+def differing_state(
+    paths: Sequence[str], weights: Collection[str], optimizer_state: Collection[str]
+) -> Iterator[Finding]:
+    """On `pmap` state whose copies differ as given. Only weights must be alike."""
+    used = "The step was checked with the first device's copy on every device."
+    drifted = []
+    if any(path in weights for path in paths):
+        drifted = [path for path in paths if path in weights or path in optimizer_state]
+        yield Finding(
+            "replicas-differ",
+            "error",
+            tuple(drifted),
+            f"The copies of this pmap state already differ before the step. {used}",
+            "once the step combines its gradients, start again from one copy: state = "
+            "jax.tree.map(lambda x: jax.device_put(x[:1].repeat(len(x), 0), x.sharding), state). "
+            "If each device is meant to train a model of its own, pass reference=.",
+        )
+    if own := [path for path in paths if path not in drifted]:
+        yield partly_checked(f"Each device keeps its own. {used}", "none is needed.", own)
 
 
 def averaged_twice(averaging: Averaging) -> Iterator[Finding]:
@@ -302,8 +323,10 @@ class Differences:
 
 def _never_combined(axes: frozenset[str], behind: set[Node]) -> _Cause:
     names = _names(axes)
-    why = f"The shards along {names} never combine their values, so their copies drift apart."
-    if not any(node.scope.is_backward for node in behind):
+    has_gradients = any(node.scope.is_backward for node in behind)
+    what = "gradients" if has_gradients else "values"
+    why = f"The shards along {names} never combine their {what}, so their copies drift apart."
+    if not has_gradients:
         fix = (
             f"reduce it over the shards: jax.lax.psum(x, {names}) for a sum, pmean for a mean, "
             "pmax for a maximum."

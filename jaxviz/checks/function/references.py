@@ -68,26 +68,42 @@ def check(
     tolerance: Tolerance,
 ) -> FunctionReport:
     """`check_function`, for arguments that it has found valid."""
-    arguments = calls.Arguments(args)
-
     # GPUs round matmul inputs to fewer bits by default, which would pass for a difference.
     with jax.default_matmul_precision("highest"):
-        call = calls.prepare(fn, arguments, out_specs)
-        placed = calls.as_placed(call, out_specs)
-        if not placed:
-            raise ValueError(
-                "fn returned no array and updated none, so there is nothing to compare. "
-                "Return its results."
-            )
-        replicas = replica_findings(placed)
-        mesh = call.mesh or next(iter(calls.meshes([arguments.arrays, placed])), None)
-        got, sizes = calls.to_host(placed), mesh.shape if mesh else {}
+        call = calls.prepare(fn, calls.Arguments(args), out_specs)
         try:
-            outcome = _compare(call, got, reference, tolerance, sizes, not Report(replicas).ok)
-        except _NoReferenceError as error:
-            if Report(replicas).ok:
+            return _check(call, out_specs, reference, tolerance)
+        except _NoReferenceError:
+            # What differs between a pmap's devices is first taken for a batch, since a step may
+            # update a batch too. If the devices' parts cannot be joined, they are copies of state.
+            flow = Flow(call.trace, call.arguments) if call.trace and reference is None else None
+            if not flow or not (state := flow.differing_state()):
                 raise
-            outcome = _Compared(findings=[diagnosis.partly_checked(error.cause, error.fix)])
+        call = replace(call, arguments=calls.Arguments(args, first_copies=state))
+        report = _check(call, out_specs, reference, tolerance)
+    given = diagnosis.differing_state(state, flow.weights.values(), call.arguments.optimizer_state)
+    return replace(report, findings=tuple(merged([*report.findings, *given])))
+
+
+def _check(
+    call: Call, out_specs: Any, reference: calls.Function | None, tolerance: Tolerance
+) -> FunctionReport:
+    arguments = call.arguments
+    placed = calls.as_placed(call, out_specs)
+    if not placed:
+        raise ValueError(
+            "fn returned no array and updated none, so there is nothing to compare. "
+            "Return its results."
+        )
+    replicas = replica_findings(placed)
+    mesh = call.mesh or next(iter(calls.meshes([arguments.arrays, placed])), None)
+    got, sizes = calls.to_host(placed), mesh.shape if mesh else {}
+    try:
+        outcome = _compare(call, got, reference, tolerance, sizes, not Report(replicas).ok)
+    except _NoReferenceError as error:
+        if Report(replicas).ok:
+            raise
+        outcome = _Compared(findings=[diagnosis.partly_checked(error.cause, error.fix)])
 
     findings = [*outcome.findings, *replicas]
     used = inspect([arguments.arrays, placed]).roster
@@ -232,11 +248,12 @@ class _SingleShard:
             return None
         as_written = Changes(True, self._has_draws, self._flow.forced_updates())
         as_whole = Changes(False, self._has_draws, self._whole_flow.forced_updates())
-        updates = Replayed(self._call, self._written, as_written).values
+        sharded = Replayed(self._call, self._written, as_written)
+        updates = sharded.values
         if not any(np.nan_to_num(comparison.widened(updates[x])).any() for x in self._flow.weights):
             return None
         others = [path for path in updates if path not in self._flow.weights]
-        return self._compare(updates, as_written, as_whole, others)
+        return self._compare(updates, as_written, as_whole, others, sharded)
 
     def _compare(
         self,
@@ -244,13 +261,16 @@ class _SingleShard:
         as_written: Changes,
         as_whole: Changes,
         skipped: Sequence[str] = (),
+        sharded: Replayed | None = None,
     ) -> _Compared:
+        """`sharded` is the replay that gave `got`. Its noise needs no second compilation."""
         call, readings = self._call, self.averaging.readings()
         constants = [self.averaging.operands(reading) for reading in readings]
         try:
             rerun = Replayed(call, self._whole, as_whole._replace(constants=constants))
             if got is None:
-                got = Replayed(call, self._written, as_written._replace(keeps_shards=True)).values
+                sharded = Replayed(call, self._written, as_written._replace(keeps_shards=True))
+                got = sharded.values
         except Exception as error:
             raise _no_meaning(error) from error
 
@@ -260,7 +280,9 @@ class _SingleShard:
         skipped = list({*apart, *skipped})
         chosen = _best_readings(rerun, readings, {x: got[x] for x in got if x not in skipped})
         is_coarse = calls.has_half_precision(self._written.jaxpr)
-        noise = _with_own_noise(rerun, call, as_written) if is_coarse else [rerun]
+        noise: Iterable[Rerun] = [rerun]
+        if is_coarse:
+            noise = [rerun, sharded] if sharded else _with_own_noise(rerun, call, as_written)
         outcome = _compared(call, got, rerun, noise, self._tolerance, _SHARD_MAP_FIX, skipped)
         outcome.findings += map(diagnosis.constant_read, chosen)
         if apart:
