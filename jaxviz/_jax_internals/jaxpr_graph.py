@@ -13,10 +13,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-# The public `summarize` gives only where an expression starts. In `pmean(g) / n`, the pmean's own
-# division and the user's start in the same column.
-from jax._src.source_info_util import user_frame
 from jax.extend.core import Literal
 from jax.sharding import PartitionSpec
 
@@ -216,6 +212,10 @@ def _scope_of(eqn: Any, outer: Scope) -> Scope:
     transforms = str(eqn.source_info.name_stack)  # Such as "transpose(jvp(loss))/Dense_0".
     site = outer.site
     if not outer.is_in_jax:
+        # The public `summarize` gives only where an expression starts. In `pmean(g) / n`, the
+        # pmean's own division and the user's start in the same column.
+        from jax._src.source_info_util import user_frame
+
         frame = user_frame(eqn.source_info.traceback)
         site = Site()
         if frame:

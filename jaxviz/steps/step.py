@@ -154,7 +154,7 @@ class Step(AnyStep):
         self.keeps_specs = False  # Whether an argument that no rule matches keeps its own spec.
         self._override(out_specs, donate_argnums)
         # JAX sets a mesh for one thread, and the explorer compiles in another.
-        self._context_mesh = mesh_that_is_set()
+        self.context_mesh = mesh_that_is_set()
         self.items, self._rebuild = trees.flatten(self.arguments)
         self._as_given = read_items(self.items)
         # The places in `items` of the arrays. All else is closed over.
@@ -219,7 +219,7 @@ class Step(AnyStep):
         for cached in ("placement", "arrays"):
             vars(step).pop(cached, None)
         step._override(out_specs, donate_argnums)  # noqa: SLF001
-        step._context_mesh = mesh_that_is_set() or self._context_mesh  # noqa: SLF001
+        step.context_mesh = mesh_that_is_set() or self.context_mesh
         return step
 
     def on(self, mesh: DeviceMesh | None, hardware: Hardware | None = None) -> "Step":
@@ -228,7 +228,7 @@ class Step(AnyStep):
     @property
     def own_mesh(self) -> DeviceMesh | None:
         """That of its arguments, or the one that is set, or the one that its result is given."""
-        if found := main_mesh(self.arrays, mesh_that_is_set() or self._context_mesh):
+        if found := main_mesh(self.arrays, mesh_that_is_set() or self.context_mesh):
             return found
         asked = self.jit.out_shardings if self.out_specs is None else self.out_specs
         for sharding in jax.tree.leaves(asked):
