@@ -55,7 +55,7 @@ Ids = Sequence[int] | Callable[[Mapping[str, str]], Sequence[int] | None] | None
 _PER_TASK = re.compile(r"(?:[\d,]|\$\{\w+\}|\$\(\((?:[\w+*/%-]|\([\w+*/%-]+\))+\)\))+")
 
 
-class Node(NamedTuple):
+class JobNode(NamedTuple):
     """One node of a job. Its tasks are numbered from 0.
 
     Attributes:
@@ -92,7 +92,7 @@ class LaunchReport(Report):
 
     allocated: int | None = None
     used: int | None = None
-    nodes: tuple[Node, ...] = ()
+    nodes: tuple[JobNode, ...] = ()
     exact: bool = False
 
     @property
@@ -264,7 +264,7 @@ def _launcher_spreads(spreads: list[Spread], job: Request, step: JobStep) -> lis
 
 def _judge(
     spreads: list[Spread], job: Request, step: JobStep, ids: Ids, rewrite: Rewrite
-) -> tuple[list[tuple[Node, ...]], list[Finding]]:
+) -> tuple[list[tuple[JobNode, ...]], list[Finding]]:
     """Who takes which GPU in each spread, and what is wrong with that."""
     under_srun = step.launcher == "srun"
     bind = slurm.binding(job, step.request) if under_srun else "none"
@@ -307,11 +307,11 @@ def _ids_from_script(value: str) -> Ids:
     return lambda environ: environment.ids_in(filled(environ["SLURM_LOCALID"]))
 
 
-def _assign_gpus(spread: Spread, bind: str, ids: Ids) -> tuple[Node, ...]:
+def _assign_gpus(spread: Spread, bind: str, ids: Ids) -> tuple[JobNode, ...]:
     """Which tasks take each GPU of each node."""
 
     @cache  # Thousands of nodes are of a few kinds.
-    def node(share: Share) -> Node:
+    def node(share: Share) -> JobNode:
         owners: list[list[int]] = [[] for _ in range(share.gpus)]
         stranded = []
         for task, seen in enumerate(_gpus_seen(share, bind)):
@@ -326,7 +326,7 @@ def _assign_gpus(spread: Spread, bind: str, ids: Ids) -> tuple[Node, ...]:
             for ordinal in wanted:
                 if ordinal < len(seen):
                     owners[seen[ordinal]].append(task)
-        return Node(share.tasks, tuple(map(tuple, owners)), tuple(stranded))
+        return JobNode(share.tasks, tuple(map(tuple, owners)), tuple(stranded))
 
     return tuple(map(node, spread))
 
@@ -352,10 +352,10 @@ def _would_mend(ids: str, spread: Spread, bind: str) -> bool:
     return _first_fault(_assign_gpus(spread, bind, environment.ids_in(ids)), None) is None
 
 
-def _without_srun(spread: Spread) -> tuple[Node, ...]:
+def _without_srun(spread: Spread) -> tuple[JobNode, ...]:
     """The script's body runs once, on the first node, and sees all of the GPUs there."""
     first, *others = spread
-    return (Node(1, ((0,),) * first.gpus), *(Node(0, ((),) * share.gpus) for share in others))
+    return (JobNode(1, ((0,),) * first.gpus), *(JobNode(0, ((),) * share.gpus) for share in others))
 
 
 def _if_all_agree(numbers: Iterable[int]) -> int | None:
@@ -391,7 +391,7 @@ def _require_arguments(script_text: object, gpus_per_node: int | None) -> None:
         )
 
 
-def _first_fault(nodes: tuple[Node, ...], ids: Ids, bare: str = SLURM_DEFAULT) -> Finding | None:
+def _first_fault(nodes: tuple[JobNode, ...], ids: Ids, bare: str = SLURM_DEFAULT) -> Finding | None:
     """The first thing wrong. GPUs that are idle because a process failed are not a second fault."""
     reasons = [bare] if ids is None else []
     if isinstance(ids, Sequence):
@@ -480,7 +480,9 @@ def _why_ids_are_lost(step: JobStep) -> tuple[str, str]:
     return " ".join(reasons), " ".join(remedies)
 
 
-def _uneven_warning(spreads: list[Spread], outcomes: list[tuple[Node, ...]], fix: str) -> Finding:
+def _uneven_warning(
+    spreads: list[Spread], outcomes: list[tuple[JobNode, ...]], fix: str
+) -> Finding:
     what = "tasks and GPUs are spread over the nodes, and Slurm need not spread them evenly"
     if len(set(map(len, spreads))) > 1:
         what = "many nodes the job gets"

@@ -16,7 +16,7 @@ from jaxviz.models.config import ATTENTION_TILE, REMATS, USUAL_LENGTH, Config, O
 from jaxviz.models.families import config_file, find_config, needing_flax, read_saved_config
 from jaxviz.placement.devices import divisors
 from jaxviz.placement.specs import Entry, axes_of, entry_of
-from jaxviz.planning.contract import Call, Result
+from jaxviz.planning.contract import JitCall, Result
 from jaxviz.steps.arguments import Arrangement
 from jaxviz.steps.contract import arguments_of
 from jaxviz.steps.run_file import require_understood
@@ -194,12 +194,12 @@ class TrainingStep(Shown, Step):
         specs = {path: tuple(x.spec) for path, x in places if not path.startswith("state/opt/")}
         return dataclasses.replace(where, logical_axes=_implied_logical_axes(specs))
 
-    def described_call(self, where: Arrangement, hardware: Hardware | None) -> Call:
+    def described_call(self, where: Arrangement, hardware: Hardware | None) -> JitCall:
         """It returns the next state and the loss, so the seconds of a trace can be saved."""
         if self.recipe is None:  # Its specs or its donation have been overridden.
             return super().described_call(where, hardware)
         arguments = arguments_of(list(self.arguments), self.arrays, self.call(), where)
-        return Call(arguments, (Result("state"), Result()), "tuple")
+        return JitCall(arguments, (Result("state"), Result()), "tuple")
 
     def replace(self, **options: Any) -> "TrainingStep":
         """Make the same model's step with some options changed.

@@ -45,7 +45,7 @@ class Result(documents.Record):
     leaves: Annotated[int, msgspec.Meta(ge=0, le=limits.LEAVES)] = 1
 
 
-class Call(documents.Record):
+class JitCall(documents.Record):
     """The `jit` that a dry run compiles.
 
     Attributes:
@@ -82,7 +82,7 @@ class Contract(documents.Record):
     job: str = ""
     model: str = ""
     options: dict[str, Setting] = msgspec.field(default_factory=dict)
-    call: Call | None = None
+    call: JitCall | None = None
 
 
 def for_tree(plan: RuleSet, tree: Any, placement: Placement | None = None) -> Contract:

@@ -15,7 +15,7 @@ from jaxviz.hardware.torus import crossing_order
 from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.specs import format_spec
 from jaxviz.planning.assignment import RuleSet, needed_fraction
-from jaxviz.planning.contract import Call, Contract, Result, joined
+from jaxviz.planning.contract import Contract, JitCall, Result, joined
 from jaxviz.text import printable, size
 
 _WIDTH = 100
@@ -202,7 +202,7 @@ def _shardings_code(contract: Contract, has_host_memory: bool) -> str:
     return _ONE_TREE.format(path=_PATHS[contract.walk], sharding=sharding)
 
 
-def _jit_code(call: Call) -> str:
+def _jit_code(call: JitCall) -> str:
     traced = [(n, argument) for n, argument in enumerate(call.arguments) if not argument.static]
     has_settings = any(argument.has_settings for _, argument in traced)
     library = "nnx" if call.in_place else "jax"
@@ -250,7 +250,7 @@ def _result_code(result: Result) -> str:
     return f"NamedSharding(mesh, {format_spec(result.spec)}{kind})"
 
 
-def _leaves_code(call: Call, library: str, has_settings: bool) -> str:
+def _leaves_code(call: JitCall, library: str, has_settings: bool) -> str:
     """For a result in containers that code cannot name. A trace gives their structure."""
     runs = []
     for result in call.results:

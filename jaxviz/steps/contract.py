@@ -15,7 +15,7 @@ from jaxviz.hardware import machine
 from jaxviz.hardware.accelerators import Hardware
 from jaxviz.placement import trees
 from jaxviz.placement.records import Placement
-from jaxviz.planning.contract import Argument, Call, Form, Result
+from jaxviz.planning.contract import Argument, Form, JitCall, Result
 from jaxviz.steps import stand_ins
 from jaxviz.steps.arguments import Arrangement, FlatCall, OwnJit, jax_mesh, out_shardings
 
@@ -27,7 +27,7 @@ def describe_call(
     own: OwnJit,
     out_specs: Any,
     where: Arrangement,
-) -> Call:
+) -> JitCall:
     """`values` are all the step's arguments by name, and `call` has been through `trace`."""
     arguments = arguments_of(list(values), arrays, call, where)
     outputs = max([call.result.num_leaves, *(n + 1 for n in call.successors.values())])
@@ -36,7 +36,7 @@ def describe_call(
     form, results = _results_of(values, call, where.shardings(None), pinned, has_settings)
     # A ref is updated in place too, and `jax.jit` does that itself.
     unreturned = [n for n in call.in_place if call.successors[n] >= call.result.num_leaves]
-    return Call(arguments, results, form, in_place=not call.refs.issuperset(unreturned))
+    return JitCall(arguments, results, form, in_place=not call.refs.issuperset(unreturned))
 
 
 def trace(call: FlatCall, where: Arrangement, hardware: Hardware | None) -> set[int]:

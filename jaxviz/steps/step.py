@@ -20,7 +20,7 @@ from jaxviz.placement.devices import DeviceMesh
 from jaxviz.placement.reader import on_named_mesh, read_items, read_mesh
 from jaxviz.placement.records import Leaf, Placement, with_step_roles
 from jaxviz.placement.roles import INPUT
-from jaxviz.planning.contract import Call, Contract, for_tree
+from jaxviz.planning.contract import Contract, JitCall, for_tree
 from jaxviz.planning.parsing import as_mesh
 from jaxviz.planning.plan import Plan
 from jaxviz.steps import contract, stand_ins
@@ -289,7 +289,7 @@ class Step(AnyStep):
         donated = self.jit.donated if self.donated is None else self.donated
         return FlatCall(run, self.items, self._rebuild, self._as_given, donated)
 
-    def described_call(self, where: Arrangement, hardware: Hardware | None) -> Call:
+    def described_call(self, where: Arrangement, hardware: Hardware | None) -> JitCall:
         """Its `jit`, for exported code. It takes a trace to tell what the step returns."""
         call = self.call()
         donated_inside = contract.trace(call, where, hardware)
